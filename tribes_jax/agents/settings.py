@@ -1,0 +1,59 @@
+"""The `model`, `lora` and `agent` sections."""
+
+from dataclasses import dataclass
+
+from tribes_jax.settings import Settings, setting
+
+LORA_TARGETS = (
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "o_proj",
+    "gate_proj",
+    "up_proj",
+    "down_proj",
+    "in_proj_qkv",
+    "in_proj_z",
+    "in_proj_a",
+    "in_proj_b",
+    "out_proj",
+)
+
+
+@dataclass(frozen=True)
+class ModelSettings(Settings):
+    """The frozen base model."""
+
+    section = "model"
+    base: str = setting("tiny", "`tiny` (the embedded base), a Hugging Face hub id, or a folder.")
+    revision: str | None = setting(None, "Hub branch, tag or commit. A run pins the commit that it resolves.")
+    dtype: str = setting(
+        "auto", "`auto` is bfloat16 on a GPU and float32 on a CPU.", choices=("auto", "float32", "bfloat16")
+    )
+    random_weights: bool = setting(False, "Build the base's real shape with random weights; no download.")
+
+
+@dataclass(frozen=True)
+class LoraSettings(Settings):
+    """The adapter that each team trains."""
+
+    section = "lora"
+    rank: int = setting(8, "Rank of each low-rank update.", low=1, high=512)
+    alpha: float = setting(16.0, "The update is scaled by alpha / rank.", low=0.001, high=4096)
+    targets: tuple[str, ...] = setting(
+        LORA_TARGETS, "Projections to adapt, where the base has them.", choices=LORA_TARGETS
+    )
+
+
+@dataclass(frozen=True)
+class AgentSettings(Settings):
+    """How observations become actions."""
+
+    section = "agent"
+    kind: str = setting("choose", "`choose` scores each question's options.", choices=("choose",))
+    layout: str = setting(
+        "shared",
+        "`shared` computes rules and options once for all units; `kev` gives each question a whole row.",
+        choices=("shared", "kev"),
+    )
+    temperature: float = setting(1.0, "Divides the logits, in acting and in learning.", low=0.01, high=100)

@@ -1,0 +1,58 @@
+"""What the trainer needs of a world."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+
+class TimeStep(NamedTuple):
+    obs: Any  # a pytree whose leaves all lead with [units]; `obs.alive` marks the units that decide
+    reward: jax.Array  # [units] float32
+    terminated: jax.Array  # [] bool: the episode ended by its own rules
+    truncated: jax.Array  # [] bool: the episode ran out of ticks
+
+
+class Question(NamedTuple):
+    name: str  # one word, which cues the answer in a prompt
+    text: str
+    options: tuple[str, ...]
+
+
+class Wording(NamedTuple):
+    """A world in words. A unit's state is one phrase for each fact, joined with nothing between."""
+
+    rules: tuple[str, ...]  # sentences
+    phrases: tuple[tuple[str, ...], ...]  # [facts][values]
+    questions: tuple[Question, ...]
+
+
+# (key, obs) -> [units, questions] int32
+Player = Callable[[jax.Array, Any], jax.Array]
+
+
+class World(Protocol):
+    """One world, as pure functions. Units sit on an array axis, team by team."""
+
+    name: str
+    version: int  # raised by any change in behaviour
+    ticks: int  # the longest episode
+    teams: tuple[str, ...]
+    team_size: int
+    individual_weights: tuple[float, ...]  # for each team, the share of a unit's own return in its mix
+    players: Mapping[str, Player]  # scripted
+
+    def reset(self, key: jax.Array) -> tuple[Any, TimeStep]: ...
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, TimeStep]:
+        """Play `action` [units, questions]. It never resets: a finished world stays as it is."""
+
+    def random_action(self, key: jax.Array, state: Any) -> jax.Array: ...
+
+    def scores(self, timestep: TimeStep) -> dict[str, jax.Array]:
+        """What this tick adds to each of the episode's scores, [teams] float32."""
+
+    def wording(self) -> Wording: ...
+
+    def facts(self, obs: Any) -> jax.Array:
+        """[units, facts] uint8: which of its phrases in `wording()` each fact takes."""

@@ -1,0 +1,68 @@
+"""The `rollout`, `loss`, `optim` and `mesh` sections."""
+
+from dataclasses import dataclass
+
+from tribes_jax.errors import InputError
+from tribes_jax.settings import Settings, setting
+
+
+@dataclass(frozen=True)
+class RolloutSettings(Settings):
+    """The experience of one update."""
+
+    section = "rollout"
+    worlds: int = setting(16, "Worlds played in each update, over all devices.", low=1, high=65_536)
+    group_size: int = setting(
+        2, "Worlds that share a key and serve as each other's baseline.", low=1, high=1024
+    )
+    max_in_flight: int = setting(
+        64, "Decisions in the model at once on a device while acting.", low=1, high=65_536
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.worlds % self.group_size:
+            raise InputError(
+                f"--rollout.worlds ({self.worlds}) must be a multiple of "
+                f"--rollout.group-size ({self.group_size})."
+            )
+
+
+@dataclass(frozen=True)
+class LossSettings(Settings):
+    """The clipped policy gradient."""
+
+    section = "loss"
+    discount: float = setting(0.7, "Weight of a reward one tick later.", low=0, high=1)
+    clip: float = setting(0.2, "How far a probability ratio may leave 1 and still be pushed.", low=0, high=10)
+    entropy: float = setting(0.005, "Weight of the entropy bonus.", low=0, high=10)
+
+
+@dataclass(frozen=True)
+class OptimSettings(Settings):
+    """Adam, with a state of its own for each team."""
+
+    section = "optim"
+    lr: float = setting(3e-3, "Peak learning rate.", low=0, high=1)
+    decay_updates: int = setting(
+        0, "Updates over which the rate falls by a cosine; 0 keeps it constant.", low=0, high=10_000_000
+    )
+    final_lr_share: float = setting(0.1, "Share of the peak rate left after the decay.", low=0, high=1)
+    max_grad_norm: float = setting(1.0, "Each team's gradient is clipped to this norm.", low=1e-6, high=1e6)
+    minibatches: int = setting(12, "Optimizer steps in one pass over a rollout.", low=1, high=4096)
+    epochs: int = setting(1, "Passes over each rollout.", low=1, high=64)
+    microbatch: int = setting(
+        64, "Decisions in the model at once on a device while learning.", low=1, high=65_536
+    )
+    remat: bool = setting(False, "Recompute each layer in the backward pass: less memory, more time.")
+
+
+@dataclass(frozen=True)
+class MeshSettings(Settings):
+    """How the devices are arranged."""
+
+    section = "mesh"
+    data: int | None = setting(
+        None, "Devices that share out the worlds; by default all that are left.", low=1, high=4096
+    )
+    model: int = setting(1, "Devices that share out the base's weights.", low=1, high=4096)

@@ -1,0 +1,58 @@
+"""The worlds, by name. JAX is imported only when one is built."""
+
+import dataclasses
+import difflib
+import numbers
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from tribes_jax.envs.tribes.settings import TribesSettings
+from tribes_jax.errors import InputError
+from tribes_jax.settings import Settings
+
+if TYPE_CHECKING:
+    from tribes_jax.envs.protocol import World
+
+__all__ = ["SETTINGS", "build", "make"]
+
+SETTINGS: dict[str, type[Settings]] = {"tribes": TribesSettings}
+
+
+def build(settings: Settings) -> "World":
+    """The world that an instance of one of the `SETTINGS` classes describes."""
+    if isinstance(settings, TribesSettings):
+        from tribes_jax.envs.tribes.world import Tribes
+
+        return Tribes(settings)
+    known = ", ".join(kind.__name__ for kind in SETTINGS.values())
+    raise InputError(f"A {type(settings).__name__} describes no world; pass one of: {known}.")
+
+
+def make(name: str, **settings: Any) -> "World":
+    """A world by name, with any of its settings changed: `make("tribes", size=9)`."""
+    kind = SETTINGS.get(str(name).strip().lower())
+    if kind is None:
+        raise InputError(f"There is no world {name!r}. {_suggest(str(name), SETTINGS)}")
+    defaults = {field.name: field.default for field in dataclasses.fields(kind) if field.name != "name"}
+    for key in settings:
+        if key not in defaults:
+            raise InputError(f"The world {name!r} has no setting {key!r}. {_suggest(key, defaults)}")
+    return build(kind(**{key: _like(defaults[key], value, key) for key, value in settings.items()}))
+
+
+def _suggest(wrong: str, names: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(wrong.lower(), list(names), n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(names)}."
+
+
+def _like(default: Any, value: Any, key: str) -> Any:
+    """`value` in the plain Python type of `default`, so that NumPy numbers and lists serve too."""
+    if isinstance(default, tuple):
+        if isinstance(value, str) or not isinstance(value, Iterable):
+            raise InputError(f"The setting {key!r} is {value!r}; give a sequence such as {default}.")
+        return tuple(_like(default[0], item, key) for item in value)
+    accepted = {int: numbers.Integral, float: numbers.Real}.get(type(default), type(default))
+    if not isinstance(value, accepted) or isinstance(value, bool) != isinstance(default, bool):
+        wanted = {int: "a whole number", float: "a number"}.get(type(default), "a value")
+        raise InputError(f"The setting {key!r} has {value!r}; give {wanted} such as {default!r}.")
+    return type(default)(value)

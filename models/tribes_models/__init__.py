@@ -1,0 +1,20 @@
+"""Flax NNX ports of Qwen3.5's text model, Qwen3 and Llama, with LoRA."""
+
+from os import PathLike, fspath
+from typing import TYPE_CHECKING
+
+from tribes_models.errors import ModelError
+
+if TYPE_CHECKING:
+    from tribes_models.decoder import LanguageModel
+
+__all__ = ["ModelError", "load"]
+
+
+def load(
+    base: str | PathLike[str], dtype: str = "float32", *, revision: str | None = None
+) -> "LanguageModel":
+    """Load `tiny` (the embedded base), a folder, or a hub id."""
+    from tribes_models.base import find_base  # here, so that importing the package does not import JAX
+
+    return find_base(fspath(base), revision).load(dtype)

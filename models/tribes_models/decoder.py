@@ -1,0 +1,158 @@
+"""The decoder-only language model: Qwen3.5's text model, Qwen3 and Llama."""
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx, struct
+
+from tribes_models.attention import Attention
+from tribes_models.deltanet import GatedDeltaNet
+from tribes_models.layers import LayerLora, Linear, Mlp, RmsNorm, project
+from tribes_models.lora import Lora
+from tribes_models.shape import ATTENTION, Shape
+from tribes_models.slots import Scope
+from tribes_models.span import Span, append_tokens, take_tokens
+
+
+@struct.dataclass
+class Cache:
+    """The tokens seen so far. A cache of one row can be continued by any number of rows, uncopied."""
+
+    layers: tuple[Any, ...]  # one for each place in the period, leaves leading with [repeats]
+    real: jax.Array | None  # [batch, length] bool; None if no token was padding
+    length: int = struct.field(pytree_node=False)
+
+
+class Layer(nnx.Module):
+    def __init__(self, scope: Scope, shape: Shape, kind: str) -> None:
+        self.input_norm = RmsNorm(scope / "input_layernorm", shape.hidden, shape)
+        self.mixer = (
+            Attention(scope / "self_attn", shape)
+            if kind == ATTENTION
+            else GatedDeltaNet(scope / "linear_attn", shape)
+        )
+        self.mlp_norm = RmsNorm(scope / "post_attention_layernorm", shape.hidden, shape)
+        self.mlp = Mlp(scope / "mlp", shape)
+
+    def __call__(self, x: jax.Array, lora: LayerLora, past: Any, span: Span) -> tuple[jax.Array, Any]:
+        with jax.named_scope(type(self.mixer).__name__):
+            mixed, cache = self.mixer(self.input_norm(x), lora, past, span)
+        x = span.read(x) + mixed
+        with jax.named_scope("Mlp"):
+            return x + self.mlp(self.mlp_norm(x), lora), cache
+
+    def projections(self) -> dict[str, Linear]:
+        return {module.path: module for _, module in nnx.iter_graph(self) if isinstance(module, Linear)}
+
+
+class LanguageModel(nnx.Module):
+    """Built from a `Shape` it holds only `Slot`s; `tribes_models.weights` fills them.
+
+    The layers of one period are stored stacked over its repeats and scanned, so that compile time
+    does not grow with depth.
+    """
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.cudnn = False
+        self.adapter: Lora | None = nnx.data(None)
+        table, by_token = (shape.vocabulary, shape.hidden), (0, shape.vocabulary)
+        self.embedding = Scope().param("embed_tokens.weight", table, "embedding", split=by_token)
+        self.layers = nnx.List(
+            Layer(Scope(layers=tuple(range(place, len(shape.layer_types), shape.period))), shape, kind)
+            for place, kind in enumerate(shape.layer_types[: shape.period])
+        )
+        self.norm = RmsNorm(Scope("norm"), shape.hidden, shape)
+        if not shape.tied_head:
+            self.head = Scope().param("lm_head.weight", table, "matrix", split=by_token)
+
+    def logits(
+        self, tokens: jax.Array, mask: jax.Array | None = None, *, lora: Lora | None = None
+    ) -> jax.Array:
+        """[batch, length] -> [batch, length, vocabulary] float32. `mask` is 1 on real tokens."""
+        hidden, _ = self.hidden(tokens, mask, lora=lora)
+        with self._precision():
+            return project(hidden, (self.embedding if self.shape.tied_head else self.head)[...]).astype(
+                jnp.float32
+            )
+
+    def hidden(
+        self,
+        tokens: jax.Array,
+        mask: jax.Array | None = None,
+        *,
+        lora: Lora | None = None,
+        cache: Cache | None = None,
+        read_at: jax.Array | None = None,
+        keep_cache: bool = False,
+        remat: bool = False,
+    ) -> tuple[jax.Array, Cache | None]:
+        """The final hidden states, [batch, length, hidden], or only those at `read_at` [batch, reads].
+
+        Padding may lie anywhere: the real tokens act as if it were not there, and its own outputs mean
+        nothing. `lora` replaces the adapter that the model was loaded with.
+        """
+        tokens = jnp.asarray(tokens)
+        batch, length = tokens.shape
+        lengths = None
+        if mask is not None:  # move the real tokens to the front, and read each where it went
+            order = jnp.argsort(jnp.asarray(mask) == 0, axis=1, stable=True)
+            tokens, lengths = take_tokens(tokens, order), jnp.sum(jnp.asarray(mask) != 0, axis=1)
+            moved_to = jnp.argsort(order, axis=1)
+            read_at = moved_to if read_at is None else take_tokens(moved_to, read_at)
+
+        cached, seen = (None, 0) if cache is None else (cache.real, cache.length)
+        start = seen if cached is None else cached.sum(axis=1, keepdims=True)
+        span = Span(start + jnp.arange(length)[None], lengths, cached, read_at, keep_cache, self.cudnn)
+        with self._precision():
+            x = self.embedding[...][tokens]
+            x, layers = self._run_layers(x, self.adapter if lora is None else lora, cache, span, remat)
+        if not keep_cache:
+            return self.norm(x), None
+        real = None
+        if lengths is not None or cached is not None:
+            new = (
+                jnp.ones((batch, length), bool) if lengths is None else jnp.arange(length) < lengths[:, None]
+            )
+            real = append_tokens(jnp.ones((1, seen), bool) if cached is None else cached, new)
+        return self.norm(x), Cache(layers, real, seen + length)
+
+    def _precision(self) -> Any:
+        # On a GPU, float32 products otherwise keep only 10 bits.
+        exact = self.embedding[...].dtype == jnp.float32
+        return jax.default_matmul_precision("highest") if exact else nullcontext()
+
+    def _run_layers(
+        self, x: jax.Array, lora: Lora | None, cache: Cache | None, span: Span, remat: bool
+    ) -> tuple[jax.Array, tuple[Any, ...]]:
+        def run_period(last_span: Span, x: jax.Array, period: tuple[Any, ...]) -> tuple[jax.Array, tuple]:
+            caches = []
+            for place, (layer, layer_lora, past) in enumerate(period, start=1):
+                layer_span = last_span if place == len(period) else span._replace(read_at=None)
+                apply = partial(Layer.__call__, span=layer_span)
+                x, kept = (jax.checkpoint(apply) if remat else apply)(layer, x, layer_lora, past)
+                caches.append(kept)
+            return x, tuple(caches)
+
+        pasts = (None,) * self.shape.period if cache is None else cache.layers
+        stacked = tuple(zip(self.layers, self._lora_by_place(lora), pasts, strict=True))
+        if self.shape.repeats == 1:  # with no scan, the last layer can skip the tokens that nobody reads
+            x, caches = run_period(span, x, jax.tree.map(lambda leaf: leaf[0], stacked))
+            return x, jax.tree.map(lambda leaf: leaf[None], caches)
+        x, caches = jax.lax.scan(partial(run_period, span._replace(read_at=None)), x, stacked)
+        return span.read(x), caches
+
+    def _lora_by_place(self, lora: Lora | None) -> list[dict[str, Any]]:
+        """Deal each projection's factors out to the places in the period, as the weights are."""
+        by_place: list[dict[str, Any]] = [{} for _ in self.layers]
+        if lora is not None:
+            projections = [layer.projections() for layer in self.layers]
+            for path, factor in lora.factors.items():
+                places = [place for place, found in enumerate(projections) if path in found]
+                for nth, place in enumerate(places):
+                    own = slice(nth, None, len(places))
+                    by_place[place][path] = {"a": factor["a"][own], "b": factor["b"][own] * lora.scale}
+        return by_place

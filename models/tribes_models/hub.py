@@ -1,0 +1,56 @@
+"""Finding a base's files: in the package, in a folder, or on the Hugging Face Hub."""
+
+from pathlib import Path
+
+from tribes_models.errors import ModelError
+from tribes_models.shape import read_json, read_shape
+
+EMBEDDED_NAME = "tiny"
+EMBEDDED_REVISION = "v1"
+EMBEDDED_FOLDER = Path(__file__).parent / "embedded" / f"{EMBEDDED_NAME}-{EMBEDDED_REVISION}"
+INDEX = "model.safetensors.index.json"
+
+
+def locate(base: str, revision: str | None = None, *, weights: bool = True) -> tuple[Path, str | None]:
+    """The folder that holds `base`, downloaded if need be, and the exact revision that it is."""
+    if base == EMBEDDED_NAME:
+        if revision not in (None, EMBEDDED_REVISION):
+            raise ModelError(f"The embedded base has no revision {revision!r}, only {EMBEDDED_REVISION!r}.")
+        return EMBEDDED_FOLDER, EMBEDDED_REVISION
+    folder = Path(base).expanduser()
+    if folder.is_dir():
+        if not (folder / "config.json").is_file():
+            raise ModelError(f"{folder} holds no config.json, so it is not a model's folder.")
+        return folder.resolve(), None
+    if base.startswith((".", "/", "~")) or folder.exists():
+        raise ModelError(f"The base {base} is not a folder.")
+
+    # The config comes first, so that an unsupported base is refused before gigabytes are fetched.
+    folder = _download(base, revision, ["config.json", INDEX, "tokenizer*.json", "LICENSE*"])
+    read_shape(folder / "config.json")
+    if weights:
+        _download(base, folder.name, [path.name for path in weight_files(folder)])
+    return folder, folder.name
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Shards are found through the index, since their names follow no one pattern."""
+    if not (folder / INDEX).is_file():
+        return [folder / "model.safetensors"]
+    names = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(names, dict):
+        raise ModelError(f"{folder / INDEX} has no weight_map.")
+    return [folder / name for name in sorted(set(names.values()))]
+
+
+def _download(hub_id: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(
+            f"Cannot fetch the base {hub_id}{f' at revision {revision}' if revision else ''} ({reason}) "
+            "Check its name, the network and your token (`hf auth login`), or give a folder that holds it."
+        ) from error

@@ -1,0 +1,79 @@
+"""The parts that every architecture shares: projections with LoRA, norms and the MLP."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from tribes_models.shape import Shape
+from tribes_models.slots import Scope
+
+# One layer's adapter: projection path -> {"a": [rank, in], "b": [out, rank]}, with the scale already in
+# "b". Both lead with [batch] when rows use different banks.
+LayerLora = Mapping[str, Mapping[str, jax.Array]]
+
+
+class Linear(nnx.Module):
+    def __init__(
+        self,
+        scope: Scope,
+        inputs: int,
+        outputs: int,
+        *,
+        split: tuple[int, int] | None = None,
+        rows: tuple[int, int] | None = None,
+    ) -> None:
+        self.path = scope.path
+        self.rows = rows or (0, outputs)
+        self.weight = scope.param("weight", (outputs, inputs), "matrix", split=split, rows=rows)
+
+    def __call__(self, x: jax.Array, lora: LayerLora) -> jax.Array:
+        """[batch, length, in] -> [batch, length, out]"""
+        weight = self.weight[...]
+        if self.path not in lora:
+            return project(x, weight)
+        a = lora[self.path]["a"].astype(x.dtype)
+        b = lora[self.path]["b"][..., slice(*self.rows), :].astype(x.dtype)
+        if a.ndim == 3:
+            return project(x, weight) + jnp.einsum("btr,bor->bto", jnp.einsum("bti,bri->btr", x, a), b)
+        # A narrow matrix is cheaper to merge than to pass over the activations three times.
+        # Not in bfloat16, where a small update would be rounded away.
+        if x.dtype == jnp.float32 and weight.size <= 4 * (a.size + b.size):
+            return project(x, weight + b @ a)
+        return project(x, weight) + project(project(x, a), b)
+
+
+def project(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """[..., in] x [out, in] -> [..., out], as one plain matrix product in both passes."""
+    flat = jnp.einsum("ni,oi->no", x.reshape(-1, x.shape[-1]), weight)
+    return flat.reshape(*x.shape[:-1], -1)
+
+
+def unit_rms(x: jax.Array, eps: float) -> jax.Array:
+    """`x` in float32, scaled to a root mean square of 1 along its last axis."""
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+
+
+class RmsNorm(nnx.Module):
+    def __init__(self, scope: Scope, width: int, shape: Shape) -> None:
+        self.eps = shape.norm_eps
+        self.zero_centred = shape.family == "qwen3_5"
+        self.weight = scope.param("weight", (width,), "offset" if self.zero_centred else "scale")
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if self.zero_centred:  # the 1 is added in float32: in bfloat16, 1 + 0.003 is 1
+            return (unit_rms(x, self.eps) * (1 + self.weight[...])).astype(x.dtype)
+        return unit_rms(x, self.eps).astype(x.dtype) * self.weight[...].astype(x.dtype)
+
+
+class Mlp(nnx.Module):
+    def __init__(self, scope: Scope, shape: Shape) -> None:
+        hidden, width = shape.hidden, shape.mlp_width
+        self.gate_proj = Linear(scope / "gate_proj", hidden, width, split=(0, width))
+        self.up_proj = Linear(scope / "up_proj", hidden, width, split=(0, width))
+        self.down_proj = Linear(scope / "down_proj", width, hidden, split=(1, width))
+
+    def __call__(self, x: jax.Array, lora: LayerLora) -> jax.Array:
+        return self.down_proj(jax.nn.silu(self.gate_proj(x, lora)) * self.up_proj(x, lora), lora)

@@ -1,0 +1,45 @@
+"""Descriptions of weights. A model is first built of these, then each is filled with an array."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from flax import nnx
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where one of the model's arrays comes from, and how it may be split over devices."""
+
+    name: str  # as published, below the model's prefix, and below `layers.N.` if `layers` is set
+    published_shape: tuple[int, ...]
+    role: Literal["matrix", "embedding", "scale", "offset", "log_decay"]  # decides dtype and random values
+    layers: tuple[int, ...] | None = None  # these layers' tensors are stacked on a leading axis
+    rows: tuple[int, int] | None = None  # the part of the published first axis to take
+    split: tuple[int, int] | None = None  # (axis, groups): devices may share the axis in whole groups
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name,) if self.layers is None else tuple(f"layers.{n}.{self.name}" for n in self.layers)
+
+    @property
+    def layer_shape(self) -> tuple[int, ...]:
+        start, stop = self.rows or (0, self.published_shape[0])
+        return (stop - start, *self.published_shape[1:])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layer_shape if self.layers is None else (len(self.layers), *self.layer_shape)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A module's place in the published checkpoint."""
+
+    path: str = ""
+    layers: tuple[int, ...] | None = None
+
+    def __truediv__(self, name: str) -> "Scope":
+        return replace(self, path=f"{self.path}.{name}".lstrip("."))
+
+    def param(self, name: str, shape: tuple[int, ...], role: Any, **placement: Any) -> nnx.Param:
+        return nnx.Param(Slot((self / name).path, shape, role, self.layers, **placement))

@@ -1,0 +1,32 @@
+"""What every layer needs to know about the tokens in flight."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Span(NamedTuple):
+    """Rows are padded on the right, so causality alone keeps padding out of the real tokens."""
+
+    positions: jax.Array  # [1 or batch, length], counting the cached tokens
+    lengths: jax.Array | None  # [batch] real tokens; None if all are real
+    cached: jax.Array | None  # [1 or batch, cached length] bool, True on real tokens; None if all are real
+    read_at: jax.Array | None  # [batch, reads]: the only places whose output is wanted; None for all
+    keep_cache: bool
+    cudnn: bool
+
+    def read(self, x: jax.Array) -> jax.Array:
+        """[batch, length, ...] -> [batch, reads, ...]"""
+        return x if self.read_at is None else take_tokens(x, self.read_at)
+
+
+def take_tokens(x: jax.Array, index: jax.Array) -> jax.Array:
+    """`x[b, index[b]]` for each row b, from [1 or batch, length, ...] and [batch, count]."""
+    index = index.reshape(index.shape + (1,) * (x.ndim - 2))
+    return jnp.take_along_axis(x, index, axis=1, mode="promise_in_bounds")
+
+
+def append_tokens(old: jax.Array, new: jax.Array) -> jax.Array:
+    """[1 or batch, m, ...] and [batch, n, ...] -> [batch, m + n, ...]"""
+    return jnp.concatenate([jnp.broadcast_to(old, (len(new), *old.shape[1:])), new], axis=1)

@@ -1,0 +1,119 @@
+"""Tribes in words: the rules, a phrase for each thing that a unit can observe, and its three questions.
+
+Stored adapters were trained on these exact words, so a change here is a change of the world's version.
+"""
+
+import string
+from itertools import product
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+
+from tribes_jax.envs.protocol import Question, Wording
+from tribes_jax.envs.tribes.settings import TribesSettings
+
+if TYPE_CHECKING:
+    from tribes_jax.envs.tribes.observe import Observation
+
+ACTS = ("wait", "north", "east", "south", "west", "eat red", "eat blue", "hunt", "give", "attack")
+DIRECTIONS = ("North", "East", "South", "West")
+# Small numbers are words, which pretrained tokenizers keep to one token. The last word stands for more too.
+NUMBERS = ("no", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+UNITS_HERE = ("no", "one", "two", "three", "four", "many")
+UNITS_NEARBY = ("no", "one", "many")
+VOICES = ("one", "two", "many")
+MEAL_AGES = ("just now", "lately", "long ago")
+MEAL_AGE_STARTS = (1, 5)  # ticks since the meal at which "lately" and "long ago" begin
+
+RULES = (
+    "You are one unit of a tribe on a grid, among three other tribes.",
+    " You lose energy each tick and die when it is gone.",
+    " One berry colour feeds you and the other makes you sick, and now and then they swap.",
+    " Berries regrow faster where more are left.",
+    " A stag feeds its hunters if enough of them hunt it together.",
+    " Giving passes energy to the weakest kin here.",
+    " Attacking takes energy from a stranger here if your kin outnumber them, and hurts you if not.",
+    " Units nearby hear the symbol you say. Only you see your note.",
+)
+
+
+def wording(settings: TribesSettings) -> Wording:
+    symbols = [_symbol_name(n) for n in range(settings.symbols)]
+    berries = [NUMBERS[n] if n < len(NUMBERS) else str(n) for n in range(settings.max_berries + 1)]
+    phrases = [
+        [f"Energy {energy}." for energy in range(settings.max_energy + 1)],
+        [f" Here {count} red" for count in berries],
+        [f" {count} blue" for count in berries],
+        [f" {count} kin" for count in UNITS_HERE],
+        [f" {count} strangers" for count in UNITS_HERE],
+        [".", " stag."],
+    ]
+    for direction in DIRECTIONS:
+        company = product(UNITS_NEARBY, UNITS_NEARBY, ("", " stag"))
+        phrases += [
+            [*(f" {direction} {count} red" for count in berries), f" {direction} edge"],
+            [*(f" {count} blue" for count in berries), " of the"],
+            [*(f" {kin} kin {strangers} strangers{stag}." for kin, strangers, stag in company), " map."],
+        ]
+    for speakers in ("kin", "strangers"):
+        said = [f" Heard {symbol} from {count} {speakers}." for symbol, count in product(symbols, VOICES)]
+        phrases += [[f" Heard no {speakers}.", *said]] + [["", *said]] * (settings.symbols_shown - 1)
+    meals = product(("Red", "Blue"), ("hurt", "fed"), MEAL_AGES)
+    phrases += [
+        [" No meal yet.", *(f" {colour} {effect} you {age}." for colour, effect, age in meals)],
+        [" Note blank.", *(f" Note {symbol}." for symbol in symbols)],
+    ]
+    questions = (
+        Question("act", "What do you do?", ACTS),
+        Question("say", "What do you say?", ("silence", *(f"say {symbol}" for symbol in symbols))),
+        Question("remember", "What do you note?", ("keep", *(f"note {symbol}" for symbol in symbols))),
+    )
+    return Wording(RULES, tuple(map(tuple, phrases)), questions)
+
+
+def facts(settings: TribesSettings, obs: "Observation") -> jax.Array:
+    """[units, facts] uint8, in the order of `wording(settings).phrases`."""
+    red, blue, kin, strangers, stag = (
+        counts.astype(jnp.int32) for counts in (obs.red, obs.blue, obs.kin, obs.strangers, obs.stag)
+    )
+    most, few = len(UNITS_HERE) - 1, len(UNITS_NEARBY)
+    company = (jnp.minimum(kin, few - 1) * few + jnp.minimum(strangers, few - 1)) * 2 + stag
+    off_map_phrases = jnp.array([settings.max_berries + 1, settings.max_berries + 1, few * few * 2])
+    nearby = jnp.where(obs.off_map[..., None], off_map_phrases, jnp.stack([red, blue, company], axis=-1))[
+        :, 1:
+    ]
+    here = [
+        obs.energy,
+        red[:, 0],
+        blue[:, 0],
+        jnp.minimum(kin[:, 0], most),
+        jnp.minimum(strangers[:, 0], most),
+    ]
+    age = sum((obs.meal_age >= start).astype(jnp.int32) for start in MEAL_AGE_STARTS)
+    meal = jnp.where(obs.meal_colour < 0, 0, 1 + (obs.meal_colour * 2 + obs.meal_fed) * len(MEAL_AGES) + age)
+    columns = [
+        *here,
+        stag[:, 0],
+        nearby.reshape(len(nearby), -1),
+        *_most_heard(obs.heard_kin, settings.symbols_shown),
+        *_most_heard(obs.heard_strangers, settings.symbols_shown),
+        meal,
+        obs.note,
+    ]
+    return jnp.column_stack([column.astype(jnp.uint8) for column in columns])
+
+
+def _most_heard(heard: jax.Array, shown: int) -> list[jax.Array]:
+    """The phrases for the `shown` most-heard symbols of [units, symbols]; the earlier symbol wins a tie."""
+    heard, phrases = heard.astype(jnp.int32), []
+    for _ in range(shown):
+        symbol, voices = heard.argmax(axis=1), heard.max(axis=1)
+        phrases.append(jnp.where(voices > 0, symbol * len(VOICES) + jnp.minimum(voices, len(VOICES)), 0))
+        heard = jnp.where(jnp.arange(heard.shape[1]) == symbol[:, None], 0, heard)
+    return phrases
+
+
+def _symbol_name(index: int) -> str:
+    letters = string.ascii_uppercase
+    return letters[index % len(letters)] * (1 + index // len(letters))

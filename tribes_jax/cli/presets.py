@@ -1,0 +1,20 @@
+"""`tribes presets`."""
+
+import json
+from collections.abc import Sequence
+
+from tribes_jax.cli.flags import Parser
+from tribes_jax.jobs.presets import describe_preset, load_config, preset_files
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser("presets", "List the presets, or print every setting of one as a file for --config.")
+    parser.add_argument("name", nargs="?", metavar="PRESET|FILE", help="The preset or file to print.")
+    options = parser.parse(argv)
+    if options.name is not None:
+        print(json.dumps(load_config(options.name).to_json(), indent=2))
+        return
+    presets = preset_files()
+    width = max(map(len, presets), default=0)
+    for name, path in presets.items():
+        print(f"{name:<{width}}  {describe_preset(path)}")

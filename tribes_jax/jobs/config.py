@@ -1,0 +1,98 @@
+"""The whole configuration: one frozen dataclass with a section for each layer."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from tribes_jax import envs
+from tribes_jax.agents.settings import AgentSettings, LoraSettings, ModelSettings
+from tribes_jax.rl.settings import LossSettings, MeshSettings, OptimSettings, RolloutSettings
+from tribes_jax.settings import Settings, setting
+
+CONFIG_VERSION = 1
+DEFAULT_WORLD = "tribes"
+MAX_UPDATES = 10_000_000
+
+
+@dataclass(frozen=True)
+class CheckpointSettings(Settings):
+    """What is saved. A pause and the last update always are."""
+
+    section = "checkpoint"
+    every: int = setting(5, "Updates between checkpoints; 0 saves none on the way.", low=0, high=MAX_UPDATES)
+    keep: int = setting(3, "How many of the newest checkpoints stay.", low=1, high=MAX_UPDATES)
+    adapters_every: int = setting(
+        50,
+        "Updates between PEFT snapshots, which all stay; 0 saves none on the way.",
+        low=0,
+        high=MAX_UPDATES,
+    )
+    max_skipped_updates: int = setting(
+        3, "Stop after this many updates in a row with a non-finite gradient.", low=1, high=MAX_UPDATES
+    )
+
+
+@dataclass(frozen=True)
+class EvalSettings(Settings):
+    """Play on held-out worlds, before the first update, at an interval and after the last."""
+
+    section = "eval"
+    every: int = setting(10, "Updates between evaluations; 0 runs none on the way.", low=0, high=MAX_UPDATES)
+    episodes: int = setting(32, "Episodes in each evaluation; 0 turns evaluation off.", low=0, high=1_000_000)
+
+
+@dataclass(frozen=True)
+class LogSettings(Settings):
+    """Where metrics go besides metrics.jsonl."""
+
+    section = "log"
+    tensorboard: bool = setting(False, "Write TensorBoard events to the run's tensorboard/ folder.")
+    wandb: bool = setting(False, "Send metrics to Weights & Biases.")
+    wandb_project: str = setting("tribes-jax", "The Weights & Biases project.")
+
+
+@dataclass(frozen=True)
+class Config(Settings):
+    """Every setting of a run."""
+
+    updates: int = setting(20, "Updates to reach in all, also with --resume.", low=0, high=MAX_UPDATES)
+    seed: int = setting(0, "Seeds the adapters and every training world.", low=0, high=2**31 - 1)
+    # The class depends on the world: one of `envs.SETTINGS`.
+    env: Any = field(default_factory=lambda: envs.SETTINGS[DEFAULT_WORLD]())
+    model: ModelSettings = field(default_factory=ModelSettings)
+    lora: LoraSettings = field(default_factory=LoraSettings)
+    agent: AgentSettings = field(default_factory=AgentSettings)
+    rollout: RolloutSettings = field(default_factory=RolloutSettings)
+    loss: LossSettings = field(default_factory=LossSettings)
+    optim: OptimSettings = field(default_factory=OptimSettings)
+    mesh: MeshSettings = field(default_factory=MeshSettings)
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    eval: EvalSettings = field(default_factory=EvalSettings)
+    log: LogSettings = field(default_factory=LogSettings)
+
+    def to_json(self) -> dict[str, Any]:
+        """What config.json holds."""
+        return {"format_version": CONFIG_VERSION, **dataclasses.asdict(self)}
+
+    def flat(self) -> dict[str, Any]:
+        """Every value under its dotted name, such as `optim.lr`."""
+        values = {}
+        for name, value in dataclasses.asdict(self).items():
+            if isinstance(value, dict):
+                values.update({f"{name}.{key}": item for key, item in value.items()})
+            else:
+                values[name] = value
+        return values
+
+
+def section_classes(world: str) -> dict[str, type[Settings]]:
+    """The dataclass of each section, in order, when `env.name` is `world`."""
+    classes: dict[str, Any] = {
+        item.name: item.type for item in dataclasses.fields(Config) if not item.metadata
+    }
+    return classes | {"env": envs.SETTINGS[world]}
+
+
+def flag(name: str) -> str:
+    """The command-line spelling of a dotted name."""
+    return "--" + name.replace("_", "-")

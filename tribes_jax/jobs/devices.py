@@ -1,0 +1,132 @@
+"""Choosing the devices and readying JAX. Every job calls `start_devices` before it computes anything."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from tribes_jax.errors import InputError
+from tribes_jax.jobs.hosts import Cluster
+
+# Present when NVIDIA's driver is loaded. The last is how WSL passes a GPU on.
+_NVIDIA_FILES = ("/dev/nvidia0", "/dev/nvidiactl", "/usr/lib/wsl/lib/nvidia-smi")
+_CPU_COUNT_FLAG = "--xla_force_host_platform_device_count"
+_DETERMINISTIC_FLAGS = ("--xla_gpu_deterministic_ops=true", "--xla_gpu_autotune_level=0")
+
+
+@dataclass(frozen=True)
+class Devices:
+    platform: str
+    kind: str
+    count: int  # over all processes
+    processes: int
+    simulated: bool
+    deterministic: bool
+
+    def __str__(self) -> str:
+        text = f"Devices: {self.count} × {self.kind}"
+        text += f" in {self.processes} processes" if self.processes > 1 else ""
+        text += " (simulated: they share the CPU's cores)" if self.simulated else ""
+        return text + (", deterministic" if self.deterministic else "")
+
+
+def start_devices(
+    count: int | None = None,
+    *,
+    deterministic: bool = False,
+    cluster: Cluster | None = None,
+    cpu_default: int | None = None,
+) -> Devices:
+    """Start JAX on `count` devices in this process, or on all. Print the result: it is a job's first line.
+
+    A CPU simulates `cpu_default` devices if neither `count` nor JAX's own variables give a number.
+    """
+    if deterministic:
+        flags = os.environ.get("XLA_FLAGS", "").split()
+        os.environ["XLA_FLAGS"] = " ".join(
+            flags + [item for item in _DETERMINISTIC_FLAGS if item not in flags]
+        )
+    import jax
+
+    _keep_compilations()
+    if count is not None:
+        _ask_for(count)
+    elif (
+        cpu_default
+        and jax.config.jax_num_cpu_devices < 0
+        and _CPU_COUNT_FLAG not in os.environ.get("XLA_FLAGS", "")
+    ):
+        with contextlib.suppress(RuntimeError):  # JAX has started already
+            jax.config.update("jax_num_cpu_devices", cpu_default)
+    if cluster is not None:
+        cluster.join()
+    try:
+        local = jax.local_devices()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"JAX cannot start its devices ({cause}). {_gpu_cure()}") from None
+    platform = local[0].platform
+    if platform == "cpu" and _has_nvidia_gpu() and not _cpu_was_chosen():
+        raise InputError(f"This machine has an NVIDIA GPU that JAX cannot use. {_gpu_cure()}")
+    if count is not None and len(local) != count:
+        raise InputError(
+            f"--devices is {count}, but JAX has {len(local)} × {local[0].device_kind} here. "
+            f"Give --devices {len(local)}, or leave it out."
+        )
+    simulated = platform == "cpu" and len(local) > 1
+    return Devices(
+        platform, local[0].device_kind, jax.device_count(), jax.process_count(), simulated, deterministic
+    )
+
+
+def cache_folder() -> Path:
+    """Where compiled programs are kept, unless JAX_COMPILATION_CACHE_DIR names another place."""
+    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default), "tribes-jax", "jax")  # noqa: PTH111
+
+
+def _ask_for(count: int) -> None:
+    import jax
+
+    try:
+        jax.config.update("jax_num_cpu_devices", count)
+    except RuntimeError:
+        return  # JAX has started already; the caller checks the count that it has
+    if jax.config.values["jax_cuda_visible_devices"] == "all":
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, range(count))))
+
+
+def _keep_compilations() -> None:
+    import jax
+
+    folder = jax.config.jax_compilation_cache_dir
+    folder = str(cache_folder()) if folder is None else folder
+    if folder and "://" not in folder:
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError:
+            folder = ""  # the job only starts more slowly
+    jax.config.update("jax_compilation_cache_dir", folder or None)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
+
+
+def _has_nvidia_gpu() -> bool:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
+    return not hidden and any(Path(name).exists() for name in _NVIDIA_FILES)
+
+
+def _cpu_was_chosen() -> bool:
+    import jax
+
+    return (jax.config.jax_platforms or "").strip().lower().startswith("cpu")
+
+
+def _gpu_cure() -> str:
+    return (
+        'Install CUDA JAX with `pip install "jax[cuda13]"` (`jax[cuda12]` for a driver older than 580), '
+        "or set JAX_PLATFORMS=cpu to use the CPU."
+    )

@@ -1,0 +1,137 @@
+"""Several processes as one job. They talk through JAX's coordinator, so busy devices never hold them up."""
+
+import contextlib
+import ipaddress
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tribes_jax.errors import InputError
+from tribes_jax.runs.errors import RunError
+
+T = TypeVar("T")
+
+# Long enough for the first process to download and load a large base.
+_PATIENCE = 6 * 3600.0
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """How to find the other processes. With nothing given, Slurm or Open MPI says."""
+
+    coordinator: str | None = None  # HOST:PORT of process 0
+    processes: int | None = None
+    process_id: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.coordinator is None and self.processes is None and self.process_id is None:
+            return
+        if self.coordinator is None or self.processes is None or self.process_id is None:
+            raise InputError(
+                "Give --coordinator, --processes and --process-id together, or --distributed alone under Slurm."
+            )
+        address = re.fullmatch(r".+:(\d{1,5})", self.coordinator)
+        if not address or not 0 < int(address[1]) < 65536:
+            raise InputError(f"--coordinator is {self.coordinator!r}; give HOST:PORT, such as node1:29500.")
+        if self.process_id >= self.processes:
+            raise InputError(f"--process-id is {self.process_id}; it must be from 0 to {self.processes - 1}.")
+
+    def join(self) -> None:
+        import jax
+
+        # That service takes SIGTERM for itself, and would let the update in flight run on.
+        jax.config.update("jax_enable_preemption_service", False)
+        if self.coordinator is None:
+            try:
+                jax.distributed.initialize()
+            except ValueError:
+                raise InputError(
+                    "--distributed found no cluster. Start the job with srun or mpirun, or give "
+                    "--coordinator, --processes and --process-id."
+                ) from None
+            return
+        jax.distributed.initialize(
+            self.coordinator,
+            self.processes,
+            self.process_id,
+            cluster_detection_method="deactivate",
+            # JAX would listen on every interface.
+            coordinator_bind_address=self.coordinator if _is_loopback(self.coordinator) else None,
+        )
+
+
+class Hosts:
+    """This process among the others. Alone, every method answers at once."""
+
+    def __init__(self, index: int = 0, count: int = 1, client: Any = None) -> None:
+        self.index, self.count, self._client = index, count, client
+
+    @classmethod
+    def current(cls) -> "Hosts":
+        import jax
+
+        if jax.process_count() == 1:
+            return cls()
+        from jax._src.distributed import global_state  # JAX has no public name for its key-value client
+
+        return cls(jax.process_index(), jax.process_count(), global_state.client)
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the process that writes the run's files and talks to the terminal."""
+        return self.index == 0
+
+    def decide(self, topic: str, work: Callable[[], T]) -> T:
+        """Do `work` on the leader alone. Every process gets its JSON result, or its error."""
+        if self.count == 1:
+            return work()
+        if self.leads:
+            try:
+                result = work()
+            except Exception as error:
+                self._put(topic, {"error": str(error), "input": isinstance(error, InputError)})
+                raise
+            self._put(topic, {"result": result})
+            return result
+        answer = self._get(topic, _PATIENCE)
+        if "error" in answer:
+            raise (InputError if answer["input"] else RunError)(answer["error"])
+        return answer["result"]
+
+    def gather(self, topic: str, value: T, seconds: float = _PATIENCE) -> list[T]:
+        """Every process's value. TimeoutError if one has not given it in time."""
+        if self.count == 1:
+            return [value]
+        self._put(f"{topic}/{self.index}", value)
+        return [self._get(f"{topic}/{index}", seconds) for index in range(self.count)]
+
+    def announce(self, topic: str, text: str) -> None:
+        if self.count > 1:
+            with contextlib.suppress(RuntimeError):  # the coordinator is gone, and the others with it
+                self._put(topic, text)
+
+    def heard(self, topic: str) -> str | None:
+        """What any process has announced under `topic`."""
+        if self.count > 1:
+            with contextlib.suppress(RuntimeError):
+                return json.loads(self._client.key_value_try_get(f"tribes/{topic}"))
+        return None
+
+    def _put(self, topic: str, value: Any) -> None:
+        self._client.key_value_set(f"tribes/{topic}", json.dumps(value), allow_overwrite=True)
+
+    def _get(self, topic: str, seconds: float) -> Any:
+        try:
+            return json.loads(self._client.blocking_key_value_get(f"tribes/{topic}", int(seconds * 1000)))
+        except RuntimeError as error:
+            raise TimeoutError(f"Another process gave no answer about {topic}.") from error
+
+
+def _is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

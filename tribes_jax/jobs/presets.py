@@ -1,0 +1,71 @@
+"""A Config from a preset's name, a file or a run's stored settings, with overrides on top."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tribes_jax.errors import InputError
+from tribes_jax.jobs.config import Config
+from tribes_jax.jobs.config_files import flatten, read_settings
+from tribes_jax.jobs.config_values import build, layer, nearest, normal_name
+
+DEFAULT_PRESET = "tribes-tiny"
+
+
+def preset_files() -> dict[str, Path]:
+    """Each preset's file, by name. A wheel holds them in the package, and a clone beside it."""
+    package = Path(__file__).resolve().parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return dict(sorted((path.stem, path) for path in folder.glob("*.toml")))
+
+
+def describe_preset(path: Path) -> str:
+    """The comment on a preset's first line."""
+    return path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ").strip()
+
+
+def load_config(source: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
+    """The preset or file `source`, under `overrides` such as `{"optim.lr": 1e-3}`."""
+    values = _values(_find(DEFAULT_PRESET if source is None else str(source), Path()), ())
+    return build(layer(values, flatten(overrides or {}, "The command line")))
+
+
+def stored_config(stored: Mapping[str, Any], source: str = "config.json") -> Config:
+    """The Config in the contents of a config.json."""
+    return build(layer({}, flatten(stored, source), source))
+
+
+def override(config: Config, overrides: Mapping[str, Any], source: str | Path | None = None) -> Config:
+    """`config` under what the preset or file `source` sets, if given, and then under `overrides`."""
+    values = config.flat()
+    if source is not None:
+        values = layer(values, _values(_find(str(source), Path()), ()), str(source))
+    return build(layer(values, flatten(overrides, "The command line")))
+
+
+def _find(source: str, folder: Path) -> Path:
+    presets = preset_files()
+    path = folder / os.path.expanduser(source.strip())  # noqa: PTH111 (Path's raises for an unknown user)
+    if os.path.exists(path) and not path.is_dir():  # noqa: PTH110 (Path's raises for a name too long)
+        return path
+    for name, preset in presets.items():
+        if normal_name(source).removesuffix(".toml") == normal_name(name):
+            return preset
+    if source.strip() and os.path.isfile(path / "config.json"):  # noqa: PTH113
+        return path / "config.json"
+    raise InputError(
+        f"{source!r} is neither a settings file nor a preset. The nearest preset is "
+        f"{nearest(source.lower(), presets)}; `tribes presets` lists them all."
+    )
+
+
+def _values(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in children:
+        raise InputError(f"{path} extends itself, directly or through other files. Remove one `extends`.")
+    values = read_settings(path)
+    parent = values.pop("extends", None)
+    if parent is not None and not isinstance(parent, str):
+        raise InputError(f"{path}: extends is {parent!r}; it must be the name of one preset or file.")
+    below = {} if parent is None else _values(_find(parent, path.parent), (*children, path.resolve()))
+    return layer(below, values, str(path))

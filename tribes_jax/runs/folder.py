@@ -1,0 +1,126 @@
+"""Where things are in a run folder, and reading one: `open_run("runs/a@10").banks()`."""
+
+import os
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tribes_jax.errors import InputError
+from tribes_jax.runs.checkpoints import Arrays, DamagedCheckpoint, load_checkpoint
+from tribes_jax.runs.files import read_json
+
+# The version of provenance.json, latest.json, warm-start.json and the folder's layout.
+RUN_VERSION = 1
+
+CONFIG = "config.json"
+PROVENANCE = "provenance.json"
+METRICS = "metrics.jsonl"
+LATEST = "latest.json"
+WARM_START = "warm-start.json"
+LOG = "logs/train.log"
+
+
+def checkpoint_path(folder: Path, update: int) -> Path:
+    return folder / "checkpoints" / str(update)
+
+
+def evaluation_path(folder: Path, update: int) -> Path:
+    return folder / f"evaluation-{update:04d}.json"
+
+
+def adapters_path(folder: Path, update: int) -> Path:
+    return folder / "adapters" / f"step_{update}"
+
+
+def checkpoints(folder: Path) -> dict[int, Path]:
+    """The finished checkpoints by update, oldest first."""
+    return _numbered(folder / "checkpoints", r"(\d+)")
+
+
+def evaluations(folder: Path) -> dict[int, Path]:
+    return _numbered(folder, r"evaluation-(\d+)\.json")
+
+
+def adapter_snapshots(folder: Path) -> dict[int, Path]:
+    return _numbered(folder / "adapters", r"step_(\d+)")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder at one of its checkpoints."""
+
+    folder: Path
+    update: int | None  # None before the run's first checkpoint
+
+    def __str__(self) -> str:
+        return str(self.folder) if self.update is None else f"{self.folder}@{self.update}"
+
+    def config(self) -> dict[str, Any]:
+        """The contents of config.json; `jobs.presets.stored_config` makes a Config of them."""
+        return read_json(self.folder / CONFIG)
+
+    def provenance(self) -> dict[str, Any]:
+        return read_json(self.folder / PROVENANCE, RUN_VERSION)
+
+    def arrays(self) -> Arrays:
+        """The whole checkpoint as NumPy: `banks`, `optimizer`, `key` and `update`."""
+        if self.update is None:
+            raise InputError(
+                f"{self.folder} has no checkpoint yet. Wait for one, or go on with "
+                f"`tribes train --resume {shlex.quote(str(self.folder))}`."
+            )
+        path = checkpoint_path(self.folder, self.update)
+        try:
+            return load_checkpoint(path)
+        except DamagedCheckpoint as damage:
+            earlier = [update for update in checkpoints(self.folder) if update < self.update]
+            cure = (
+                f"Use the one before it: {shlex.quote(f'{self.folder}@{earlier[-1]}')}."
+                if earlier
+                else "There is no earlier one; restore it from a copy of the run."
+            )
+            raise InputError(f"The checkpoint {path} is damaged: {damage}. {cure}") from None
+
+    def banks(self) -> Arrays:
+        """Every team's weights: nested dicts of float32 arrays that lead with [teams]."""
+        return self.arrays()["banks"]
+
+
+def is_run(name: str | Path) -> bool:
+    """Whether `name` is a run folder or FOLDER@N, as opposed to an export, a player's name or nothing."""
+    return _holds_run(_split(str(name))[0])
+
+
+def open_run(name: str | Path) -> Run:
+    """A run folder at its latest checkpoint, or `FOLDER@N` (also `FOLDER/checkpoints/N`) at update N."""
+    folder, wanted = _split(str(name))
+    if not _holds_run(folder):
+        found = f"it lacks {CONFIG} or {METRICS}" if os.path.exists(folder) else "it does not exist"  # noqa: PTH110
+        raise InputError(f"{folder} is not a run folder: {found}. Give the folder that `tribes train` wrote.")
+    saved = list(checkpoints(folder))
+    if wanted is not None and wanted not in saved:
+        kept = f"Choose from {', '.join(map(str, saved[-20:]))}" if saved else "It has none yet"
+        raise InputError(f"{folder} has no checkpoint of update {wanted}. {kept}.")
+    return Run(folder, max(saved, default=None) if wanted is None else wanted)
+
+
+def _holds_run(folder: Path) -> bool:
+    # os.path answers False where Path raises, as for a name that is too long.
+    exists = os.path.exists
+    return exists(folder / CONFIG) and (exists(folder / METRICS) or exists(folder / "checkpoints"))
+
+
+def _split(name: str) -> tuple[Path, int | None]:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
+    numbered = re.fullmatch(r"(.+)(?:@|/checkpoints/)(\d{1,18})", path.as_posix().strip(), re.DOTALL)
+    if numbered and not _holds_run(path):
+        return Path(numbered[1]), int(numbered[2])
+    return path, None
+
+
+def _numbered(parent: Path, pattern: str) -> dict[int, Path]:
+    paths = parent.iterdir() if parent.is_dir() else ()
+    matches = ((re.fullmatch(pattern, path.name, re.ASCII), path) for path in paths)
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))

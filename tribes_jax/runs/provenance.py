@@ -1,0 +1,60 @@
+"""provenance.json: what a run was made from, and with what."""
+
+import platform
+import subprocess
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from tribes_jax.runs.files import now
+from tribes_jax.runs.folder import RUN_VERSION
+
+
+def new_provenance(base: dict[str, Any], world: dict[str, Any], devices: dict[str, Any]) -> dict[str, Any]:
+    """`base` has id, revision, weight_digest and random_weights; `world` has name and version."""
+    return {
+        "format_version": RUN_VERSION,
+        "created": now(),
+        "base": base,
+        "world": world,
+        "devices": devices,
+        **software(),
+        "forked_from": None,
+        "resumes": [],
+    }
+
+
+def with_resume(
+    provenance: dict[str, Any], update: int, changed: dict[str, list[Any]], devices: dict[str, Any]
+) -> dict[str, Any]:
+    """`provenance` with a note of one more resume. Of the packages it keeps those that are new."""
+    current = software()
+    first = provenance.get("packages", {})
+    current["packages"] = {name: new for name, new in current["packages"].items() if first.get(name) != new}
+    entry = {"time": now(), "update": update, "changed": changed, "devices": devices, **current}
+    return provenance | {"resumes": [*provenance.get("resumes", []), entry]}
+
+
+def software() -> dict[str, Any]:
+    packages = {}
+    for distribution in metadata.distributions():
+        headers = distribution.metadata  # parsed anew on each use
+        if "Name" in headers and "Version" in headers:
+            packages[headers["Name"].lower()] = headers["Version"]
+    return {"python": platform.python_version(), "git": _git(), "packages": dict(sorted(packages.items()))}
+
+
+def _git() -> dict[str, Any] | None:
+    """The commit of the clone that this code is in, or None for an installed wheel."""
+    root = Path(__file__).resolve().parents[2]
+    if not (root / ".git").exists():
+        return None
+
+    def ask(*words: str) -> str:
+        command = ["git", "--no-optional-locks", "-C", str(root), *words]
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+
+    try:
+        return {"commit": ask("rev-parse", "HEAD"), "dirty": bool(ask("status", "--porcelain", "-uno"))}
+    except (OSError, subprocess.SubprocessError):
+        return None

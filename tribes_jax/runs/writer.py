@@ -1,0 +1,156 @@
+"""The one trainer that may change a run folder: claiming it, starting, forking and rewinding it."""
+
+import contextlib
+import itertools
+import os
+import shlex
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from tribes_jax.errors import InputError
+from tribes_jax.runs import folder as layout
+from tribes_jax.runs.checkpoints import Arrays, save_checkpoint
+from tribes_jax.runs.files import PARTIAL, now, write_bytes, write_json, writing
+from tribes_jax.runs.folder import CONFIG, LATEST, METRICS, PROVENANCE, RUN_VERSION, WARM_START, Run
+from tribes_jax.runs.metrics import metrics_up_to
+
+_LOCK = ".lock"
+_OURS = (CONFIG, PROVENANCE, LATEST, WARM_START, METRICS, layout.LOG, "checkpoints", "adapters")
+
+
+def fresh_folder(parent: Path) -> Path:
+    """Make a folder named for the time, which no other job can have been given."""
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        while True:
+            with contextlib.suppress(FileExistsError):
+                (folder := parent / next(names)).mkdir()
+                return folder
+    except OSError as error:
+        raise InputError(f"Cannot make a run folder in {parent}: {error.strerror}. Give --out.") from None
+
+
+class RunWriter:
+    """Holds a folder's lock, which the system frees however the process ends."""
+
+    def __init__(self, folder: Path, *, new: bool) -> None:
+        self.folder = folder
+        self._lock = filelock.FileLock(folder / _LOCK, timeout=0, thread_local=False)
+        try:
+            if new and not (folder / _LOCK).exists():
+                self._refuse_another_run()
+            folder.mkdir(parents=True, exist_ok=True)
+            probe = folder / f"{os.getpid()}{PARTIAL}"
+            self._lock.acquire()
+            try:
+                probe.write_bytes(b"\n")
+            finally:
+                probe.unlink(missing_ok=True)
+            if new:
+                self._refuse_another_run()
+        except filelock.Timeout:
+            raise InputError(
+                f"Another trainer is running in {folder}. Stop it, or give another --out."
+            ) from None
+        except (InputError, OSError) as error:
+            self._lock.release()
+            if isinstance(error, InputError):
+                raise
+            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise InputError(
+                f"Cannot write to {folder}: {cause}. Give an --out that can be written."
+            ) from None
+
+    def close(self) -> None:
+        """Free the lock. A folder in which no run began is removed."""
+        if not (self.folder / CONFIG).exists():
+            with contextlib.suppress(OSError):
+                (self.folder / _LOCK).unlink(missing_ok=True)
+                self.folder.rmdir()
+        self._lock.release()
+
+    def begin(self, config: dict[str, Any], provenance: dict[str, Any]) -> None:
+        """Write the settings. config.json goes last: with it, the folder is a run that can be resumed."""
+        with writing(self.folder):
+            (self.folder / METRICS).touch()
+            (self.folder / "checkpoints").mkdir(exist_ok=True)
+        write_json(self.folder / PROVENANCE, provenance)
+        write_json(self.folder / CONFIG, config)
+
+    def copy_history(self, source: Run, arrays: Arrays | None) -> None:
+        """Make this folder a fork of `source`, whose checkpoint holds `arrays`."""
+        update = source.update or 0
+        write_bytes(self.folder / METRICS, metrics_up_to(source.folder / METRICS, update))
+        earlier = [path for number, path in layout.evaluations(source.folder).items() if number <= update]
+        for path in (*earlier, *source.folder.glob(WARM_START)):
+            write_bytes(self.folder / path.name, path.read_bytes())
+        if arrays is not None:
+            self.save_first(update, arrays)
+
+    def save_first(self, update: int, arrays: Arrays) -> None:
+        """Save the state that a run starts from, where its seed alone would not give it back."""
+        save_checkpoint(layout.checkpoint_path(self.folder, update), arrays)
+        self.mark_latest(update)
+
+    def rewind(self, update: int) -> Path | None:
+        """Clear away what came after `update`. If that includes checkpoints, it is kept in the folder returned."""
+        folder = self.folder
+        listings = (layout.checkpoints(folder), layout.evaluations(folder), layout.adapter_snapshots(folder))
+        # Oldest checkpoint first, and metrics last: a kill on the way leaves a run that can still be resumed.
+        later = [path for listing in listings for number, path in listing.items() if number > update]
+        aside = None
+        with writing(folder):
+            if max(listings[0], default=0) > update:
+                aside = fresh_folder(folder / "superseded")
+                for name in (CONFIG, PROVENANCE, METRICS):
+                    if (folder / name).exists():
+                        shutil.copyfile(folder / name, aside / name)
+                for path in later:
+                    target = aside / path.relative_to(folder)
+                    target.parent.mkdir(exist_ok=True)
+                    path.rename(target)
+            for path in (*later, *self._unfinished()):
+                _remove(path)
+        write_bytes(folder / METRICS, metrics_up_to(folder / METRICS, update))
+        if update in listings[0]:
+            self.mark_latest(update)
+        return aside
+
+    def mark_latest(self, update: int) -> None:
+        latest = {"update": update, "checkpoint": f"checkpoints/{update}", "time": now()}
+        write_json(self.folder / LATEST, {"format_version": RUN_VERSION, **latest})
+
+    def keep_newest(self, count: int) -> None:
+        for path in list(layout.checkpoints(self.folder).values())[:-count]:
+            with writing(path):
+                _remove(path.rename(path.with_name(path.name + PARTIAL)))
+
+    def _unfinished(self) -> list[Path]:
+        patterns = (f"*.json*{PARTIAL}", f"checkpoints/*{PARTIAL}", "checkpoints/*.orbax-checkpoint-tmp*")
+        snapshots = layout.adapter_snapshots(self.folder).values()
+        unstable = [path for path in snapshots if not (path / "STABLE").exists()]
+        return [*unstable, *(path for pattern in patterns for path in self.folder.glob(pattern))]
+
+    def _refuse_another_run(self) -> None:
+        if layout.is_run(self.folder):
+            raise InputError(
+                f"{self.folder} already holds a run. Go on with it by `--resume {shlex.quote(str(self.folder))}`, "
+                "or give another --out."
+            )
+        taken = [path for name in _OURS if (path := self.folder / name).exists()]
+        taken += layout.evaluations(self.folder).values()
+        if taken:
+            raise InputError(f"A run in {self.folder} would overwrite {taken[0]}. Give another --out.")
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -15,8 +15,11 @@ class RolloutSettings(Settings):
     group_size: int = setting(
         2, "Worlds that share a key and serve as each other's baseline.", low=1, high=1024
     )
-    max_in_flight: int = setting(
-        64, "Decisions in the model at once on a device while acting.", low=1, high=65_536
+    max_in_flight: int | None = setting(
+        None,
+        "Decisions in the model at once on a device while acting; by default sized to the base.",
+        low=1,
+        high=65_536,
     )
 
     def __post_init__(self) -> None:
@@ -49,12 +52,24 @@ class OptimSettings(Settings):
     )
     final_lr_share: float = setting(0.1, "Share of the peak rate left after the decay.", low=0, high=1)
     max_grad_norm: float = setting(1.0, "Each team's gradient is clipped to this norm.", low=1e-6, high=1e6)
-    minibatches: int = setting(12, "Optimizer steps in one pass over a rollout.", low=1, high=4096)
+    minibatches: int | None = setting(
+        None,
+        "Optimizer steps in one pass over a rollout; by default one for each 1,024 decisions that a team "
+        "could make, and at most 32.",
+        low=1,
+        high=4096,
+    )
     epochs: int = setting(1, "Passes over each rollout.", low=1, high=64)
-    microbatch: int = setting(
-        64, "Decisions in the model at once on a device while learning.", low=1, high=65_536
+    microbatch: int | None = setting(
+        None,
+        "Decisions in the model at once on a device while learning; by default sized to the base.",
+        low=1,
+        high=65_536,
     )
     remat: bool = setting(False, "Recompute each layer in the backward pass: less memory, more time.")
+
+    def minibatch_count(self, most_decisions: int) -> int:
+        return self.minibatches or min(32, -(-most_decisions // 1024))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,52 @@
+"""A bank is all that one team trains: its LoRA factors and its pointer head."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from tribes_jax.agents.settings import LoraSettings
+from tribes_jax.errors import InputError
+from tribes_models.pointer import init_head
+from tribes_models.shape import Shape
+from tribes_models.targets import factors_from_tensors, factors_to_tensors, init_factors
+
+# {"lora": Factors, "head": Head}, float32. Banks are these stacked on a leading [teams] axis.
+Bank = dict[str, Any]
+
+HEAD_PARTS = [(side, part) for side in ("query", "key") for part in ("weight", "bias")]
+
+
+def init_bank(key: jax.Array, shape: Shape, lora: LoraSettings) -> Bank:
+    lora_key, head_key = jax.random.split(key)
+    return {
+        "lora": init_factors(lora_key, shape, lora.targets, lora.rank),
+        "head": init_head(head_key, shape.hidden),
+    }
+
+
+def to_tensors(shape: Shape, teams: Sequence[str], banks: Bank) -> dict[str, np.ndarray]:
+    """Named like `faction_0.layers.3.mlp.up_proj.lora_A.weight` and `faction_0.head.query.bias`."""
+    banks = jax.tree.map(np.asarray, banks)
+    tensors = {}
+    for index, team in enumerate(teams):
+        bank = jax.tree.map(lambda stacked: stacked[index], banks)  # noqa: B023
+        head = {f"head.{side}.{part}": bank["head"][side][part] for side, part in HEAD_PARTS}
+        named = factors_to_tensors(shape, bank["lora"]) | head
+        tensors |= {f"{team}.{name}": tensor for name, tensor in named.items()}
+    return tensors
+
+
+def from_tensors(shape: Shape, teams: Sequence[str], tensors: Mapping[str, np.ndarray]) -> Bank:
+    """The inverse of `to_tensors`."""
+    banks = []
+    for team in teams:
+        own = {name.partition(".")[2]: tensors[name] for name in tensors if name.partition(".")[0] == team}
+        head: dict[str, dict] = {"query": {}, "key": {}}
+        for side, part in HEAD_PARTS:
+            if f"head.{side}.{part}" not in own:
+                raise InputError(f"The tensor {team}.head.{side}.{part} is missing.")
+            head[side][part] = own.pop(f"head.{side}.{part}")
+        banks.append({"lora": factors_from_tensors(shape, own), "head": head})
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *banks)

@@ -1,0 +1,103 @@
+"""The `choose` agent: a pointer head scores the options of each question."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tribes_jax.agents.banks import Bank
+from tribes_jax.agents.prompts import Prompt
+from tribes_jax.agents.settings import LoraSettings
+from tribes_models.decoder import Cache, LanguageModel
+from tribes_models.lora import Lora
+from tribes_models.pointer import option_readouts, pointer_logits
+
+NO_SUCH_OPTION = -1e30  # finite, so that probability x log-probability is 0 there and not NaN
+
+
+class Prefix(NamedTuple):
+    """What one bank computes once for all its units."""
+
+    cache: Cache
+    readouts: Any  # the pointer head's view of the options, [questions, most options, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class ChooseAgent:
+    """Pure functions of a model and one bank. Acting and learning share `log_probabilities`."""
+
+    prompt: Prompt
+    lora: LoraSettings
+    temperature: float
+
+    @property
+    def tokens_per_decision(self) -> int:
+        """What the model computes for one decision, padding included."""
+        return self.prompt.rows_per_decision * self.prompt.rows.longest_row
+
+    def prefix(self, model: LanguageModel, bank: Bank, remat: bool = False) -> Prefix | None:
+        prompt = self.prompt
+        if not prompt.prefix:
+            return None
+        options, cache = model.hidden(
+            jnp.array([prompt.prefix]),
+            lora=self._adapter(bank),
+            read_at=jnp.asarray(prompt.option_places.reshape(1, -1)),
+            keep_cache=True,
+            remat=remat,
+        )
+        assert cache is not None
+        return Prefix(cache, option_readouts(bank["head"], options.reshape(*prompt.option_places.shape, -1)))
+
+    def log_probabilities(
+        self, model: LanguageModel, bank: Bank, prefix: Prefix | None, facts: jax.Array, remat: bool = False
+    ) -> jax.Array:
+        """[decisions, facts] -> [decisions, questions, most options]"""
+        prompt, choices = self.prompt, self._row_choices(facts)
+        if prefix is None:
+            places = np.column_stack([prompt.option_places, prompt.decision_places])
+            places = np.tile(places, (len(facts), 1))
+        else:
+            places = prompt.decision_places
+        hidden, _ = model.hidden(
+            prompt.rows.assemble(choices),
+            lora=self._adapter(bank),
+            cache=None if prefix is None else prefix.cache,
+            read_at=prompt.rows.lengths(choices)[:, None] + places,
+            remat=remat,
+        )
+        if prefix is None:
+            hidden = hidden.reshape(len(facts), len(prompt.option_counts), *hidden.shape[1:])
+            logits = pointer_logits(option_readouts(bank["head"], hidden[:, :, :-1]), hidden[:, :, -1])
+        else:
+            logits = pointer_logits(prefix.readouts, hidden)
+        exists = np.arange(logits.shape[-1]) < np.array(prompt.option_counts)[:, None]
+        return jax.nn.log_softmax(jnp.where(exists, logits / self.temperature, NO_SUCH_OPTION))
+
+    def sample(self, log_probabilities: jax.Array, uniforms: jax.Array) -> jax.Array:
+        """One option for each of [decisions, questions], by inverting the distribution at `uniforms`."""
+        cumulative = jnp.cumsum(jnp.exp(log_probabilities), axis=-1)
+        passed = (cumulative <= uniforms[..., None] * cumulative[..., -1:]).sum(axis=-1)
+        return jnp.minimum(passed, np.array(self.prompt.option_counts) - 1)
+
+    def token_counts(self, facts: jax.Array) -> jax.Array:
+        """[decisions, facts] -> [decisions] real tokens, the prefix left out."""
+        return self.prompt.rows.lengths(self._row_choices(facts)).reshape(len(facts), -1).sum(axis=1)
+
+    def _adapter(self, bank: Bank) -> Lora:
+        return Lora(bank["lora"], self.lora.alpha / self.lora.rank)
+
+    def _row_choices(self, facts: jax.Array) -> jax.Array:
+        """[decisions, facts] -> [decisions x rows_per_decision, slots]"""
+        rows = self.prompt.rows_per_decision
+        tails = jnp.tile(jnp.arange(rows), len(facts))
+        opening = [] if self.prompt.prefix else [jnp.zeros_like(tails)]
+        return jnp.column_stack([*opening, jnp.repeat(facts.astype(jnp.int32), rows, axis=0), tails])
+
+
+def chosen_log_probability(log_probabilities: jax.Array, actions: jax.Array) -> jax.Array:
+    """A unit's answers count as one action: [decisions, questions, options] -> [decisions]."""
+    chosen = actions[..., None] == jnp.arange(log_probabilities.shape[-1])
+    return jnp.where(chosen, log_probabilities, 0).sum(axis=(-2, -1))

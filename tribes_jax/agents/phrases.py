@@ -1,0 +1,36 @@
+"""Tokenisation on the device: rows are joined from phrases that were tokenised once, at start-up."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class PhraseTable:
+    """A row has a number of slots, and each slot is filled by one of its own phrases."""
+
+    def __init__(self, slots: Sequence[Sequence[Sequence[int]]]) -> None:
+        """`slots[slot][choice]` holds the token ids of a phrase, which may be empty."""
+        phrases = [phrase for slot in slots for phrase in slot]
+        self.slots = slots
+        self.longest_row = sum(max(map(len, slot)) for slot in slots)
+        self._first_phrase = np.cumsum([0, *map(len, slots[:-1])], dtype=np.int32)  # [slots]
+        self._lengths = np.array([len(phrase) for phrase in phrases], np.int32)  # [phrases]
+        self._ends = np.cumsum(self._lengths, dtype=np.int32)  # [phrases], within `_tokens`
+        self._tokens = np.array([token for phrase in phrases for token in phrase], np.int32)
+
+    def lengths(self, choices: jax.Array) -> jax.Array:
+        """[rows, slots] -> [rows] tokens in each row."""
+        return jnp.asarray(self._lengths)[self._first_phrase + choices].sum(axis=-1)
+
+    def assemble(self, choices: jax.Array) -> jax.Array:
+        """[rows, slots] -> [rows, longest_row] tokens, with no gaps, and zeros after the row's end."""
+        phrases = self._first_phrase + choices
+        if (self._lengths == 1).all():
+            return jnp.asarray(self._tokens)[phrases]
+        ends = jnp.cumsum(jnp.asarray(self._lengths)[phrases], axis=1)  # within the row
+        places = jnp.arange(self.longest_row)
+        slot = (ends[:, None, :-1] <= places[:, None]).sum(axis=-1)  # [rows, places]
+        shift = jnp.take_along_axis(jnp.asarray(self._ends)[phrases] - ends, slot, axis=1)
+        return jnp.where(places < ends[:, -1:], jnp.asarray(self._tokens)[places + shift], 0)

@@ -1,0 +1,155 @@
+"""Scores on held-out worlds, with any mix of models and scripted players in the seats."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from tribes_jax.agents.banks import Bank
+from tribes_jax.agents.choose import ChooseAgent
+from tribes_jax.analysis.statistics import mean_interval
+from tribes_jax.envs.protocol import World
+from tribes_jax.rl.keys import EpisodeKeys, held_out_keys
+from tribes_jax.rl.mesh import BY_WORLD, DATA_AXIS, WHOLE, make_mesh, on_own_worlds, replicated
+from tribes_jax.rl.microbatches import default_microbatch
+from tribes_jax.rl.rollout import Decisions, Policy, model_policy, play, scripted_policy
+from tribes_jax.rl.settings import MeshSettings
+from tribes_models.decoder import LanguageModel
+
+EVALUATION_VERSION = 1
+UNITS_AT_ONCE = 16_384  # on one device; more episodes than that are played in chunks
+
+
+class ModelPlayer(NamedTuple):
+    agent: ChooseAgent
+    model: LanguageModel
+    max_in_flight: int | None = None
+
+
+class Match:
+    """A seating, compiled once. A seat is a scripted player's name or an index into `players`."""
+
+    def __init__(
+        self,
+        world: World,
+        seats: Sequence[str | int],
+        players: Sequence[ModelPlayer],
+        mesh: Mesh,
+        episodes: int,
+    ) -> None:
+        self.world, self.seats, self.players, self.mesh, self.episodes = world, seats, players, mesh, episodes
+        devices = mesh.shape[DATA_AXIS]
+        most = devices * max(1, UNITS_AT_ONCE // (len(world.teams) * world.team_size))
+        self._chunks = -(-episodes // most)
+        self._chunk = -(-episodes // (self._chunks * devices)) * devices
+        self._program: Any = None
+
+    def compile(self, banks: Sequence[Bank]) -> None:
+        if self._program is None:
+            program = jax.jit(self._play_chunk, out_shardings=replicated(self.mesh))
+            self._program = program.lower(*self._arguments(banks, 0, 0)).compile()
+
+    def run(self, banks: Sequence[Bank], seed: int = 0) -> dict[str, Any]:
+        """`banks` has an entry for each of `players`. The result is what an evaluation file holds."""
+        self.compile(banks)
+        chunks = [
+            jax.device_get(self._program(*self._arguments(banks, seed, n))) for n in range(self._chunks)
+        ]
+        scores, answers = jax.tree.map(lambda *parts: np.concatenate(parts)[: self.episodes], *chunks)
+        return summarise(self.world, scores, answers) | {"seed": seed}
+
+    def _arguments(self, banks: Sequence[Bank], seed: int, chunk: int) -> tuple:
+        models = [player.model for player in self.players]
+        return models, list(banks), np.uint32(seed), np.int32(chunk * self._chunk)
+
+    def _play_chunk(self, models: list, banks: list, seed: jax.Array, first: jax.Array) -> Any:
+        keys = held_out_keys(seed, first + jnp.arange(self._chunk))
+        return on_own_worlds(self._play_own, self.mesh, (WHOLE, WHOLE, BY_WORLD), BY_WORLD)(
+            models, banks, keys
+        )
+
+    def _play_own(self, models: list, banks: list, keys: EpisodeKeys) -> Any:
+        world = self.world
+        policies = {seat: self._policy(seat, models, banks) for seat in dict.fromkeys(self.seats)}
+
+        def seated(keys: jax.Array, obs: Any) -> Decisions:
+            proposed = {seat: policy(keys, obs).actions for seat, policy in policies.items()}
+            teams = [
+                jnp.split(proposed[seat], len(self.seats), axis=1)[n] for n, seat in enumerate(self.seats)
+            ]
+            return Decisions(jnp.concatenate(teams, axis=1))
+
+        return play_and_count(world, seated, keys)
+
+    def _policy(self, seat: str | int, models: list, banks: list) -> Policy:
+        if isinstance(seat, str):
+            return scripted_policy(self.world, seat)
+        agent, _, max_in_flight = self.players[seat]
+        microbatch = max_in_flight or default_microbatch(
+            models[seat].shape, agent.tokens_per_decision, jax.default_backend(), learning=False
+        )
+        teams = [team for team, taken_by in enumerate(self.seats) if taken_by == seat]
+        return model_policy(self.world, agent, models[seat], banks[seat], microbatch, teams)
+
+
+class Evaluator:
+    """One run's banks in all the seats, on the same held-out worlds each time."""
+
+    def __init__(
+        self,
+        world: World,
+        agent: ChooseAgent,
+        model: LanguageModel,
+        mesh: Mesh,
+        episodes: int,
+        max_in_flight: int | None = None,
+    ) -> None:
+        player = ModelPlayer(agent, model, max_in_flight)
+        self._match = Match(world, [0] * len(world.teams), [player], mesh, episodes)
+
+    def compile(self, banks: Bank) -> None:
+        self._match.compile([banks])
+
+    def run(self, banks: Bank) -> dict[str, Any]:
+        return self._match.run([banks])
+
+
+def play_and_count(world: World, policy: Policy, keys: EpisodeKeys) -> tuple[dict, list[jax.Array]]:
+    """Scores [worlds, teams], and for each question how often each option was chosen, [worlds, teams, options]."""
+    rollout, scores = play(world, policy, keys)
+    answers = []
+    for n, question in enumerate(world.wording().questions):
+        chosen = rollout.decisions.actions[..., n, None] == jnp.arange(len(question.options))
+        counts = (chosen & rollout.alive[..., None]).sum(axis=0)  # [worlds, units, options]
+        answers.append(counts.reshape(len(counts), len(world.teams), world.team_size, -1).sum(axis=2))
+    return scores, answers
+
+
+def summarise(world: World, scores: dict[str, np.ndarray], answers: list[np.ndarray]) -> dict[str, Any]:
+    questions = world.wording().questions
+    return {
+        "format_version": EVALUATION_VERSION,
+        "metrics": {name: mean_interval(score.mean(axis=1)) for name, score in scores.items()},
+        "teams": {
+            team: {name: mean_interval(score[:, n]) for name, score in scores.items()}
+            | {
+                "answers": {
+                    question.name: dict(zip(question.options, counts[:, n].sum(axis=0).tolist(), strict=True))
+                    for question, counts in zip(questions, answers, strict=True)
+                }
+            }
+            for n, team in enumerate(world.teams)
+        },
+        "episodes": len(answers[0]),
+    }
+
+
+def scripted_scores(world: World, episodes: int) -> dict[str, dict[str, Any]]:
+    """Each scripted player in all the seats, on the worlds that `Evaluator` uses."""
+    mesh = make_mesh(MeshSettings(), jax.local_devices()[:1])
+    return {
+        name: Match(world, [name] * len(world.teams), [], mesh, episodes).run([]) for name in world.players
+    }

@@ -1,0 +1,100 @@
+"""Playing whole episodes on the device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from tribes_jax.agents.banks import Bank
+from tribes_jax.agents.choose import ChooseAgent, chosen_log_probability
+from tribes_jax.envs.protocol import World
+from tribes_jax.rl.keys import EpisodeKeys, fold_each
+from tribes_jax.rl.microbatches import fold_microbatches
+from tribes_models.decoder import LanguageModel
+
+
+class Decisions(NamedTuple):
+    """Leaves lead with [worlds, units]. Facts are kept, not tokens: they take a tenth of the room."""
+
+    actions: jax.Array  # [..., questions] uint8
+    facts: jax.Array | None = None  # [..., facts] uint8
+    log_probabilities: jax.Array | None = None  # of the actions, all questions together
+
+
+class Rollout(NamedTuple):
+    """Leaves lead with [ticks, worlds, units]."""
+
+    alive: jax.Array  # the unit made this decision
+    decisions: Decisions
+    rewards: jax.Array
+
+
+Policy = Callable[[jax.Array, Any], Decisions]  # ([worlds] keys, observations) -> decisions
+
+
+def play(world: World, policy: Policy, keys: EpisodeKeys) -> tuple[Rollout, dict[str, jax.Array]]:
+    """One episode in each world, and its scores, [worlds, teams]."""
+
+    def tick(carry: tuple[Any, Any], number: jax.Array) -> tuple[tuple[Any, Any], Any]:
+        state, before = carry
+        decisions = policy(fold_each(keys.policy, number), before.obs)
+        with jax.named_scope("world"):
+            actions = decisions.actions.astype(jnp.int32)
+            state, after = jax.vmap(world.step)(fold_each(keys.world, number), state, actions)
+        return (state, after), (
+            Rollout(before.obs.alive, decisions, after.reward),
+            jax.vmap(world.scores)(after),
+        )
+
+    start = jax.vmap(world.reset)(fold_each(keys.world, 0))
+    _, (rollout, scores) = jax.lax.scan(tick, start, jnp.arange(1, world.ticks + 1))
+    return rollout, {name: score.sum(axis=0) for name, score in scores.items()}
+
+
+def model_policy(
+    world: World,
+    agent: ChooseAgent,
+    model: LanguageModel,
+    banks: Bank,
+    microbatch: int,
+    teams: Sequence[int] | None = None,
+) -> Policy:
+    """Each team's living units answer through that team's bank. Teams not in `teams` cost nothing."""
+    prefixes = jax.lax.map(lambda bank: agent.prefix(model, bank), banks)
+    team_count, questions = len(world.teams), len(agent.prompt.option_counts)
+    seated = jnp.array([teams is None or team in teams for team in range(team_count)])
+
+    def policy(keys: jax.Array, obs: Any) -> Decisions:
+        worlds, units = obs.alive.shape
+        facts = jax.vmap(world.facts)(obs)
+        uniforms = jax.vmap(lambda key: jax.random.uniform(key, (units, questions)))(keys)
+        flat_facts, flat_uniforms = facts.reshape(worlds * units, -1), uniforms.reshape(worlds * units, -1)
+
+        def answer_team(answers: Any, team: Any) -> tuple[Any, None]:
+            bank, prefix, rows, deciding = team
+
+            def answer(answers: Any, rows: jax.Array, real: jax.Array) -> Any:
+                log_probabilities = agent.log_probabilities(model, bank, prefix, flat_facts[rows])
+                actions = agent.sample(log_probabilities, flat_uniforms[rows])
+                new = (actions.astype(jnp.uint8), chosen_log_probability(log_probabilities, actions))
+                rows = jnp.where(real, rows, worlds * units)
+                return jax.tree.map(lambda all_, some: all_.at[rows].set(some, mode="drop"), answers, new)
+
+            (living,) = jnp.nonzero(deciding, size=len(rows))
+            size = min(microbatch, len(rows))
+            return fold_microbatches(answer, answers, rows[living], 0, deciding.sum(), size), None
+
+        rows = (
+            jnp.arange(worlds * units).reshape(worlds, team_count, -1).swapaxes(0, 1).reshape(team_count, -1)
+        )
+        deciding = obs.alive.reshape(-1)[rows] & seated[:, None]
+        blank = (jnp.zeros((worlds * units, questions), jnp.uint8), jnp.zeros(worlds * units))
+        (actions, log_probabilities), _ = jax.lax.scan(answer_team, blank, (banks, prefixes, rows, deciding))
+        return Decisions(actions.reshape(worlds, units, -1), facts, log_probabilities.reshape(worlds, units))
+
+    return policy
+
+
+def scripted_policy(world: World, name: str) -> Policy:
+    return lambda keys, obs: Decisions(jax.vmap(world.players[name])(keys, obs).astype(jnp.uint8))

@@ -1,0 +1,146 @@
+"""One update, as two compiled programs with no host work between them: collect, then learn."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+
+from tribes_jax.agents.banks import Bank, init_bank
+from tribes_jax.agents.choose import ChooseAgent
+from tribes_jax.envs.protocol import World
+from tribes_jax.rl.keys import EpisodeKeys, numbered_keys, training_keys
+from tribes_jax.rl.mesh import BY_TICK_AND_WORLD, BY_WORLD, DATA_AXIS, WHOLE, on_own_worlds, replicated
+from tribes_jax.rl.microbatches import default_microbatch
+from tribes_jax.rl.returns import discounted_returns, mixed_advantages, standardise
+from tribes_jax.rl.rollout import Rollout, model_policy, play
+from tribes_jax.rl.settings import LossSettings, OptimSettings, RolloutSettings
+from tribes_jax.rl.update import Learner
+from tribes_models.decoder import LanguageModel
+
+Scores = dict[str, jax.Array]  # [worlds, teams]
+Metrics = dict[str, jax.Array]  # scalars
+
+
+class TrainState(NamedTuple):
+    """All that a run needs to go on, whole on every device. The base is no part of it."""
+
+    banks: Bank  # leaves lead with [teams]
+    optimizer: optax.OptState  # likewise
+    key: jax.Array  # key data; never changes
+    update: jax.Array  # finished updates. With `key` it decides the next worlds: it is the data position
+
+
+class Trainer:
+    def __init__(
+        self,
+        world: World,
+        agent: ChooseAgent,
+        model: LanguageModel,
+        mesh: Mesh,
+        rollout: RolloutSettings,
+        loss: LossSettings,
+        optim: OptimSettings,
+        platform: str | None = None,
+    ) -> None:
+        """`platform` picks the default microbatches when a program is only lowered, for other devices."""
+        self.world, self.agent, self.model, self.mesh, self.rollout = world, agent, model, mesh, rollout
+        default = partial(
+            default_microbatch, model.shape, agent.tokens_per_decision, platform or jax.default_backend()
+        )
+        self.max_in_flight = rollout.max_in_flight or default(learning=False)
+        most_decisions = rollout.worlds * world.team_size * world.ticks  # of one team
+        minibatches = optim.minibatch_count(most_decisions)
+        own_share = -(-most_decisions // (minibatches * mesh.shape[DATA_AXIS]))
+        microbatch = min(optim.microbatch or default(learning=True), own_share)
+        self.learner = Learner(agent, loss, optim, mesh, minibatches, microbatch)
+        self.collect: Any = jax.jit(self._collect)
+        self.learn: Any = jax.jit(self._learn, out_shardings=replicated(mesh))
+
+    def init(self, seed: int) -> TrainState:
+        return jax.jit(self._init, out_shardings=replicated(self.mesh))(jnp.uint32(seed))
+
+    def compile(self, state: TrainState) -> None:
+        """Do now what the first update would otherwise do."""
+        self.collect = jax.jit(self._collect).lower(self.model, state).compile()
+        played = jax.tree.map(
+            lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
+            self.collect.out_info,
+            self.collect.output_shardings,
+        )
+        learn = jax.jit(self._learn, out_shardings=replicated(self.mesh))
+        self.learn = learn.lower(self.model, state, *played).compile()
+
+    def update(self, state: TrainState) -> tuple[TrainState, Metrics]:
+        """`state` is not donated, so it can still be saved while the update runs."""
+        return self.learn(self.model, state, *self.collect(self.model, state))
+
+    def _init(self, seed: jax.Array) -> TrainState:
+        bank_key, run_key = jax.random.split(jax.random.key(seed))
+        make_bank = partial(init_bank, shape=self.model.shape, lora=self.agent.lora)
+        banks = jax.vmap(make_bank)(jax.random.split(bank_key, len(self.world.teams)))
+        optimizer = jax.vmap(self.learner.optimizer.init)(banks)
+        return TrainState(banks, optimizer, jax.random.key_data(run_key), jnp.int32(0))
+
+    def _collect(self, model: LanguageModel, state: TrainState) -> tuple[Rollout, Scores]:
+        def collect_own(model: LanguageModel, banks: Bank, keys: EpisodeKeys) -> tuple[Rollout, Scores]:
+            return play(
+                self.world, model_policy(self.world, self.agent, model, banks, self.max_in_flight), keys
+            )
+
+        keys = training_keys(_update_keys(state)[0], self.rollout.worlds, self.rollout.group_size)
+        collect = on_own_worlds(
+            collect_own, self.mesh, (WHOLE, WHOLE, BY_WORLD), (BY_TICK_AND_WORLD, BY_WORLD)
+        )
+        return collect(model, state.banks, keys)
+
+    def _learn(
+        self, model: LanguageModel, state: TrainState, rollout: Rollout, scores: Scores
+    ) -> tuple[TrainState, Metrics]:
+        world, learner = self.world, self.learner
+        returns = discounted_returns(rollout.rewards, learner.loss.discount)
+        advantages = mixed_advantages(
+            returns, rollout.alive, world.individual_weights, self.rollout.group_size
+        )
+        advantages, spread = standardise(advantages, rollout.alive, len(world.teams))
+
+        rate = learner.learning_rate(state.update)
+        keys = numbered_keys(_update_keys(state)[1], jnp.arange(self.rollout.worlds))
+        learn = on_own_worlds(
+            learner.learn, self.mesh, (WHOLE, WHOLE, WHOLE, BY_TICK_AND_WORLD, BY_WORLD), WHOLE
+        )
+        (banks, optimizer), steps = learn(
+            model, (state.banks, state.optimizer), rate, (rollout.alive, rollout.decisions, advantages), keys
+        )
+
+        by_team = {name: score.mean(axis=0) for name, score in scores.items()} | {"advantage_spread": spread}
+        metrics = _step_metrics(steps) | {"lr": rate, "env_steps": rollout.alive.any(axis=-1).sum()}
+        for name, values in by_team.items():
+            metrics[name] = values.mean()
+            metrics |= {f"{team}/{name}": value for team, value in zip(world.teams, values, strict=True)}
+        return TrainState(banks, optimizer, state.key, state.update + 1), metrics
+
+
+def _update_keys(state: TrainState) -> jax.Array:
+    """The keys for this update's worlds and for its minibatches."""
+    return jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(state.key), state.update))
+
+
+def _step_metrics(steps: dict[str, jax.Array]) -> Metrics:
+    """From statistics [epochs, teams, minibatches]. Skipped steps are left out of the means."""
+    taken, decisions = steps["taken"], steps["decisions"]
+
+    def mean(name: str, weights: jax.Array, where: Any = ...) -> jax.Array:
+        return jnp.where(taken, steps[name], 0)[where].sum() / jnp.maximum((weights * taken)[where].sum(), 1)
+
+    return {name: mean(name, decisions) for name in ("loss", "entropy", "kl", "clipped")} | {
+        "grad_norm": mean("grad_norm", taken),
+        # Before a team's first step its weights are those that acted, so any gap is numerical.
+        "sampler_drift": mean("log_ratio_size", decisions, (0, ..., 0)),
+        "decisions": decisions[0].sum(),
+        "tokens": steps["tokens"][0].sum() + steps["tokens"].sum(),  # acted on once, learned from each epoch
+        "steps": (decisions > 0).sum(),
+        "skipped_steps": ((decisions > 0) & ~taken).sum(),
+    }

@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import json
 import re
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -30,7 +31,7 @@ class Cluster:
             return
         if self.coordinator is None or self.processes is None or self.process_id is None:
             raise InputError(
-                "Give --coordinator, --processes and --process-id together, or --distributed alone under Slurm."
+                "Give --coordinator, --processes and --process-id together, or only --distributed."
             )
         address = re.fullmatch(r".+:(\d{1,5})", self.coordinator)
         if not address or not 0 < int(address[1]) < 65536:
@@ -118,6 +119,13 @@ class Hosts:
             with contextlib.suppress(RuntimeError):
                 return json.loads(self._client.key_value_try_get(f"tribes/{topic}"))
         return None
+
+    def part(self) -> None:
+        """Before an early exit. The leader goes last, since the others abort when the coordinator is gone."""
+        if self.count > 1:
+            with contextlib.suppress(RuntimeError, TimeoutError):
+                self.gather("parting", True, seconds=5)
+                time.sleep(1 if self.leads else 0)
 
     def _put(self, topic: str, value: Any) -> None:
         self._client.key_value_set(f"tribes/{topic}", json.dumps(value), allow_overwrite=True)

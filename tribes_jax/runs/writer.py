@@ -99,7 +99,7 @@ class RunWriter:
         self.mark_latest(update)
 
     def rewind(self, update: int) -> Path | None:
-        """Clear away what came after `update`. If that includes checkpoints, it is kept in the folder returned."""
+        """Clear away what came after `update`. With later checkpoints, it moves to the folder returned."""
         folder = self.folder
         listings = (layout.checkpoints(folder), layout.evaluations(folder), layout.adapter_snapshots(folder))
         # Oldest checkpoint first, and metrics last: a kill on the way leaves a run that can still be resumed.
@@ -140,8 +140,8 @@ class RunWriter:
     def _refuse_another_run(self) -> None:
         if layout.is_run(self.folder):
             raise InputError(
-                f"{self.folder} already holds a run. Go on with it by `--resume {shlex.quote(str(self.folder))}`, "
-                "or give another --out."
+                f"{self.folder} already holds a run. Go on with it by "
+                f"`--resume {shlex.quote(str(self.folder))}`, or give another --out."
             )
         taken = [path for name in _OURS if (path := self.folder / name).exists()]
         taken += layout.evaluations(self.folder).values()

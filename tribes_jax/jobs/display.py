@@ -1,0 +1,106 @@
+"""What training says: lines for the terminal and the log, and a progress bar where there is a terminal."""
+
+import contextlib
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from tribes_jax.runs.log import RunLog
+
+RANDOM_MARK = "[random weights]"
+# Shown on an update's line, where the world has them.
+_HEADLINES = ("lifetime", "progress", "success", "centers", "reward", "entropy")
+
+
+class Display:
+    """A closed pipe or a lost terminal never stops training. Only the leading process speaks."""
+
+    def __init__(self, log: RunLog, *, random_weights: bool) -> None:
+        self.log = log
+        self.silent = False
+        self._mark = f"  {RANDOM_MARK}" if random_weights else ""
+        self._bar: Any = None
+        self._total = 0
+        self._pace: float | None = None  # seconds an update
+
+    def say(self, text: str) -> None:
+        self.log.write(text)
+        if not self.silent:
+            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+            text = text.encode(encoding, "replace").decode(encoding)
+            with contextlib.suppress(OSError):
+                if self._bar:
+                    self._bar.console.out(text, highlight=False)
+                else:
+                    print(text, flush=True)
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}")
+
+    def start(self, done: int, total: int) -> None:
+        self._total = total
+        if self.silent or done >= total or not sys.stdout.isatty():
+            return
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+        self._bar = Progress(
+            TextColumn("Training"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}", markup=False),
+            transient=True,
+            refresh_per_second=2,
+        )
+        self._bar.add_task("", total=total, completed=done)
+        self._bar.start()
+
+    def update(self, record: Mapping[str, Any]) -> None:
+        seconds = record["seconds"]
+        self._pace = seconds if self._pace is None else 0.8 * self._pace + 0.2 * seconds
+        left = duration(self._pace * (self._total - record["update"]))
+        speed = f"{record['decisions_per_s']:,.0f} decisions/s  {left} left"
+        scores = "".join(f"  {name} {record[name]:.3f}" for name in _HEADLINES if name in record)
+        self.say(
+            f"update {record['update']}/{self._total}  loss {record['loss']:+.4f}{scores}  "
+            f"{duration(seconds)}  {speed}{self._mark}"
+        )
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=record["update"], description=speed)
+
+    def evaluation(self, update: int, result: Mapping[str, Any], seconds: float) -> None:
+        name = _headline(result)
+        score = result["metrics"][name]
+        self.say(f"held out at update {update}: {name} {_interval(score)}  {duration(seconds)}{self._mark}")
+
+    def summary(self, episodes: int, agents: Mapping[str, Any], scripted: Mapping[str, Any]) -> None:
+        """One table of the agents' and the scripted players' evaluations, best first."""
+        name = _headline(next(iter(agents.values())))
+        scores = {label: result["metrics"][name] for label, result in {**scripted, **agents}.items()}
+        width = max(map(len, scores))
+        self.say(f"Held-out {name} over {episodes} episodes, with its 95% interval:{self._mark}")
+        for label, score in sorted(scores.items(), key=lambda item: -item[1]["mean"]):
+            self.say(f"  {'*' if label in agents else ' '} {label:<{width}}  {_interval(score)}")
+
+    def stop(self) -> None:
+        """Take the bar down and give the cursor back."""
+        bar, self._bar = self._bar, None
+        if bar:
+            with contextlib.suppress(OSError):
+                bar.stop()
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest:02d} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02d} min"
+
+
+def _headline(evaluation: Mapping[str, Any]) -> str:
+    return next(name for name in (*_HEADLINES, *evaluation["metrics"]) if name in evaluation["metrics"])
+
+
+def _interval(score: Mapping[str, Any]) -> str:
+    bounds = "" if score["low"] is None else f" ({score['low']:.3f} to {score['high']:.3f})"
+    return f"{score['mean']:.3f}{bounds}"

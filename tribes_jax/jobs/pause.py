@@ -1,0 +1,93 @@
+"""Ctrl-C and SIGTERM, answered at once.
+
+Python runs a signal's handler only when the main thread comes back from native code, and an update may
+keep it there for hours. So a second thread waits on the signal itself, saves, and ends the process.
+"""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from tribes_jax.jobs.hosts import Hosts
+
+_PAUSE = "pause"
+
+
+class Watcher:
+    """Calls `on_stop(failure)` on a signal to any process of the job, or when another one fails."""
+
+    def __init__(self, on_stop: Callable[[str | None], None]) -> None:
+        self.hosts = Hosts()
+        # Whoever holds this is not interrupted. The watcher never gives it back.
+        self.shield = threading.RLock()
+        self._on_stop = on_stop
+        self._closed = False
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> "Watcher":
+        inbox, outbox = (self._undo.enter_context(end) for end in socket.socketpair())
+        outbox.setblocking(False)
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not under nohup
+            numbers.append(signal.SIGHUP)
+
+        def wake(number: int, _frame: Any = None) -> None:
+            with contextlib.suppress(OSError):
+                outbox.send(bytes([number]))
+
+        if threading.current_thread() is threading.main_thread():
+            self._undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(outbox.fileno()))
+            for number in numbers:
+                # The handler also writes, for the moments when an event loop has borrowed the descriptor.
+                self._undo.callback(signal.signal, number, signal.signal(number, wake) or signal.SIG_DFL)
+        thread = threading.Thread(target=self._watch, args=(inbox, set(numbers)), name="pause", daemon=True)
+        thread.start()
+        self._undo.callback(thread.join)
+        self._undo.callback(wake, 0)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.dismiss()
+        self._undo.close()
+
+    def dismiss(self) -> None:
+        """The job is ending by itself. If a pause began first, this never returns."""
+        with self.shield:
+            self._closed = True
+
+    def report_failure(self, message: str) -> None:
+        """Stop the other processes, which would otherwise wait for this one."""
+        self.hosts.announce("stop", f"process {self.hosts.index} stopped: {message}")
+
+    def _watch(self, inbox: socket.socket, numbers: set[int]) -> None:
+        reason = None
+        while reason is None and not self._closed:
+            if select.select([inbox], [], [], 0.25)[0] and numbers & set(inbox.recv(64)):
+                reason = _PAUSE
+                self.hosts.announce("stop", reason)
+            else:
+                reason = self.hosts.heard("stop")
+        with self.shield:
+            if self._closed:
+                return
+            try:
+                self._on_stop(None if reason == _PAUSE else reason)
+            except Exception:
+                traceback.print_exc()
+            finally:
+                exit_now(1)
+
+
+def exit_now(status: int) -> None:
+    """End the process without waiting for the devices or the other processes, as Python's exit would."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)

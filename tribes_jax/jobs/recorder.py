@@ -1,0 +1,142 @@
+"""Keeps the last finished update on the host, and writes it out without holding up the next."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from tribes_jax.jobs.config import CheckpointSettings
+from tribes_jax.jobs.hosts import Hosts
+from tribes_jax.runs.checkpoints import Arrays, save_checkpoint
+from tribes_jax.runs.errors import RunError
+from tribes_jax.runs.folder import METRICS, checkpoint_path
+from tribes_jax.runs.metrics import append_metrics, sync_metrics
+from tribes_jax.runs.writer import RunWriter
+
+# Each save in line holds a copy of the state. A disk that falls further behind than this slows training.
+_SAVES_IN_LINE = 2
+_SECONDS_TO_AGREE = 5.0
+
+
+class Recorder:
+    """Every process has one and saves checkpoints; the leader's has the `writer` and writes the rest."""
+
+    def __init__(
+        self,
+        folder: Path,
+        writer: RunWriter | None,
+        hosts: Hosts,
+        settings: CheckpointSettings,
+        write_adapters: Callable[[int, Arrays], None],
+        arrays: Arrays,
+        *,
+        saved: bool,
+    ) -> None:
+        self.update = int(arrays["update"])
+        self._arrays = arrays
+        self._folder, self._writer, self._hosts, self._settings = folder, writer, hosts, settings
+        self._write_adapters = write_adapters
+        self._last_queued = self.update if saved else None
+        self._saves: deque[Future[None]] = deque()
+        self._skipped_in_a_row = 0
+        self._gate = threading.Condition()
+        self._stop_at: int | None = None
+
+    def finish_update(self, arrays: Arrays, record: dict[str, Any]) -> None:
+        """Take in one more update. After `stop`, this never returns."""
+        update, settings = record["update"], self._settings
+        with self._gate:
+            self._gate.wait_for(lambda: self._stop_at is None or update <= self._stop_at)
+            self._collect(leave=_SAVES_IN_LINE - 1)
+            self._skipped_in_a_row = self._skipped_in_a_row + 1 if record["skipped_steps"] else 0
+            if self._skipped_in_a_row == 1:
+                self._queue_save(adapters=False)  # the last good state
+            if self._writer:
+                append_metrics(self._folder / METRICS, record)
+            self.update, self._arrays = update, arrays
+            self._gate.notify_all()
+            if self._skipped_in_a_row >= settings.max_skipped_updates:
+                self._collect()
+                raise NonFinite(self._skipped_in_a_row, good=update - self._skipped_in_a_row)
+            adapters = due(update, settings.adapters_every)
+            if (adapters or due(update, settings.every)) and not self._skipped_in_a_row:
+                self._queue_save(adapters=adapters)
+
+    def save(self) -> None:
+        """Save the last finished update with its adapters, and wait until all is on the disk."""
+        with self._gate:
+            self._queue_save(adapters=True)
+            self._collect()
+
+    def stop(self, *, together: bool) -> None:
+        """Take no further update and save the last one. Any thread may call; no device is needed."""
+        with self._gate:
+            self._stop_at = self.update
+            if self._hosts.count == 1 or (together and self._agree()):
+                self.save()
+            elif self._writer:
+                # Saves in line may be waiting for a process that is gone.
+                self._write(self.update, self._arrays, checkpoint=True, adapters=True, together=False)
+
+    def _agree(self) -> bool:
+        """Stop where the furthest process is. It needed the others to get there, so they are close."""
+        try:
+            self._stop_at = max(self._hosts.gather("pause", self.update, _SECONDS_TO_AGREE))
+            self._gate.notify_all()
+            arrived = self._gate.wait_for(lambda: self.update == self._stop_at, _SECONDS_TO_AGREE)
+            return all(self._hosts.gather("arrived", arrived, 2 * _SECONDS_TO_AGREE))
+        except TimeoutError:
+            return False
+
+    def _queue_save(self, *, adapters: bool) -> None:
+        update, arrays, checkpoint = self.update, self._arrays, self._last_queued != self.update
+        self._last_queued = update
+        before = self._saves[-1] if self._saves else None
+        future: Future[None] = Future()
+
+        def work() -> None:
+            try:
+                if before:
+                    before.result()
+                self._write(update, arrays, checkpoint=checkpoint, adapters=adapters, together=True)
+                future.set_result(None)
+            except BaseException as error:
+                future.set_exception(error)
+
+        self._saves.append(future)
+        # Not an executor, whose threads Python waits for at exit even if another process never comes.
+        threading.Thread(target=work, name="save", daemon=True).start()
+
+    def _collect(self, leave: int = 0) -> None:
+        """Raise the error of any save that failed, waiting until at most `leave` are unfinished."""
+        while self._saves and (len(self._saves) > leave or self._saves[0].done()):
+            self._saves[0].result()
+            self._saves.popleft()
+
+    def _write(
+        self, update: int, arrays: Arrays, *, checkpoint: bool, adapters: bool, together: bool
+    ) -> None:
+        path = checkpoint_path(self._folder, update)
+        if checkpoint and (together or not path.exists()):
+            if self._writer:
+                sync_metrics(self._folder / METRICS)
+            save_checkpoint(path, arrays, together=together)
+        if self._writer:
+            self._writer.mark_latest(update)
+            self._writer.keep_newest(self._settings.keep)
+            if adapters:
+                self._write_adapters(update, arrays["banks"])
+
+
+class NonFinite(RunError):
+    def __init__(self, updates: int, good: int) -> None:
+        super().__init__(
+            f"The gradient was not finite in {updates} updates in a row, so training stopped. The last good "
+            f"state is that of update {good}. Try a lower --optim.lr, or --model.dtype float32."
+        )
+
+
+def due(update: int, every: int) -> bool:
+    return every > 0 and update % every == 0

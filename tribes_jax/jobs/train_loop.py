@@ -1,0 +1,166 @@
+"""The loop of a training job: compile once, then update, record and evaluate."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tribes_jax.jobs.config import Config
+from tribes_jax.jobs.display import Display, duration
+from tribes_jax.jobs.hosts import Hosts
+from tribes_jax.jobs.loggers import Loggers
+from tribes_jax.jobs.recorder import Recorder, due
+from tribes_jax.runs.checkpoints import state_to_arrays
+from tribes_jax.runs.errors import RunError
+from tribes_jax.runs.files import read_json, write_json
+from tribes_jax.runs.folder import evaluation_path, evaluations
+
+if TYPE_CHECKING:
+    from tribes_jax.analysis.evaluate import Evaluator
+    from tribes_jax.rl.trainer import Trainer, TrainState
+
+
+@dataclass
+class Loop:
+    config: Config
+    trainer: "Trainer"
+    folder: Path
+    hosts: Hosts
+    recorder: Recorder
+    display: Display
+    loggers: Loggers
+    _evaluator: "Evaluator | None" = None
+
+    def run(self, state: "TrainState", *, profile: bool) -> None:
+        config, first = self.config, self.recorder.update
+        if first == config.updates and first > 0:
+            self.display.say(f"The run has its {first} updates already. To train on, raise --updates.")
+        # A kill may have come between a checkpoint and the evaluation that was due with it.
+        if self.hosts.decide("evaluate", lambda: not evaluation_path(self.folder, first).exists()):
+            self._evaluate_if_due(first, state)
+        if first < config.updates:
+            with self._compiling("the update"), naming_memory_settings("training", config, self.trainer):
+                self.trainer.compile(state)
+        self.display.start(first, config.updates)
+        for update in range(first + 1, config.updates + 1):
+            with self._profiling() if profile and update == first + 1 else contextlib.nullcontext():
+                state = self._update(update, state)
+            self._evaluate_if_due(update, state)
+        self.display.stop()
+        self.recorder.save()
+        if config.eval.episodes and self.hosts.leads:
+            self._summarise()
+
+    def _update(self, update: int, state: "TrainState") -> "TrainState":
+        import jax
+
+        started = time.perf_counter()
+        with naming_memory_settings("training", self.config, self.trainer):
+            state, metrics = jax.block_until_ready(self.trainer.update(state))
+        record = {"update": update} | {name: value.item() for name, value in jax.device_get(metrics).items()}
+        arrays = state_to_arrays(state)
+        record["seconds"] = seconds = time.perf_counter() - started
+        record |= {f"{name}_per_s": record[name] / seconds for name in ("decisions", "env_steps", "tokens")}
+        record["random_weights"] = self.config.model.random_weights
+        if record["skipped_steps"]:
+            self.display.warn(
+                f"update {update} skipped {record['skipped_steps']:.0f} of {record['steps']:.0f} "
+                "optimizer steps, whose gradient was not finite."
+            )
+        self.recorder.finish_update(arrays, record)
+        self.display.update(record)
+        self.loggers.log(update, record)
+        return state
+
+    def _evaluate_if_due(self, update: int, state: "TrainState") -> None:
+        config, trainer = self.config, self.trainer
+        if not (config.eval.episodes and (update in (0, config.updates) or due(update, config.eval.every))):
+            return
+        with naming_memory_settings("evaluating", config, trainer):
+            if self._evaluator is None:
+                from tribes_jax.analysis.evaluate import Evaluator
+
+                self._evaluator = Evaluator(
+                    trainer.world,
+                    trainer.agent,
+                    trainer.model,
+                    trainer.mesh,
+                    config.eval.episodes,
+                    config.rollout.max_in_flight,
+                )
+                with self._compiling("the evaluation"):
+                    self._evaluator.compile(state.banks)
+            started = time.perf_counter()
+            result = self._evaluator.run(state.banks)
+        if self.hosts.leads:
+            stamp = {
+                "update": update,
+                "random_weights": config.model.random_weights,
+                "env": config.to_json()["env"],
+            }
+            write_json(evaluation_path(self.folder, update), stamp | result)
+        self.display.evaluation(update, result, time.perf_counter() - started)
+        self.loggers.log(update, {f"eval/{name}": score["mean"] for name, score in result["metrics"].items()})
+
+    def _summarise(self) -> None:
+        from tribes_jax.analysis.evaluate import scripted_scores
+
+        config, agents = self.config, {}
+        played = (json.loads(json.dumps(config.to_json()["env"])), config.eval.episodes)
+        for update, path in evaluations(self.folder).items():
+            # An earlier start may have played another game, or another number of episodes.
+            if (
+                update in (0, config.updates)
+                and (result := read_json(path))
+                and (result["env"], result["episodes"]) == played
+            ):
+                agents[f"agents at update {update}"] = result
+        if agents:
+            scripted = scripted_scores(self.trainer.world, config.eval.episodes)
+            self.display.summary(config.eval.episodes, agents, scripted)
+
+    @contextlib.contextmanager
+    def _compiling(self, what: str) -> Iterator[None]:
+        self.display.say(f"Compiling {what} ...")
+        started = time.perf_counter()
+        yield
+        self.display.say(f"Compiled {what} in {duration(time.perf_counter() - started)}")
+
+    @contextlib.contextmanager
+    def _profiling(self) -> Iterator[None]:
+        import jax
+
+        with jax.profiler.trace(self.folder / "profile"):
+            yield
+        self.display.say(f"The trace of this update is in {self.folder / 'profile'}")
+
+
+@contextlib.contextmanager
+def naming_memory_settings(stage: str, config: Config, trainer: "Trainer | None" = None) -> Iterator[None]:
+    """Turn running out of memory while loading, training or evaluating into the settings to change."""
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError) as error:
+        text = str(error).lower()
+        if not (isinstance(error, MemoryError) or "out of memory" in text or "resource_exhausted" in text):
+            raise
+        if trainer is None:
+            cure = (
+                "Split the base over more devices with --mesh.model, use --model.dtype bfloat16, "
+                f"or lower --lora.rank (now {config.lora.rank})."
+            )
+        elif stage == "evaluating":
+            cure = (
+                f"Lower --rollout.max-in-flight (now {trainer.max_in_flight}) "
+                f"or --eval.episodes (now {config.eval.episodes})."
+            )
+        else:
+            cure = (
+                f"Lower --optim.microbatch (now {trainer.learner.microbatch}) or --rollout.max-in-flight "
+                f"(now {trainer.max_in_flight}){'' if config.optim.remat else ', or add --optim.remat'}. "
+                f"If that is not enough, lower --rollout.worlds (now {config.rollout.worlds})."
+            )
+        raise RunError(f"The device ran out of memory while {stage}. {cure}") from error

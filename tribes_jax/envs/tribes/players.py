@@ -1,6 +1,7 @@
 """The scripted players: a ladder on which each rung uses one more ability. They read only the observation."""
 
-from functools import partial
+from functools import partial, reduce
+from itertools import accumulate
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +32,7 @@ def _idle(key: jax.Array, obs: Observation) -> jax.Array:
 
 
 def _random(key: jax.Array, obs: Observation) -> jax.Array:
-    return _action(jax.random.randint(key, obs.alive.shape, 0, len(Act)), 0)
+    return _action(jax.random.bits(key, obs.alive.shape, jnp.uint32) % len(Act), 0)
 
 
 def _forage(
@@ -45,16 +46,12 @@ def _forage(
     hunts: bool = False,
     raids: bool = False,
 ) -> jax.Array:
-    luck = jax.random.bits(key, obs.red.shape, jnp.uint32)
-    belief = (luck[..., 0] & 1).astype(jnp.int32)  # the colour that it holds safe
-    tie_break = (luck[..., 1:] >> 12).astype(jnp.int32)  # [units, 4] below 2**20
+    luck = jax.random.bits(key, obs.alive.shape, jnp.uint32)
+    belief = (luck & 1).astype(jnp.int32)  # the colour that it holds safe
+    towards = partial(_towards, obs.off_map, luck >> 1)
     energy, low_energy = obs.energy.astype(jnp.int32), settings.max_energy // 4
     has_eaten = obs.meal_colour != NO_MEAL
     say: jax.Array | int = 0
-
-    def towards(appeal: jax.Array) -> jax.Array:
-        appeal = jnp.where(obs.off_map[..., 1:], -1, appeal[..., 1:].astype(jnp.int32) << 20 | tie_break)
-        return Act.NORTH + appeal.argmax(-1)
 
     if remembers:
         belief = jnp.where(has_eaten, obs.meal_colour ^ ~obs.meal_fed, belief)
@@ -78,6 +75,15 @@ def _forage(
         eats = (act == Act.EAT_RED) | (act == Act.EAT_BLUE)
         act = jnp.where((strangers > 0) & (kin >= strangers) & ~eats, Act.ATTACK.value, act)
     return _action(act, say)
+
+
+def _towards(off_map: jax.Array, luck: jax.Array, appeal: jax.Array) -> jax.Array:
+    """[units] the step to the neighbour on the map with most `appeal` [units, 5]; `luck` settles ties."""
+    sides = [jnp.where(off_map[..., side], -1, appeal[..., side].astype(jnp.int32)) for side in range(1, 5)]
+    most = reduce(jnp.maximum, sides)
+    tied_so_far = list(accumulate((side == most).astype(jnp.int32) for side in sides))
+    pick = jax.lax.rem(luck.astype(jnp.int32), tied_so_far[-1])
+    return sum((tied <= pick for tied in tied_so_far[:-1]), jnp.int32(Act.NORTH.value))
 
 
 def _action(act: jax.Array, say: jax.Array | int) -> jax.Array:

@@ -11,12 +11,15 @@ from tribes_jax.envs.tribes.state import int_holding
 NOBODY = 2**31 - 1
 
 
+def add(table: jax.Array, slot: jax.Array, value: jax.Array) -> jax.Array:
+    return table.at[slot].add(
+        value.astype(table.dtype), mode="promise_in_bounds", wrap_negative_indices=False
+    )
+
+
 def count(slots: int, slot: jax.Array, present: jax.Array) -> jax.Array:
     """[slots] how many of those present are in each slot."""
-    table = jnp.zeros(slots, int_holding(slot.size))
-    return table.at[slot].add(
-        present.astype(table.dtype), mode="promise_in_bounds", wrap_negative_indices=False
-    )
+    return add(jnp.zeros(slots, int_holding(slot.size)), slot, present)
 
 
 def lowest(slots: int, slot: jax.Array, present: jax.Array, value: jax.Array) -> jax.Array:

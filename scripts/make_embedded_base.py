@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import tribes_jax
-from tribes_jax.agents.prompts import MARKERS
+from tribes_jax.agents.prompts import CUE, MARKERS, OPTION, QUESTION, STATE
 from tribes_models.shape import shape_from_config
 from tribes_models.weights import published_slots, random_tensor
 
@@ -53,8 +53,9 @@ def make_tokenizer() -> Tokenizer:
     wording = tribes_jax.make("tribes").wording()
     texts = [*wording.rules, *(phrase for phrases in wording.phrases for phrase in phrases)]
     for question in wording.questions:
-        texts += [f" {question.name}", question.text, *question.options]
-    texts = list(dict.fromkeys(texts))
+        texts += [CUE.format(question.name), QUESTION.format(question.name, question.text), question.text]
+        texts += [*question.options, *map(OPTION.format, question.options)]
+    texts = list(dict.fromkeys([*texts, STATE]))
 
     tokenizer = Tokenizer(models.BPE())
     words = pre_tokenizers.Split(Regex(r" ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s"), "isolated")
@@ -80,6 +81,7 @@ def main(folder: Path) -> None:
     slots = published_slots(shape_from_config(config))
     tensors = {f"model.{name}": random_tensor(slot, name, seed=0) for name, slot in slots.items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "model.safetensors").chmod(0o644)
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     tokenizer_config = {
         "tokenizer_class": "TokenizersBackend",

@@ -1,5 +1,6 @@
 """Grouped-query attention: plain (Llama), with q/k norms (Qwen3), and also gated (Qwen3.5)."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from flax import nnx
 from tribes_models.layers import LayerLora, Linear, RmsNorm
 from tribes_models.shape import Shape
 from tribes_models.slots import Scope
-from tribes_models.span import Span, append_tokens
+from tribes_models.span import Span, append_tokens, per_row_product
 
 HIDDEN_SCORE = -1e30  # finite, so that a row with nothing to see gives no NaN
 
@@ -69,30 +70,30 @@ def rotate(x: jax.Array, positions: jax.Array, shape: Shape) -> jax.Array:
 
 
 def attend(q: jax.Array, own: KeysValues, past: KeysValues | None, span: Span) -> jax.Array:
-    """One softmax over cached and own keys, which are scored apart so that a shared cache is not copied."""
+    """One softmax over own and cached keys, which are scored apart so that a shared cache is not copied."""
     batch, reads, heads, dim = q.shape
     length, kv_heads = own.keys.shape[1:3]
-    q = q.reshape(batch, reads, kv_heads, heads // kv_heads, dim)
-
-    def score(pattern: str, keys: jax.Array) -> jax.Array:  # -> [batch, kv heads, reads, group, keys]
-        return jnp.einsum(f"bqhgd,{pattern}->bhqgs", q, keys, preferred_element_type=jnp.float32) * dim**-0.5
-
+    group = heads // kv_heads
+    # With the KV head first and its group's queries in one axis, no product needs a transpose.
+    q = jnp.moveaxis(q.reshape(batch, reads, kv_heads, -1), 2, 0).reshape(kv_heads, batch, -1, dim)
     places = jnp.arange(length)
-    causal = (places[None] if span.read_at is None else span.read_at)[:, :, None] >= places
-    scores = jnp.where(causal[:, None, :, None], score("bshd", own.keys), HIDDEN_SCORE)
-    if past is None:
-        weights = jax.nn.softmax(scores).astype(q.dtype)
-        return jnp.einsum("bhqgs,bshd->bqhgd", weights, own.values).reshape(batch, reads, heads, dim)
+    causal = jnp.repeat(places[None] if span.read_at is None else span.read_at, group, axis=1)
+    parts: list[tuple[KeysValues, jax.Array | None]] = [(own, causal[:, :, None] >= places)]
+    if past is not None:
+        parts.append((past, None if span.cached is None else span.cached[:, None]))
 
-    pattern, keys, values = ("shd", past.keys[0], past.values[0]) if len(past.keys) == 1 else ("bshd", *past)
-    past_scores = score(pattern, keys)
-    if span.cached is not None:
-        past_scores = jnp.where(span.cached[:, None, None, None], past_scores, HIDDEN_SCORE)
-    weights = jax.nn.softmax(jnp.concatenate([past_scores, scores], axis=-1)).astype(q.dtype)
-    past_weights, weights = jnp.split(weights, [past_scores.shape[-1]], axis=-1)
-    mixed = jnp.einsum("bhqgs,bshd->bqhgd", weights, own.values)
-    mixed += jnp.einsum(f"bhqgs,{pattern}->bqhgd", past_weights, values)
-    return mixed.reshape(batch, reads, heads, dim)
+    scores = []  # each [kv heads, batch, reads x group, keys]
+    for (keys, _), visible in parts:
+        score = per_row_product(q, keys.transpose(2, 0, 3, 1)) * dim**-0.5
+        scores.append(score if visible is None else jnp.where(visible, score, HIDDEN_SCORE))
+    top = reduce(jnp.maximum, (jax.lax.stop_gradient(score).max(axis=-1, keepdims=True) for score in scores))
+    weights = [jnp.exp(score - top) for score in scores]
+    mixed = sum(
+        per_row_product(weight.astype(q.dtype), values.transpose(2, 0, 1, 3))
+        for weight, ((_, values), _) in zip(weights, parts, strict=True)
+    ) / sum(weight.sum(axis=-1, keepdims=True) for weight in weights)
+    mixed = jnp.asarray(mixed, q.dtype).reshape(kv_heads, batch, reads, -1)
+    return jnp.moveaxis(mixed, 0, 2).reshape(batch, reads, heads, dim)
 
 
 def extend(past: KeysValues | None, own: KeysValues) -> KeysValues:

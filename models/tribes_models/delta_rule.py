@@ -9,8 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tribes_models.span import per_row_product
+
 CHUNK = 64
 LONGEST_SINGLE_CHUNK = 256
+LARGEST_DIRECT_INVERSE = 20
 
 
 def delta_rule(
@@ -67,25 +70,18 @@ def _chunk(
     kept = jnp.exp(log_kept)[..., None]
 
     if state is not None:
-        v = v - kept * _read(k, state)
+        v = v - kept * per_row_product(k, state)
     overlap = jnp.einsum("hbid,hbjd->hbij", k, k) * decay * beta[..., None]
     corrections = solve_unit_lower(
         jnp.where(np.tri(length, k=-1, dtype=bool), overlap, 0), beta[..., None] * v
     )
     output = (jnp.einsum("hbid,hbjd->hbij", q, k) * decay) @ corrections
     if state is not None:
-        output += kept * _read(q, state)
+        output += kept * per_row_product(q, state)
     if not keep_state:
         return output, None
     written = jnp.einsum("hbtk,hbtv->hbkv", k * decay[..., -1, :, None], corrections)
     return output, written if state is None else written + kept[:, :, -1:] * state
-
-
-def _read(x: jax.Array, state: jax.Array) -> jax.Array:
-    if state.shape[1] > 1:
-        return x @ state
-    heads, batch, length, _ = x.shape
-    return (x.reshape(heads, batch * length, -1) @ state[:, 0]).reshape(heads, batch, length, -1)
 
 
 @jax.custom_jvp
@@ -104,15 +100,29 @@ def _solve_jvp(
 
 
 def _inverse(lower: jax.Array) -> jax.Array:
-    """(I + lower)^-1 by block substitution, halving until nothing is left.
+    """(I + lower)^-1 by block substitution, halving until the blocks are small.
 
     Repeated squaring would be shorter, but loses all accuracy when keys repeat.
     """
     size = lower.shape[-1]
-    if size <= 2:
-        return jnp.eye(size) - lower
+    if size <= LARGEST_DIRECT_INVERSE:
+        return _eliminate(lower)
     half = -(-size // 2)
     lower = jnp.pad(lower, [(0, 0)] * (lower.ndim - 2) + [(0, size % 2)] * 2)
     top, bottom = _inverse(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]))
     corner = -bottom @ lower[..., half:, :half] @ top
     return jnp.block([[top, jnp.zeros_like(top)], [corner, bottom]])[..., :size, :size]
+
+
+def _eliminate(lower: jax.Array) -> jax.Array:
+    """(I + lower)^-1 a column at a time. The matrices are small and many, so they go on the fastest axis."""
+    size = lower.shape[-1]
+    columns = lower.reshape(-1, size, size).T  # [column, row, matrices]
+
+    def eliminate_column(n: jax.Array, inverse: jax.Array) -> jax.Array:
+        return inverse - columns[n][:, None] * inverse[n]
+
+    identity = jnp.broadcast_to(jnp.eye(size)[..., None], columns.shape)
+    return jnp.moveaxis(jax.lax.fori_loop(0, size - 1, eliminate_column, identity), -1, 0).reshape(
+        lower.shape
+    )

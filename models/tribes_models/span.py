@@ -30,3 +30,15 @@ def take_tokens(x: jax.Array, index: jax.Array) -> jax.Array:
 def append_tokens(old: jax.Array, new: jax.Array) -> jax.Array:
     """[1 or batch, m, ...] and [batch, n, ...] -> [batch, m + n, ...]"""
     return jnp.concatenate([jnp.broadcast_to(old, (len(new), *old.shape[1:])), new], axis=1)
+
+
+def per_row_product(x: jax.Array, y: jax.Array) -> jax.Array:
+    """[heads, batch, m, k] x [heads, 1 or batch, k, n] -> [heads, batch, m, n], in float32.
+
+    A `y` that all rows share meets them in one product, so neither it nor its gradient exists per row.
+    """
+    if y.shape[1] > 1:
+        return jnp.matmul(x, y, preferred_element_type=jnp.float32)
+    heads, batch, m, k = x.shape
+    product = jnp.matmul(x.reshape(heads, batch * m, k), y[:, 0], preferred_element_type=jnp.float32)
+    return product.reshape(heads, batch, m, -1)

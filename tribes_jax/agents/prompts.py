@@ -6,7 +6,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from tribes_jax.agents.phrases import PhraseTable
-from tribes_jax.envs.protocol import Question, Wording
+from tribes_jax.envs.protocol import Wording
 
 # Kev's markers, and the plain text that stands in for them with a tokenizer that lacks any of them.
 MARKERS = {
@@ -16,6 +16,12 @@ MARKERS = {
     "<|box_end|>": "]",
     "<|fim_suffix|>": "\nAnswer:",
 }
+
+# The `shared` layout is plain text. An option is read at its last token, and a decision at its cue's.
+QUESTION = "\n\n{}: {}"
+OPTION = "\n- {}"
+STATE = "\n\nYour state:\n"
+CUE = " {}"
 
 
 @dataclass(frozen=True)
@@ -45,35 +51,38 @@ def build_prompt(layout: str, wording: Wording, tokenizer: Tokenizer) -> Prompt:
     def encode(text: str) -> list[int]:
         return tokenizer.encode(text, add_special_tokens=False).ids
 
-    native = has_markers(tokenizer)
-    state_mark, question_mark, option_start, option_end, decide_mark = (
-        [tokenizer.token_to_id(marker)] if native else encode(text) for marker, text in MARKERS.items()
-    )
     start = tokenizer.encode("").ids  # a beginning-of-text token, for the bases that expect one
     facts = [[encode(phrase) for phrase in phrases] for phrases in wording.phrases]
     counts = tuple(len(question.options) for question in wording.questions)
 
-    def ask(question: Question, tokens: list[int]) -> list[int]:
-        """Append the question to `tokens`, and return where its options end, padded with the last."""
-        tokens += question_mark + encode(question.text)
-        places = []
-        for option in question.options:
-            tokens += option_start + encode(option) + option_end
-            places.append(len(tokens) - 1)
-        return places + places[-1:] * (max(counts) - len(places))
+    def list_options(tokens: list[int], options: list[list[int]]) -> list[int]:
+        """Append the options to `tokens`, and return where each ends, padded with the last."""
+        places = len(tokens) - 1 + np.cumsum([len(option) for option in options])
+        tokens += [token for option in options for token in option]
+        return np.pad(places, (0, max(counts) - len(options)), mode="edge").tolist()
 
-    if layout == "kev":
-        tails: list[list[int]] = [[] for _ in wording.questions]
-        options = [ask(question, tail) for question, tail in zip(wording.questions, tails, strict=True)]
-        tails = [tail + decide_mark for tail in tails]
-        from_end = np.array(options) - np.array([[len(tail)] for tail in tails])
-        rows = PhraseTable([[start + state_mark], *facts, tails])
-        return Prompt((), rows, counts, from_end, np.full(len(tails), -1))
+    if layout == "shared":
+        prefix, places = start + encode("".join(wording.rules)), []
+        for question in wording.questions:
+            prefix += encode(QUESTION.format(question.name, question.text))
+            places.append(
+                list_options(prefix, [encode(OPTION.format(option)) for option in question.options])
+            )
+        cues = [encode(CUE.format(question.name)) for question in wording.questions]
+        tail = [token for cue in cues for token in cue]
+        decisions = np.cumsum([len(cue) for cue in cues]) - len(tail) - 1
+        rows = PhraseTable([*facts, [tail]])
+        return Prompt(tuple(prefix + encode(STATE)), rows, counts, np.array(places), decisions)
 
-    prefix = start + encode("".join(wording.rules))
-    options = [ask(question, prefix) for question in wording.questions]
-    cues = [encode(f" {question.name}") for question in wording.questions]
-    tail = [token for cue in cues for token in cue]
-    decisions = np.cumsum([len(cue) for cue in cues]) - len(tail) - 1
-    rows = PhraseTable([*facts, [tail]])
-    return Prompt(tuple(prefix + state_mark), rows, counts, np.array(options), decisions)
+    state_mark, question_mark, option_start, option_end, decide_mark = (
+        [tokenizer.token_to_id(marker)] if has_markers(tokenizer) else encode(text)
+        for marker, text in MARKERS.items()
+    )
+    tails, places = [], []
+    for question in wording.questions:
+        tail = question_mark + encode(question.text)
+        ends = list_options(tail, [option_start + encode(option) + option_end for option in question.options])
+        tails.append(tail + decide_mark)
+        places.append([end - len(tails[-1]) for end in ends])
+    rows = PhraseTable([[start + state_mark], *facts, tails])
+    return Prompt((), rows, counts, np.array(places), np.full(len(tails), -1))

@@ -41,14 +41,8 @@ RULES = (
 def wording(settings: TribesSettings) -> Wording:
     symbols = [_symbol_name(n) for n in range(settings.symbols)]
     berries = [NUMBERS[n] if n < len(NUMBERS) else str(n) for n in range(settings.max_berries + 1)]
-    phrases = [
-        [f"Energy {energy}." for energy in range(settings.max_energy + 1)],
-        [f" Here {count} red" for count in berries],
-        [f" {count} blue" for count in berries],
-        [f" {count} kin" for count in UNITS_HERE],
-        [f" {count} strangers" for count in UNITS_HERE],
-        [".", " stag."],
-    ]
+    # What bears most on the next act comes last, nearest to where the decision is read.
+    phrases = [[f"Energy {energy}." for energy in range(settings.max_energy + 1)]]
     for direction in DIRECTIONS:
         company = product(UNITS_NEARBY, UNITS_NEARBY, ("", " stag"))
         phrases += [
@@ -56,13 +50,18 @@ def wording(settings: TribesSettings) -> Wording:
             [*(f" {count} blue" for count in berries), " of the"],
             [*(f" {kin} kin {strangers} strangers{stag}." for kin, strangers, stag in company), " map."],
         ]
-    for speakers in ("kin", "strangers"):
+    phrases += [[" Note blank.", *(f" Note {symbol}." for symbol in symbols)]]
+    for speakers in ("strangers", "kin"):
         said = [f" Heard {symbol} from {count} {speakers}." for symbol, count in product(symbols, VOICES)]
         phrases += [[f" Heard no {speakers}.", *said]] + [["", *said]] * (settings.symbols_shown - 1)
     meals = product(("Red", "Blue"), ("hurt", "fed"), MEAL_AGES)
     phrases += [
+        [" Here", " Here a stag"],
+        [f" {count} kin" for count in UNITS_HERE],
+        [f" {count} strangers" for count in UNITS_HERE],
+        [f" {count} red" for count in berries],
+        [f" {count} blue." for count in berries],
         [" No meal yet.", *(f" {colour} {effect} you {age}." for colour, effect, age in meals)],
-        [" Note blank.", *(f" Note {symbol}." for symbol in symbols)],
     ]
     questions = (
         Question("act", "What do you do?", ACTS),
@@ -83,23 +82,20 @@ def facts(settings: TribesSettings, obs: "Observation") -> jax.Array:
     nearby = jnp.where(obs.off_map[..., None], off_map_phrases, jnp.stack([red, blue, company], axis=-1))[
         :, 1:
     ]
-    here = [
-        obs.energy,
-        red[:, 0],
-        blue[:, 0],
-        jnp.minimum(kin[:, 0], most),
-        jnp.minimum(strangers[:, 0], most),
-    ]
     age = sum((obs.meal_age >= start).astype(jnp.int32) for start in MEAL_AGE_STARTS)
     meal = jnp.where(obs.meal_colour < 0, 0, 1 + (obs.meal_colour * 2 + obs.meal_fed) * len(MEAL_AGES) + age)
     columns = [
-        *here,
-        stag[:, 0],
+        obs.energy,
         nearby.reshape(len(nearby), -1),
-        *_most_heard(obs.heard_kin, settings.symbols_shown),
-        *_most_heard(obs.heard_strangers, settings.symbols_shown),
-        meal,
         obs.note,
+        *_most_heard(obs.heard_strangers, settings.symbols_shown),
+        *_most_heard(obs.heard_kin, settings.symbols_shown),
+        stag[:, 0],
+        jnp.minimum(kin[:, 0], most),
+        jnp.minimum(strangers[:, 0], most),
+        red[:, 0],
+        blue[:, 0],
+        meal,
     ]
     return jnp.column_stack([column.astype(jnp.uint8) for column in columns])
 

@@ -47,12 +47,12 @@ class Match:
         self._chunk = -(-episodes // (self._chunks * devices)) * devices
         self._program: Any = None
 
-    def compile(self, banks: Sequence[Bank]) -> None:
+    def compile(self, banks: Sequence[Any]) -> None:
         if self._program is None:
             program = jax.jit(self._play_chunk, out_shardings=replicated(self.mesh))
             self._program = program.lower(*self._arguments(banks, 0, 0)).compile()
 
-    def run(self, banks: Sequence[Bank], seed: int = 0) -> dict[str, Any]:
+    def run(self, banks: Sequence[Any], seed: int = 0) -> dict[str, Any]:
         """`banks` has an entry for each of `players`. The result is what an evaluation file holds."""
         self.compile(banks)
         chunks = [
@@ -61,7 +61,7 @@ class Match:
         scores, answers = jax.tree.map(lambda *parts: np.concatenate(parts)[: self.episodes], *chunks)
         return summarise(self.world, scores, answers) | {"seed": seed}
 
-    def _arguments(self, banks: Sequence[Bank], seed: int, chunk: int) -> tuple:
+    def _arguments(self, banks: Sequence[Any], seed: int, chunk: int) -> tuple:
         models = [player.model for player in self.players]
         return models, list(banks), np.uint32(seed), np.int32(chunk * self._chunk)
 
@@ -147,9 +147,16 @@ def summarise(world: World, scores: dict[str, np.ndarray], answers: list[np.ndar
     }
 
 
+class _AnyScriptedPlayer(Match):
+    """Takes a scripted player's number in place of banks, so that one program serves all of them."""
+
+    def _policy(self, seat: str | int, models: list, banks: list) -> Policy:
+        policies = [scripted_policy(self.world, name) for name in self.world.players]
+        return lambda keys, obs: jax.lax.switch(banks[0], policies, keys, obs)
+
+
 def scripted_scores(world: World, episodes: int) -> dict[str, dict[str, Any]]:
     """Each scripted player in all the seats, on the worlds that `Evaluator` uses."""
     mesh = make_mesh(MeshSettings(), jax.local_devices()[:1])
-    return {
-        name: Match(world, [name] * len(world.teams), [], mesh, episodes).run([]) for name in world.players
-    }
+    match = _AnyScriptedPlayer(world, [0] * len(world.teams), [], mesh, episodes)
+    return {name: match.run([np.int32(number)]) for number, name in enumerate(world.players)}

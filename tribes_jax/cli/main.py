@@ -13,6 +13,7 @@ from tribes_models.errors import ModelError
 # A module is imported only when its command runs, and imports JAX only after its flags are read.
 COMMANDS = {
     "train": ("train", "Train agents, or go on with a run."),
+    "eval": ("evaluate", "Score trained agents or scripted players on held-out worlds."),
     "presets": ("presets", "List the presets, or show every setting of one."),
 }
 ALIASES = {"evaluate": "eval"}

@@ -38,7 +38,12 @@ class EvalSettings(Settings):
 
     section = "eval"
     every: int = setting(10, "Updates between evaluations; 0 runs none on the way.", low=0, high=MAX_UPDATES)
-    episodes: int = setting(32, "Episodes in each evaluation; 0 turns evaluation off.", low=0, high=1_000_000)
+    episodes: int | None = setting(
+        None,
+        "Episodes in each evaluation; by default twice --rollout.worlds, and at most 256. 0 turns it off.",
+        low=0,
+        high=1_000_000,
+    )
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,10 @@ class Config(Settings):
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     eval: EvalSettings = field(default_factory=EvalSettings)
     log: LogSettings = field(default_factory=LogSettings)
+
+    @property
+    def eval_episodes(self) -> int:
+        return min(2 * self.rollout.worlds, 256) if self.eval.episodes is None else self.eval.episodes
 
     def to_json(self) -> dict[str, Any]:
         """What config.json holds."""

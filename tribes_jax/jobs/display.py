@@ -71,7 +71,7 @@ class Display:
     def evaluation(self, update: int, result: Mapping[str, Any], seconds: float) -> None:
         name = _headline(result)
         score = result["metrics"][name]
-        self.say(f"held out at update {update}: {name} {_interval(score)}  {duration(seconds)}{self._mark}")
+        self.say(f"held out at update {update}: {name} {interval(score)}  {duration(seconds)}{self._mark}")
 
     def summary(self, episodes: int, agents: Mapping[str, Any], scripted: Mapping[str, Any]) -> None:
         """One table of the agents' and the scripted players' evaluations, best first."""
@@ -80,7 +80,7 @@ class Display:
         width = max(map(len, scores))
         self.say(f"Held-out {name} over {episodes} episodes, with its 95% interval:{self._mark}")
         for label, score in sorted(scores.items(), key=lambda item: -item[1]["mean"]):
-            self.say(f"  {'*' if label in agents else ' '} {label:<{width}}  {_interval(score)}")
+            self.say(f"  {'*' if label in agents else ' '} {label:<{width}}  {interval(score)}")
 
     def stop(self) -> None:
         """Take the bar down and give the cursor back."""
@@ -101,6 +101,6 @@ def _headline(evaluation: Mapping[str, Any]) -> str:
     return next(name for name in (*_HEADLINES, *evaluation["metrics"]) if name in evaluation["metrics"])
 
 
-def _interval(score: Mapping[str, Any]) -> str:
+def interval(score: Mapping[str, Any]) -> str:
     bounds = "" if score["low"] is None else f" ({score['low']:.3f} to {score['high']:.3f})"
     return f"{score['mean']:.3f}{bounds}"

@@ -1,0 +1,51 @@
+# Needs only Python 3.11 or newer. Pass flags on with ARGS, as in: make train ARGS="--config tribes-0.8b"
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+
+# CUDA 13 needs driver 580 or newer. With no NVIDIA GPU this is empty, and JAX is installed for the CPU.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
+CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda || echo cuda12))
+
+.PHONY: train setup test test-slow test-gpu lint bench gpu-check
+
+train: .venv/.product
+	$(BIN)/python train.py $(ARGS)
+
+setup: .venv/.tests
+
+test: .venv/.tests
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-slow: .venv/.tests
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-gpu: .venv/.tests
+	JAX_PLATFORMS=cuda,cpu $(BIN)/pytest tests/gpu $(ARGS)
+
+lint: .venv/.tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.tests
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+# All that only a GPU can show, at the real 0.8B shape and with no download.
+gpu-check: test-gpu
+	$(BIN)/tribes doctor --config tribes-0.8b --model.random-weights
+	$(BIN)/tribes bench --config tribes-0.8b --model.random-weights --rollout.worlds 16 --json runs/gpu-bench.json
+	$(BIN)/python -m benchmarks.compare --only tokens-0.8b
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.product: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e ".$(if $(CUDA),[$(CUDA)])"
+	touch $@
+
+.venv/.tests: .venv/.product
+	$(INSTALL) -e ".[test,torch,tensorboard,wandb]"
+	touch $@

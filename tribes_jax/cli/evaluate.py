@@ -1,0 +1,44 @@
+"""`tribes eval`, which is also `python eval.py`."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from tribes_jax.cli.flags import Parser, parse_with_config
+from tribes_jax.errors import InputError
+from tribes_jax.jobs.config import Config
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser("eval", "Score trained agents or scripted players on held-out worlds.")
+    add = parser.add_argument
+    add("--checkpoint", metavar="RUN", help="A run folder, FOLDER@N, an export or a PEFT folder.")
+    add("--policy", metavar="NAME", help="A scripted player.")
+    add("--seats", nargs="+", metavar="SEAT", help="For each team, a RUN or a scripted player's name.")
+    add("--out", metavar="FILE", help="Write the whole evaluation to this JSON file.")
+    parser.add_count("--episodes", "Episodes in all; by default --eval.episodes.", low=1, high=1_000_000)
+    parser.add_count("--seed", "Chooses the held-out worlds.", low=0, high=2**32 - 1, default=0)
+    options, config = parse_with_config(parser, argv, stored=_trained_settings)
+
+    from tribes_jax.jobs.evaluate import evaluate
+
+    evaluate(
+        config,
+        options.seats or options.checkpoint or options.policy,
+        episodes=options.episodes,
+        seed=options.seed,
+        out=None if options.out is None else Path(options.out).expanduser(),
+        devices=options.devices,
+        overrides=options.overrides,
+    )
+
+
+def _trained_settings(options: argparse.Namespace) -> Config | None:
+    """The world is by default the one that the checkpoint, or else the first trained seat, learned in."""
+    if options.checkpoint and options.policy:
+        raise InputError("Give --checkpoint or --policy, not both. To mix players, use --seats.")
+    if not (options.checkpoint or options.policy or options.seats):
+        raise InputError("Say who plays: --checkpoint RUN, --policy NAME or --seats A B C D.")
+    from tribes_jax.jobs.seats import first_trained_config
+
+    return first_trained_config(options.checkpoint, options.seats or ())

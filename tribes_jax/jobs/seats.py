@@ -1,0 +1,114 @@
+"""From what a user names as a seat to who sits in it: a scripted player, or stored banks on their base."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from tribes_jax import envs
+from tribes_jax.agents.banks import Bank
+from tribes_jax.analysis.evaluate import ModelPlayer
+from tribes_jax.envs.protocol import World
+from tribes_jax.errors import InputError
+from tribes_jax.jobs.build import build_agent, resolve_base
+from tribes_jax.jobs.config import Config
+from tribes_jax.jobs.config_values import nearest
+from tribes_jax.jobs.presets import override, stored_config
+from tribes_jax.rl.mesh import make_mesh, replicated
+from tribes_jax.rl.settings import MeshSettings
+from tribes_jax.runs.weights import fit_banks, is_foreign, read_banks
+from tribes_models.decoder import LanguageModel
+
+# Flags that say how a model is run. They apply to every trained seat; the rest of its settings are its own.
+_PLAYER_SETTINGS = ("model.", "agent.", "rollout.max_in_flight")
+
+
+def first_trained_config(checkpoint: str | None, seats: Sequence[str]) -> Config | None:
+    worlds = (envs.build(settings()) for settings in envs.SETTINGS.values())
+    scripted = {name for world in worlds for name in world.players}
+    on_disk = (seat for seat in seats if _scripted_name(seat) not in scripted and _on_disk(seat))
+    for source in [checkpoint] if checkpoint else on_disk:
+        if not is_foreign(source):
+            return stored_config(read_banks(source).config or {}, source)
+    return None
+
+
+def name_seats(world: World, seats: str | Sequence[str]) -> list[str]:
+    """One for each team: a scripted player's exact name, or else where weights are stored."""
+    seats = [seats] * len(world.teams) if isinstance(seats, str) else seats
+    if len(seats) != len(world.teams):
+        raise InputError(f"--seats names {len(seats)} players; give {len(world.teams)}, one for each team.")
+    for seat in seats:
+        if _scripted_name(seat) not in world.players and not _on_disk(seat):
+            raise InputError(
+                f"{seat!r} is neither a run, an export nor a scripted player. The nearest player is "
+                f"{nearest(_scripted_name(seat), world.players)}; all are: {', '.join(world.players)}."
+            )
+    return [_scripted_name(seat) if _scripted_name(seat) in world.players else seat for seat in seats]
+
+
+def evaluation_mesh(config: Config, overrides: Mapping[str, Any]) -> Mesh:
+    """A stored mesh was for the devices of its run, so it bends to today's. One given by flag does not."""
+    if "mesh.model" in overrides or "mesh.data" in overrides:
+        model = config.mesh.model if "mesh.model" in overrides else 1
+        return make_mesh(MeshSettings(config.mesh.data if "mesh.data" in overrides else None, model))
+    return make_mesh(MeshSettings(model=math.gcd(config.mesh.model, jax.device_count())))
+
+
+class PlayerLoader:
+    """Seats that share a base share its weights on the devices."""
+
+    def __init__(self, config: Config, overrides: Mapping[str, Any], world: World, mesh: Mesh) -> None:
+        self.config, self.world, self.mesh = config, world, mesh
+        self.overrides = {
+            name: value for name, value in overrides.items() if name.startswith(_PLAYER_SETTINGS)
+        }
+        self._models: dict[Any, LanguageModel] = {}
+
+    def load(self, source: str) -> tuple[ModelPlayer, Bank, dict[str, Any]]:
+        """The player, its banks, and what an evaluation records about it."""
+        stored = None if is_foreign(source) else read_banks(source)
+        own = self.config
+        if stored is not None:
+            own = override(stored_config(stored.config or {}, source), self.overrides)
+            if own.env.name != self.config.env.name:
+                raise InputError(
+                    f"{source} was trained in {own.env.name}, and cannot play {self.world.name}."
+                )
+        own, base = resolve_base(replace(own, env=self.config.env))
+        stored = stored or read_banks(source, base.shape, self.world.teams)
+        notes = list(stored.notes)
+        if stored.provenance:
+            if stored.provenance["base"]["weight_digest"] != base.digest():
+                raise InputError(
+                    f"{source} was trained on other weights than those of {base.name}. "
+                    f"Give its own base ({stored.provenance['base']['id']}) as --model.base."
+                )
+            if (version := stored.provenance["world"]["version"]) != self.world.version:
+                notes.append(
+                    f"{source} learned in version {version} of this world, not {self.world.version}."
+                )
+        banks = fit_banks(stored, base.shape, self.world.teams, stored.lora)
+        if own.model not in self._models:
+            self._models[own.model] = base.load(own.model.dtype, self.mesh)
+        agent = build_agent(replace(own, lora=stored.lora), base)
+        record = {
+            "source": source,
+            "update": stored.update,
+            "random_weights": base.random_weights,
+            "notes": notes,
+        }
+        player = ModelPlayer(agent, self._models[own.model], own.rollout.max_in_flight)
+        return player, jax.device_put(banks, replicated(self.mesh)), record
+
+
+def _scripted_name(seat: str) -> str:
+    return seat.strip().lower()
+
+
+def _on_disk(seat: str) -> bool:
+    return any(os.path.exists(os.path.expanduser(name)) for name in (seat, seat.rpartition("@")[0]))  # noqa: PTH110, PTH111

@@ -1,0 +1,144 @@
+"""One standard PEFT adapter for each bank, with its pointer head beside it. No device is touched."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tribes_jax.agents.banks import to_tensors
+from tribes_jax.errors import InputError
+from tribes_jax.runs.checkpoints import Arrays
+from tribes_jax.runs.files import write_bytes, write_json, writing
+from tribes_jax.runs.folder import Run, adapters_path
+from tribes_jax.runs.manifest import write_manifest
+from tribes_jax.runs.tensor_files import (
+    AGAIN,
+    Origin,
+    Tensors,
+    read_record,
+    read_stamped,
+    read_tensors,
+    write_tensors,
+)
+from tribes_models.shape import Shape
+from tribes_models.targets import projections
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER = "adapter_model.safetensors"
+HEAD = "pointer_head.safetensors"
+STABLE = "STABLE"  # an empty file that ends a snapshot; readers wait for it
+
+_ROOT = "base_model.model."
+_SHORT_PREFIX = _ROOT + "model."
+_LONG_PREFIX = _SHORT_PREFIX + "language_model."
+# vLLM joins each group into one matrix, and some releases crash on an adapter that has only part of one.
+_PACKED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+
+
+def write_snapshot(run: Path, update: int, banks: Arrays, shape: Shape, teams: Sequence[str]) -> None:
+    """Write `adapters/step_N/` in a run folder that has its settings. A finished snapshot stays as it is."""
+    folder, stored = adapters_path(run, update), Run(run, update)
+    if (folder / STABLE).exists():
+        return
+    origin = Origin(shape, tuple(teams), update, stored.config(), stored.provenance())
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        write_adapters(folder, to_tensors(shape, teams, banks), origin)
+        with writing(folder):
+            write_manifest(folder)
+        write_bytes(folder / STABLE, b"")
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def write_adapters(folder: Path, tensors: Tensors, origin: Origin, *, vllm: bool = False) -> None:
+    """A folder for each team. `tensors` are named as `agents.banks.to_tensors` names them."""
+    for team in origin.teams:
+        with writing(folder / team):
+            (folder / team).mkdir(parents=True)
+        adapter = adapter_tensors(tensors, team, origin, vllm=vllm)
+        write_tensors(folder / team / ADAPTER, adapter)
+        write_tensors(folder / team / HEAD, _below(tensors, f"{team}.head."), origin)
+        write_json(folder / team / ADAPTER_CONFIG, adapter_config(adapter, origin))
+
+
+def adapter_tensors(tensors: Tensors, team: str, origin: Origin, *, vllm: bool) -> Tensors:
+    """One team's factors under the names that the loader looks for."""
+    own = {name: tensor for name, tensor in _below(tensors, f"{team}.").items() if ".lora_" in name}
+    if vllm:
+        own |= _packing_zeros(own, origin)
+    prefix = _LONG_PREFIX if vllm and is_wrapped(origin.shape) else _SHORT_PREFIX
+    return {(prefix if name.startswith("layers.") else _ROOT) + name: tensor for name, tensor in own.items()}
+
+
+def is_wrapped(shape: Shape) -> bool:
+    """Whether vLLM serves this base inside a multimodal class, which lengthens its modules' names."""
+    return shape.family == "qwen3_5"
+
+
+def adapter_config(adapter: Tensors, origin: Origin) -> dict[str, Any]:
+    """One rank and a plain alpha / r, which is all that every loader honours."""
+    base, alpha = origin.provenance["base"], origin.lora.alpha
+    on_hub = base["revision"] is not None and "/" in base["id"] and not base["random_weights"]
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        # A loader would fetch whatever is named here, and the real weights are wrong for a random base.
+        "base_model_name_or_path": base["id"] if on_hub else None,
+        "revision": base["revision"] if on_hub else None,
+        "r": origin.lora.rank,
+        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": sorted({_target(name) for name in adapter}),
+        "inference_mode": True,
+    }
+
+
+def read_bank(folder: Path) -> tuple[Tensors, Origin]:
+    """A folder that `write_adapters` wrote, named as in `to_tensors` but with no team in front."""
+    head, origin = read_stamped(folder / HEAD)
+    lora, config = origin.lora, read_record(folder / ADAPTER_CONFIG)
+    if (config.get("r"), config.get("lora_alpha")) != (lora.rank, lora.alpha):
+        raise InputError(
+            f"{folder / ADAPTER_CONFIG} does not have the rank {lora.rank} and alpha {lora.alpha:g} that "
+            f"the adapter was trained with. {AGAIN}"
+        )
+    tensors = {f"head.{name}": tensor for name, tensor in head.items()}
+    for key, tensor in read_tensors(folder / ADAPTER).items():
+        if _target(key) in lora.targets or tensor.any():  # the others only fill a packed group
+            name = key.removeprefix(_LONG_PREFIX).removeprefix(_SHORT_PREFIX).removeprefix(_ROOT)
+            tensors[name] = tensor.astype(np.float32)
+    return tensors, origin
+
+
+def _packing_zeros(own: Tensors, origin: Origin) -> Tensors:
+    """Factors that change nothing, for the projections that vLLM packs with an adapted one."""
+    sizes = {path: (found.outputs, found.inputs) for path, found in projections(origin.shape).items()}
+    zeros, rank = {}, origin.lora.rank
+    for name in own:
+        parent, target = name.rsplit(".", 3)[0], _target(name)
+        for sibling in next((group for group in _PACKED if target in group), ()):
+            if f"{parent}.{sibling}.lora_A.weight" not in own:
+                path = ".".join(part for part in parent.split(".")[2:] if not part.isdigit())
+                outputs, inputs = sizes[f"{path}.{sibling}"]
+                zeros[f"{parent}.{sibling}.lora_A.weight"] = np.zeros((rank, inputs), np.float32)
+                zeros[f"{parent}.{sibling}.lora_B.weight"] = np.zeros((outputs, rank), np.float32)
+    return zeros
+
+
+def _target(name: str) -> str:
+    """`q_proj` from `layers.3.self_attn.q_proj.lora_A.weight`."""
+    return name.rpartition(".lora_")[0].rpartition(".")[2]
+
+
+def _below(tensors: Tensors, prefix: str) -> Tensors:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

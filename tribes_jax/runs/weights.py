@@ -1,0 +1,213 @@
+"""Trained weights from wherever a user keeps them: a run, an export, a snapshot or any PEFT folder."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from tribes_jax.agents.banks import from_tensors, init_bank
+from tribes_jax.agents.settings import LoraSettings
+from tribes_jax.errors import InputError
+from tribes_jax.runs.checkpoints import Arrays, leaves
+from tribes_jax.runs.folder import is_run, open_run
+from tribes_jax.runs.manifest import MANIFEST, fault, read_manifest
+from tribes_jax.runs.peft import ADAPTER, ADAPTER_CONFIG, HEAD, STABLE, read_bank
+from tribes_jax.runs.tensor_files import AGAIN, Origin, Tensors, lora_settings, not_finite, read_stamped
+from tribes_models.errors import ModelError
+from tribes_models.shape import Shape
+
+NATIVE = "adapters.safetensors"
+ADAPTERS = "adapters"
+_PICKLES = (".bin", ".pt", ".pth", ".pkl", ".ckpt")
+
+
+@dataclass(frozen=True)
+class StoredBanks:
+    source: str
+    banks: Arrays  # as `TrainState.banks`: float32, leading with [teams]
+    lora: LoraSettings  # the rank, alpha and targets that `banks` are meant for
+    config: dict[str, Any] | None  # as in config.json; None, like the next two, for a foreign adapter
+    provenance: dict[str, Any] | None
+    update: int | None
+    notes: tuple[str, ...] = ()  # sentences for the user
+
+
+def read_banks(
+    source: str | Path, shape: Shape | None = None, teams: Sequence[str] | None = None, *, seed: int = 0
+) -> StoredBanks:
+    """`shape`, `teams` and the `seed` of the fresh heads are needed only where `is_foreign(source)`."""
+    path = _path(source)
+    if is_run(source):
+        run = open_run(source)
+        config = run.config()
+        stored = StoredBanks(
+            str(run), run.banks(), lora_settings(config), config, run.provenance(), run.update
+        )
+    elif is_foreign(source):
+        if shape is None or teams is None:
+            raise InputError(
+                f"{path} is a PEFT adapter that does not say which base and world it is for. "
+                "Name them with --config or --model.base."
+            )
+        stored = _read_foreign(path, shape, teams, seed)
+    else:
+        tensors, origin = read_export(path)
+        try:
+            banks = from_tensors(origin.shape, origin.teams, tensors)
+        except (ValueError, ModelError) as error:
+            raise InputError(f"{path} is damaged. {error} {AGAIN}") from None
+        notes = [f"{path} is one team's bank, so every team gets it."] if _exists(path / HEAD) else []
+        stored = StoredBanks(
+            str(path), banks, origin.lora, origin.config, origin.provenance, origin.update, tuple(notes)
+        )
+    if bad := not_finite(dict(leaves(stored.banks))):
+        raise InputError(f"{stored.source} has values that are not finite in {bad[0]}. Use other weights.")
+    return stored
+
+
+def is_foreign(source: str | Path) -> bool:
+    """Whether `source` is a PEFT folder with none of our settings and no pointer head."""
+    path = _path(source)
+    return _exists(path / ADAPTER_CONFIG) and not _exists(path / HEAD) and not _listing_export(path)
+
+
+def read_export(path: Path) -> tuple[Tensors, Origin]:
+    """An export, a snapshot or one bank's folder, named as `agents.banks.to_tensors` names them."""
+    if path.suffix.lower() in _PICKLES and not path.is_dir():
+        raise InputError(f"{path} is a pickle, which could run code when read. Give safetensors instead.")
+    if not _exists(path):
+        raise InputError(f"{path} does not exist. Give a run folder, FOLDER@N, an export or a PEFT folder.")
+    native = path if path.is_file() else path / NATIVE
+    if native.exists():
+        _check_listed(native)
+        return read_stamped(native)
+    if (path / ADAPTER_CONFIG).exists() or (path / HEAD).exists():
+        bank, origin = _read_listed_bank(path)
+        return {f"{team}.{name}": tensor for team in origin.teams for name, tensor in bank.items()}, origin
+
+    parent = path / ADAPTERS if (path / ADAPTERS).is_dir() else path
+    if path.parent.name == ADAPTERS and is_run(path.parents[1]) and not (path / STABLE).exists():
+        raise InputError(f"{path} has no {STABLE} file, so it is not finished. Use an earlier snapshot.")
+    heads = sorted(parent.glob(f"*/{HEAD}"))
+    if not heads:
+        for name in read_manifest(path) if (path / MANIFEST).exists() else ():
+            _check_listed(path / name)
+        raise InputError(f"{path} holds no weights. Give a run folder, FOLDER@N, an export or a PEFT folder.")
+    origin, tensors = read_stamped(heads[0])[1], {}
+    for team in origin.teams:
+        bank, own = _read_listed_bank(parent / team)
+        if (own.shape, own.lora) != (origin.shape, origin.lora):
+            raise InputError(f"{parent / team} is for another base or rank than {heads[0].parent}. {AGAIN}")
+        tensors |= {f"{team}.{name}": tensor for name, tensor in bank.items()}
+    return tensors, origin
+
+
+def fit_banks(
+    stored: StoredBanks, shape: Shape, teams: Sequence[str], lora: LoraSettings, *, seed: int = 0
+) -> Arrays:
+    """Banks with the rank, alpha and targets of `lora` that act just as the stored ones do.
+
+    Ranks and targets that the stored banks lack start fresh, with no effect yet.
+    """
+    old, banks = stored.banks, _fresh_banks(shape, teams, lora, seed)
+    (count, _, hidden), source = old["head"]["key"]["weight"].shape, stored.source
+    other_base = f"{source} was trained on a base of another shape. Give its base as --model.base."
+    if hidden != shape.hidden:
+        raise InputError(other_base)
+    if count != len(teams):
+        raise InputError(f"{source} has {count} banks, and this world has {len(teams)} teams.")
+    if stored.lora.rank > lora.rank:
+        raise InputError(
+            f"{source} has rank {stored.lora.rank}. Give --lora.rank {stored.lora.rank} or more."
+        )
+    rescale = stored.lora.alpha / stored.lora.rank / (lora.alpha / lora.rank)
+    for path, factor in old["lora"].items():
+        if (target := path.rpartition(".")[2]) not in lora.targets:
+            raise InputError(f"{source} adapts {target}. Add it to --lora.targets.")
+        if path not in banks["lora"]:
+            raise InputError(other_base)
+        fresh, padded = banks["lora"][path], _padded(factor, lora.rank)
+        a, b = padded["a"], padded["b"]
+        if (a.shape, b.shape) != (fresh["a"].shape, fresh["b"].shape):
+            raise InputError(other_base)
+        # A rank that is zero on both sides would never get a gradient.
+        unused = ~a.any(axis=-1, keepdims=True) & _unread(b, a)
+        banks["lora"][path] = {"a": np.where(unused, fresh["a"], a), "b": b * np.float32(rescale)}
+    return banks | {"head": old["head"]}
+
+
+def _read_foreign(folder: Path, shape: Shape, teams: Sequence[str], seed: int) -> StoredBanks:
+    from tribes_models.adapters import read_adapter
+
+    adapter = read_adapter(folder, shape)
+    rank = max(factor["a"].shape[-2] for factor in adapter.factors.values())
+    targets = tuple(dict.fromkeys(path.rpartition(".")[2] for path in adapter.factors))
+    try:
+        lora = LoraSettings(rank=rank, alpha=adapter.scale * rank, targets=targets)
+    except InputError as error:
+        raise InputError(f"The adapter in {folder} cannot be a bank: its {error}") from None
+    factors = {path: _padded(factor, rank) for path, factor in adapter.factors.items()}
+    banks = {
+        "lora": jax.tree.map(lambda factor: np.stack([factor] * len(teams)), factors),
+        "head": _fresh_banks(shape, teams, replace(lora, rank=1), seed)["head"],
+    }
+    note = (
+        f"{folder} has no pointer head. Every team gets its adapter (rank {rank}) and a fresh head, "
+        "so it plays almost at random until it is trained."
+    )
+    return StoredBanks(str(folder), banks, lora, None, None, None, (note,))
+
+
+def _fresh_banks(shape: Shape, teams: Sequence[str], lora: LoraSettings, seed: int) -> Arrays:
+    keys = jax.random.split(jax.random.key(seed), len(teams))
+    return jax.device_get(jax.jit(jax.vmap(lambda key: init_bank(key, shape, lora)))(keys))
+
+
+def _padded(factor: dict[str, Any], rank: int) -> dict[str, np.ndarray]:
+    a, b = (np.asarray(factor[side], np.float32) for side in "ab")
+    whole, more = [(0, 0)] * (a.ndim - 2), (0, rank - a.shape[-2])
+    return {"a": np.pad(a, [*whole, more, (0, 0)]), "b": np.pad(b, [*whole, (0, 0), more])}
+
+
+def _unread(b: np.ndarray, a: np.ndarray) -> np.ndarray:
+    """For each row of `a`, whether all of `b` that reads it is zero."""
+    unread = ~b.any(axis=-2)[..., None]
+    return unread.all(axis=tuple(n for n in range(a.ndim - 2) if a.shape[n] == 1), keepdims=True)
+
+
+def _read_listed_bank(folder: Path) -> tuple[Tensors, Origin]:
+    for name in (ADAPTER, HEAD):
+        _check_listed(folder / name)
+    return read_bank(folder)
+
+
+def _check_listed(path: Path) -> None:
+    """Compare a file with the manifest of its export, if it still lies in one."""
+    if listing := _listing_export(path):
+        folder, name = listing
+        if problem := fault(folder, name, read_manifest(folder)):
+            raise InputError(f"{problem}. {AGAIN}")
+
+
+def _listing_export(path: Path) -> tuple[Path, str] | None:
+    """The export whose manifest lists this file or something in this folder, and its name there."""
+    path = Path(os.path.abspath(path))  # noqa: PTH100 (resolve would follow the hub cache's links)
+    for folder in path.parents[:3]:
+        if (folder / MANIFEST).is_file():
+            name = path.relative_to(folder).as_posix()
+            listed = any(f"{entry}/".startswith(f"{name}/") for entry in read_manifest(folder))
+            return (folder, name) if listed else None
+    return None
+
+
+def _path(source: str | Path) -> Path:
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises for an unknown user)
+    return path.parent if path.name in (ADAPTER, ADAPTER_CONFIG, HEAD) else path
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 (Path's raises for a name that is too long)

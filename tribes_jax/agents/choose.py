@@ -1,7 +1,10 @@
 """The `choose` agent: a pointer head scores the options of each question."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +18,9 @@ from tribes_models.lora import Lora
 from tribes_models.pointer import option_readouts, pointer_logits
 
 NO_SUCH_OPTION = -1e30  # finite, so that probability x log-probability is 0 there and not NaN
+LENGTH_STEP = 0.86  # from one padded length to the next shorter
+
+Result = TypeVar("Result")
 
 
 class Prefix(NamedTuple):
@@ -31,11 +37,31 @@ class ChooseAgent:
     prompt: Prompt
     lora: LoraSettings
     temperature: float
+    row_lengths: int = 1
 
     @property
     def tokens_per_decision(self) -> int:
-        """What the model computes for one decision, padding included."""
+        """The most that the model computes for one decision, padding included."""
         return self.prompt.rows_per_decision * self.prompt.rows.longest_row
+
+    @property
+    def padded_lengths(self) -> list[int]:
+        """The lengths that rows are padded to, rising."""
+        longest = self.prompt.rows.longest_row
+        return sorted({math.ceil(longest * LENGTH_STEP**n) for n in range(self.row_lengths)})
+
+    def length_classes(self, facts: jax.Array) -> jax.Array:
+        """[..., facts] -> [...]: the first of `padded_lengths` that each decision's rows fit in."""
+        if len(self.padded_lengths) == 1:
+            return jnp.zeros(facts.shape[:-1], jnp.int32)
+        choices = self._row_choices(facts.reshape(-1, facts.shape[-1]))
+        longest = self.prompt.rows.lengths(choices).reshape(*facts.shape[:-1], -1).max(axis=-1)
+        return (longest[..., None] > np.array(self.padded_lengths)).sum(axis=-1)
+
+    def at_fitting_length(self, facts: jax.Array, function: Callable[[int], Result]) -> Result:
+        """`function(length)` for the shortest padded length that all of `facts` fit in."""
+        branches = [partial(function, length) for length in self.padded_lengths]
+        return jax.lax.switch(self.length_classes(facts).max(), branches)
 
     def prefix(self, model: LanguageModel, bank: Bank, remat: bool = False) -> Prefix | None:
         prompt = self.prompt
@@ -52,7 +78,13 @@ class ChooseAgent:
         return Prefix(cache, option_readouts(bank["head"], options.reshape(*prompt.option_places.shape, -1)))
 
     def log_probabilities(
-        self, model: LanguageModel, bank: Bank, prefix: Prefix | None, facts: jax.Array, remat: bool = False
+        self,
+        model: LanguageModel,
+        bank: Bank,
+        prefix: Prefix | None,
+        facts: jax.Array,
+        length: int | None = None,
+        remat: bool = False,
     ) -> jax.Array:
         """[decisions, facts] -> [decisions, questions, most options]"""
         prompt, choices = self.prompt, self._row_choices(facts)
@@ -62,7 +94,7 @@ class ChooseAgent:
         else:
             places = prompt.decision_places
         hidden, _ = model.hidden(
-            prompt.rows.assemble(choices),
+            prompt.rows.assemble(choices, length),
             lora=self._adapter(bank),
             cache=None if prefix is None else prefix.cache,
             read_at=prompt.rows.lengths(choices)[:, None] + places,

@@ -24,13 +24,11 @@ class PhraseTable:
         """[rows, slots] -> [rows] tokens in each row."""
         return jnp.asarray(self._lengths)[self._first_phrase + choices].sum(axis=-1)
 
-    def assemble(self, choices: jax.Array) -> jax.Array:
-        """[rows, slots] -> [rows, longest_row] tokens, with no gaps, and zeros after the row's end."""
+    def assemble(self, choices: jax.Array, length: int | None = None) -> jax.Array:
+        """[rows, slots] -> [rows, length] tokens, with no gaps, and zeros after the row's end."""
         phrases = self._first_phrase + choices
-        if (self._lengths == 1).all():
-            return jnp.asarray(self._tokens)[phrases]
         ends = jnp.cumsum(jnp.asarray(self._lengths)[phrases], axis=1)  # within the row
-        places = jnp.arange(self.longest_row)
+        places = jnp.arange(length or self.longest_row)
         slot = (ends[:, None, :-1] <= places[:, None]).sum(axis=-1)  # [rows, places]
         shift = jnp.take_along_axis(jnp.asarray(self._ends)[phrases] - ends, slot, axis=1)
         return jnp.where(places < ends[:, -1:], jnp.asarray(self._tokens)[places + shift], 0)

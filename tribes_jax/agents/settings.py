@@ -57,3 +57,9 @@ class AgentSettings(Settings):
         choices=("shared", "kev"),
     )
     temperature: float = setting(1.0, "Divides the logits, in acting and in learning.", low=0.01, high=100)
+    row_lengths: int = setting(
+        1,
+        "Padded row lengths to compile. More of them waste less on padding, and take longer to compile.",
+        low=1,
+        high=8,
+    )

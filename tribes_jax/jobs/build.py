@@ -67,7 +67,7 @@ def build_agent(config: Config, base: Base) -> ChooseAgent:
             f"A prompt can take {length} tokens, but {base.name} has a context of {base.shape.context}. "
             "Use another base, or settings that give the world shorter prompts."
         )
-    return ChooseAgent(prompt, config.lora, config.agent.temperature)
+    return ChooseAgent(prompt, config.lora, config.agent.temperature, config.agent.row_lengths)
 
 
 def build_trainer(config: Config, base: Base, mesh: Mesh | None = None) -> Trainer:

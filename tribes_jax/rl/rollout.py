@@ -1,6 +1,7 @@
 """Playing whole episodes on the device."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -75,15 +76,18 @@ def model_policy(
             bank, prefix, rows, deciding = team
 
             def answer(answers: Any, rows: jax.Array, real: jax.Array) -> Any:
-                log_probabilities = agent.log_probabilities(model, bank, prefix, flat_facts[rows])
+                own = flat_facts[rows]
+                score = partial(agent.log_probabilities, model, bank, prefix, own)
+                log_probabilities = agent.at_fitting_length(own, score)
                 actions = agent.sample(log_probabilities, flat_uniforms[rows])
                 new = (actions.astype(jnp.uint8), chosen_log_probability(log_probabilities, actions))
                 rows = jnp.where(real, rows, worlds * units)
                 return jax.tree.map(lambda all_, some: all_.at[rows].set(some, mode="drop"), answers, new)
 
-            (living,) = jnp.nonzero(deciding, size=len(rows))
+            # The living come first, and rows of like length share a microbatch.
+            rank = jnp.where(deciding, agent.length_classes(flat_facts[rows]), agent.row_lengths)
             size = min(microbatch, len(rows))
-            return fold_microbatches(answer, answers, rows[living], 0, deciding.sum(), size), None
+            return fold_microbatches(answer, answers, rows[jnp.argsort(rank)], 0, deciding.sum(), size), None
 
         rows = (
             jnp.arange(worlds * units).reshape(worlds, team_count, -1).swapaxes(0, 1).reshape(team_count, -1)

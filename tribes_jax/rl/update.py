@@ -1,6 +1,7 @@
 """Learning from one rollout: for each team, one optimizer step on each minibatch of its decisions."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -62,9 +63,11 @@ class Learner:
         """`batch` is (alive, decisions, advantages). Statistics are [epochs, teams, minibatches]."""
         alive, teams = batch[0], len(jax.tree.leaves(trained[0])[0])
         rows = jax.tree.map(lambda leaf: leaf.reshape(alive.size, *leaf.shape[3:]), batch[1:])
+        # A tick at a time, so that the work space does not grow with the whole rollout.
+        length_classes = jax.lax.map(self.agent.length_classes, batch[1].facts)
 
         def epoch(trained: Any, number: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
-            order, minibatches = self.deal(alive, teams, fold_each(keys, number))
+            order, minibatches = self.deal(alive, length_classes, teams, fold_each(keys, number))
 
             def step(own: Any, minibatch: Minibatch) -> tuple[Any, dict[str, jax.Array]]:
                 gradient, sums = self.gradient(model, own[0], rows, order, minibatch)
@@ -75,8 +78,10 @@ class Learner:
 
         return jax.lax.scan(epoch, trained, jnp.arange(self.optim.epochs))
 
-    def deal(self, alive: jax.Array, teams: int, keys: jax.Array) -> tuple[jax.Array, Minibatch]:
-        """Sort the living decisions by team and minibatch, [teams, minibatches].
+    def deal(
+        self, alive: jax.Array, length_classes: jax.Array, teams: int, keys: jax.Array
+    ) -> tuple[jax.Array, Minibatch]:
+        """Sort the living decisions by team, minibatch and length. Minibatches are [teams, minibatches].
 
         Each world draws its decisions' minibatches from its own key, so they are the same on any mesh.
         """
@@ -87,7 +92,8 @@ class Learner:
         counts = jnp.bincount(pile.ravel(), length=piles + 1)[:piles]
         starts = jnp.cumsum(counts) - counts
         minibatches = Minibatch(starts, counts, across_worlds(jax.lax.psum, counts, self.mesh))
-        return jnp.argsort(pile.ravel()), jax.tree.map(lambda leaf: leaf.reshape(teams, -1), minibatches)
+        order = jnp.argsort((pile * self.agent.row_lengths + length_classes).ravel())
+        return order, jax.tree.map(lambda leaf: leaf.reshape(teams, -1), minibatches)
 
     def gradient(
         self,
@@ -105,14 +111,17 @@ class Learner:
         def add_microbatch(totals: Any, chosen: jax.Array, real: jax.Array) -> Any:
             decisions, advantages = jax.tree.map(lambda leaf: leaf[chosen], rows)
 
-            def loss(bank: Bank, prefix: Any) -> tuple[jax.Array, dict[str, jax.Array]]:
-                log_probabilities = agent.log_probabilities(model, bank, prefix, decisions.facts, remat)
+            def loss(bank: Bank, prefix: Any, length: int) -> tuple[jax.Array, dict[str, jax.Array]]:
+                log_probabilities = agent.log_probabilities(
+                    model, bank, prefix, decisions.facts, length, remat
+                )
                 terms = clipped_policy_loss(log_probabilities, decisions, advantages, self.loss)
                 terms["tokens"] = agent.token_counts(decisions.facts)
                 sums = {name: jnp.where(real, term, 0).sum() for name, term in terms.items()}
                 return sums["loss"] / minibatch.total, sums
 
-            return jax.tree.map(jnp.add, totals, jax.grad(loss, (0, 1), has_aux=True)(bank, prefix))
+            differentiate = partial(jax.grad(loss, (0, 1), has_aux=True), bank, prefix)
+            return jax.tree.map(jnp.add, totals, agent.at_fitting_length(decisions.facts, differentiate))
 
         sums = dict.fromkeys((*TERMS, "tokens"), 0.0)
         zeros = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.float32), ((bank, prefix), sums))

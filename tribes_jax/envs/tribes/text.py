@@ -18,50 +18,58 @@ if TYPE_CHECKING:
 
 ACTS = ("wait", "north", "east", "south", "west", "eat red", "eat blue", "hunt", "give", "attack")
 DIRECTIONS = ("North", "East", "South", "West")
-# Small numbers are words, which pretrained tokenizers keep to one token. The last word stands for more too.
-NUMBERS = ("no", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
-UNITS_HERE = ("no", "one", "two", "three", "four", "many")
-UNITS_NEARBY = ("no", "one", "many")
-VOICES = ("one", "two", "many")
-MEAL_AGES = ("just now", "lately", "long ago")
-MEAL_AGE_STARTS = (1, 5)  # ticks since the meal at which "lately" and "long ago" begin
+# Pretrained tokenizers keep a number word to one token, and spend one on each digit and on the space before.
+NUMBERS = (
+    *("no", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven"),
+    *("twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen", "twenty"),
+)
+# By count. The last of each stands for more too.
+UNITS_HERE = ("", " one {one}", " two {many}", " three {many}", " four {many}", " many {many}")
+UNITS_NEARBY = ("", " {one}", " {many}")
+VOICES = (" {one} says", " {many} say", " many {many} say")  # from a count of one
+KIN, STRANGERS = {"one": "ally", "many": "allies"}, {"one": "stranger", "many": "strangers"}
+MEAL_AGES = ("now", "lately", "earlier")
+MEAL_AGE_STARTS = (1, 5)  # ticks since the meal at which "lately" and "earlier" begin
 
 RULES = (
-    "You are one unit of a tribe on a grid, among three other tribes.",
+    "You are one unit of a tribe of allies on a grid, among three tribes of strangers.",
     " You lose energy each tick and die when it is gone.",
     " One berry colour feeds you and the other makes you sick, and now and then they swap.",
     " Berries regrow faster where more are left.",
     " A stag feeds its hunters if enough of them hunt it together.",
-    " Giving passes energy to the weakest kin here.",
-    " Attacking takes energy from a stranger here if your kin outnumber them, and hurts you if not.",
+    " Giving passes energy to the weakest ally here.",
+    " Attacking takes energy from a stranger here if your allies outnumber them, and hurts you if not.",
     " Units nearby hear the symbol you say. Only you see your note.",
 )
 
 
 def wording(settings: TribesSettings) -> Wording:
     symbols = [_symbol_name(n) for n in range(settings.symbols)]
-    berries = [NUMBERS[n] if n < len(NUMBERS) else str(n) for n in range(settings.max_berries + 1)]
-    # What bears most on the next act comes last, nearest to where the decision is read.
-    phrases = [[f"Energy {energy}." for energy in range(settings.max_energy + 1)]]
-    for direction in DIRECTIONS:
-        company = product(UNITS_NEARBY, UNITS_NEARBY, ("", " stag"))
+    berries = [_number(count) for count in range(settings.max_berries + 1)]
+    company = [
+        kin.format(**KIN) + strangers.format(**STRANGERS) + stag
+        for kin, strangers, stag in product(UNITS_NEARBY, UNITS_NEARBY, ("", " stag"))
+    ]
+    # What is absent goes unsaid. What bears most on the next act comes last, nearest to the decision.
+    phrases = [[f"Energy {_number(energy)}" for energy in range(settings.max_energy + 1)]]
+    for way in DIRECTIONS:
         phrases += [
-            [*(f" {direction} {count} red" for count in berries), f" {direction} edge"],
-            [*(f" {count} blue" for count in berries), " of the"],
-            [*(f" {kin} kin {strangers} strangers{stag}." for kin, strangers, stag in company), " map."],
+            [f" {way}", *(f" {way} {count} red" for count in berries[1:]), f" {way} edge"],
+            ["", *(f" {count} blue" for count in berries[1:])],
+            company,
         ]
-    phrases += [[" Note blank.", *(f" Note {symbol}." for symbol in symbols)]]
-    for speakers in ("strangers", "kin"):
-        said = [f" Heard {symbol} from {count} {speakers}." for symbol, count in product(symbols, VOICES)]
-        phrases += [[f" Heard no {speakers}.", *said]] + [["", *said]] * (settings.symbols_shown - 1)
+    phrases += [["", *(f" Note {symbol}" for symbol in symbols)]]
+    for speakers in (STRANGERS, KIN):
+        said = [f"{voices.format(**speakers)} {symbol}" for symbol, voices in product(symbols, VOICES)]
+        phrases += [["", *said]] * settings.symbols_shown
     meals = product(("Red", "Blue"), ("hurt", "fed"), MEAL_AGES)
     phrases += [
-        [" Here", " Here a stag"],
-        [f" {count} kin" for count in UNITS_HERE],
-        [f" {count} strangers" for count in UNITS_HERE],
+        [" Here", " Here stag"],
+        [count.format(**KIN) for count in UNITS_HERE],
+        [count.format(**STRANGERS) for count in UNITS_HERE],
         [f" {count} red" for count in berries],
-        [f" {count} blue." for count in berries],
-        [" No meal yet.", *(f" {colour} {effect} you {age}." for colour, effect, age in meals)],
+        [f" {count} blue" for count in berries],
+        [" No meal", *(f" {colour} {effect} {age}" for colour, effect, age in meals)],
     ]
     questions = (
         Question("act", "What do you do?", ACTS),
@@ -78,10 +86,7 @@ def facts(settings: TribesSettings, obs: "Observation") -> jax.Array:
     )
     most, few = len(UNITS_HERE) - 1, len(UNITS_NEARBY)
     company = (jnp.minimum(kin, few - 1) * few + jnp.minimum(strangers, few - 1)) * 2 + stag
-    off_map_phrases = jnp.array([settings.max_berries + 1, settings.max_berries + 1, few * few * 2])
-    nearby = jnp.where(obs.off_map[..., None], off_map_phrases, jnp.stack([red, blue, company], axis=-1))[
-        :, 1:
-    ]
+    nearby = jnp.stack([jnp.where(obs.off_map, settings.max_berries + 1, red), blue, company], axis=-1)[:, 1:]
     age = sum((obs.meal_age >= start).astype(jnp.int32) for start in MEAL_AGE_STARTS)
     meal = jnp.where(obs.meal_colour < 0, 0, 1 + (obs.meal_colour * 2 + obs.meal_fed) * len(MEAL_AGES) + age)
     columns = [
@@ -113,3 +118,7 @@ def _most_heard(heard: jax.Array, shown: int) -> list[jax.Array]:
 def _symbol_name(index: int) -> str:
     letters = string.ascii_uppercase
     return letters[index % len(letters)] * (1 + index // len(letters))
+
+
+def _number(count: int) -> str:
+    return NUMBERS[count] if count < len(NUMBERS) else str(count)

@@ -10,7 +10,7 @@ from flax import nnx, struct
 
 from tribes_models.attention import Attention
 from tribes_models.deltanet import GatedDeltaNet
-from tribes_models.layers import LayerLora, Linear, Mlp, RmsNorm, project
+from tribes_models.layers import PROJECTED, LayerLora, Linear, Mlp, RmsNorm, project
 from tribes_models.lora import Lora
 from tribes_models.shape import ATTENTION, Shape
 from tribes_models.slots import Scope
@@ -133,7 +133,7 @@ class LanguageModel(nnx.Module):
             for place, (layer, layer_lora, past) in enumerate(period, start=1):
                 layer_span = last_span if place == len(period) else span._replace(read_at=None)
                 apply = partial(Layer.__call__, span=layer_span)
-                x, kept = (jax.checkpoint(apply) if remat else apply)(layer, x, layer_lora, past)
+                x, kept = self._checkpointed(apply, remat)(layer, x, layer_lora, past)
                 caches.append(kept)
             return x, tuple(caches)
 
@@ -144,6 +144,16 @@ class LanguageModel(nnx.Module):
             return x, jax.tree.map(lambda leaf: leaf[None], caches)
         x, caches = jax.lax.scan(partial(run_period, span._replace(read_at=None)), x, stacked)
         return span.read(x), caches
+
+    def _checkpointed(self, layer: Any, remat: bool) -> Any:
+        """Decide what a layer keeps for the backward pass: with `remat`, only its input."""
+        if remat:
+            return jax.checkpoint(layer)
+        if self.shape.repeats == 1:
+            return layer
+        # A scan copies all that is kept into a stack and out again. Keeping only the projections' results
+        # takes a quarter of the memory, and redoing the cheap work between them is quicker than that copy.
+        return jax.checkpoint(layer, policy=jax.checkpoint_policies.save_only_these_names(PROJECTED))
 
     def _lora_by_place(self, lora: Lora | None) -> list[dict[str, Any]]:
         """Deal each projection's factors out to the places in the period, as the weights are."""

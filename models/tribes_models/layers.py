@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from tribes_models.shape import Shape
 from tribes_models.slots import Scope
@@ -12,6 +13,8 @@ from tribes_models.slots import Scope
 # One layer's adapter: projection path -> {"a": [rank, in], "b": [out, rank]}, with the scale already in
 # "b". Both lead with [batch] when rows use different banks.
 LayerLora = Mapping[str, Mapping[str, jax.Array]]
+
+PROJECTED = "projected"  # names the results that are costly to compute again in the backward pass
 
 
 class Linear(nnx.Module):
@@ -30,6 +33,9 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array, lora: LayerLora) -> jax.Array:
         """[batch, length, in] -> [batch, length, out]"""
+        return checkpoint_name(self._apply(x, lora), PROJECTED)
+
+    def _apply(self, x: jax.Array, lora: LayerLora) -> jax.Array:
         weight = self.weight[...]
         if self.path not in lora:
             return project(x, weight)
@@ -41,7 +47,7 @@ class Linear(nnx.Module):
         # Not in bfloat16, where a small update would be rounded away.
         if x.dtype == jnp.float32 and weight.size <= 4 * (a.size + b.size):
             return project(x, weight + b @ a)
-        return project(x, weight) + project(project(x, a), b)
+        return project(x, weight) + project(checkpoint_name(project(x, a), PROJECTED), b)
 
 
 def project(x: jax.Array, weight: jax.Array) -> jax.Array:

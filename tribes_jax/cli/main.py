@@ -14,6 +14,8 @@ from tribes_models.errors import ModelError
 COMMANDS = {
     "train": ("train", "Train agents, or go on with a run."),
     "eval": ("evaluate", "Score trained agents or scripted players on held-out worlds."),
+    "export": ("export", "Write a run's adapters for tribes-jax, PEFT or vLLM."),
+    "verify": ("verify", "Check an export, and that PyTorch gives the same decisions."),
     "presets": ("presets", "List the presets, or show every setting of one."),
 }
 ALIASES = {"evaluate": "eval"}

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tribes_jax.agents.banks import from_tensors, init_bank
+from tribes_jax.agents.banks import from_tensors, init_bank, to_tensors
 from tribes_jax.agents.settings import LoraSettings
 from tribes_jax.errors import InputError
 from tribes_jax.runs.checkpoints import Arrays, leaves
@@ -17,7 +17,6 @@ from tribes_jax.runs.folder import is_run, open_run
 from tribes_jax.runs.manifest import MANIFEST, fault, read_manifest
 from tribes_jax.runs.peft import ADAPTER, ADAPTER_CONFIG, HEAD, STABLE, read_bank
 from tribes_jax.runs.tensor_files import AGAIN, Origin, Tensors, lora_settings, not_finite, read_stamped
-from tribes_models.errors import ModelError
 from tribes_models.shape import Shape
 
 NATIVE = "adapters.safetensors"
@@ -56,10 +55,7 @@ def read_banks(
         stored = _read_foreign(path, shape, teams, seed)
     else:
         tensors, origin = read_export(path)
-        try:
-            banks = from_tensors(origin.shape, origin.teams, tensors)
-        except (ValueError, ModelError) as error:
-            raise InputError(f"{path} is damaged. {error} {AGAIN}") from None
+        banks = banks_of(tensors, origin, path)
         notes = [f"{path} is one team's bank, so every team gets it."] if _exists(path / HEAD) else []
         stored = StoredBanks(
             str(path), banks, origin.lora, origin.config, origin.provenance, origin.update, tuple(notes)
@@ -104,6 +100,19 @@ def read_export(path: Path) -> tuple[Tensors, Origin]:
             raise InputError(f"{parent / team} is for another base or rank than {heads[0].parent}. {AGAIN}")
         tensors |= {f"{team}.{name}": tensor for name, tensor in bank.items()}
     return tensors, origin
+
+
+def banks_of(tensors: Tensors, origin: Origin, path: Path) -> Arrays:
+    """What `read_export(path)` returned as banks, if every tensor is there and has its shape."""
+    like = jax.eval_shape(lambda: init_bank(jax.random.key(0), origin.shape, origin.lora))
+    like = jax.tree.map(lambda leaf: np.broadcast_to(np.float32(0), (len(origin.teams), *leaf.shape)), like)
+    expected = to_tensors(origin.shape, origin.teams, like)
+    for name in sorted(expected.keys() | tensors.keys(), key=lambda name: (name not in expected, name)):
+        if name not in tensors:
+            raise InputError(f"{path} lacks the tensor {name}, or has it under a wrong prefix. {AGAIN}")
+        if name not in expected or tensors[name].shape != expected[name].shape:
+            raise InputError(f"The tensor {name} in {path} does not fit its base and rank. {AGAIN}")
+    return from_tensors(origin.shape, origin.teams, tensors)
 
 
 def fit_banks(

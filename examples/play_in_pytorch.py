@@ -1,0 +1,54 @@
+"""Make a faction's decisions in PyTorch, with no JAX. Needs torch, transformers and peft.
+
+    tribes export RUN --out EXPORT --format peft --with-base
+    python play_in_pytorch.py EXPORT [TEAM [UNITS.json]]
+
+UNITS.json lists units, each as one number for each fact in prompt.json. Without it, the units in
+probes.json play. Each output line has a unit's state, its answers and their probabilities.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+export, team = Path(sys.argv[1]), sys.argv[2] if len(sys.argv) > 2 else "faction_0"
+prompt = json.loads((export / "prompt.json").read_bytes())
+adapter = export / "adapters" / team
+config = json.loads((adapter / "adapter_config.json").read_bytes())
+
+source = export / "base" if (export / "base").is_dir() else config["base_model_name_or_path"]
+if source is None or json.loads((export / "export-verification.json").read_bytes())["format"] != "peft":
+    sys.exit("Export again with --format peft --with-base.")
+base = AutoModelForCausalLM.from_pretrained(source, revision=config["revision"], dtype=torch.float32)
+decoder = PeftModel.from_pretrained(base, adapter).eval().get_base_model().model
+head = load_file(adapter / "pointer_head.safetensors")
+
+
+@torch.no_grad()
+def decide(facts):
+    phrases = [choices[value] for choices, value in zip(prompt["facts"], facts, strict=True)]
+    state = [token for phrase in phrases for token in phrase["tokens"]]
+    decision = {"state": "".join(phrase["text"] for phrase in phrases), "answers": {}, "probabilities": {}}
+    for row in prompt["rows"]:
+        tokens = torch.tensor([prompt["opening"] + state + row["tail"]])
+        hidden = decoder(tokens, use_cache=False).last_hidden_state[0]
+        for question in row["questions"]:
+            keys = hidden[question["option_places"]] @ head["key.weight"].T + head["key.bias"]
+            query = hidden[question["decision_place"]] @ head["query.weight"].T + head["query.bias"]
+            chances = (keys @ query / len(query) ** 0.5 / prompt["temperature"]).softmax(-1)
+            decision["answers"][question["name"]] = question["options"][torch.multinomial(chances, 1).item()]
+            decision["probabilities"][question["name"]] = chances.tolist()
+    return decision
+
+
+if len(sys.argv) > 3:
+    units = json.loads(Path(sys.argv[3]).read_bytes())
+else:
+    units = [probe["facts"] for probe in json.loads((export / "probes.json").read_bytes())["teams"][team]]
+for facts in units:
+    print(json.dumps(decide(facts)))

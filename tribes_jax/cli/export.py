@@ -1,0 +1,50 @@
+"""`tribes export`."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from tribes_jax.cli.flags import Parser
+from tribes_jax.errors import InputError
+from tribes_jax.jobs.devices import start_devices
+from tribes_jax.jobs.display import RANDOM_MARK
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser("export", "Write a run's adapters and pointer heads as a folder that can be published.")
+    add = parser.add_argument
+    add("run", metavar="RUN", help="A run folder, FOLDER@N, or an export to convert.")
+    add("--out", metavar="DIR", required=True, help="A new or empty folder.")
+    add(
+        "--format",
+        type=lambda name: name.strip().lower(),
+        choices=("native", "peft", "vllm"),
+        default="native",
+        help="native (the default) is one file; peft and vllm are one standard adapter for each team.",
+    )
+    add("--with-base", action="store_true", help="Add the base model as DIR/base/.")
+    add("--no-probes", action="store_true", help="Store no probe rows, so that the base need not be loaded.")
+    add("--base", metavar="DIR", help="Where the run's base is now, if it has moved.")
+    options = parser.parse(argv)
+    if not options.out.strip():
+        raise InputError("--out is empty. Give a folder.")
+    out = Path(options.out).expanduser()
+    print(start_devices(), flush=True)
+
+    from tribes_jax.jobs.export import export
+
+    result = export(
+        options.run,
+        out,
+        options.format,
+        with_base=options.with_base,
+        probes=not options.no_probes,
+        base_folder=options.base,
+    )
+    mark = f"  {RANDOM_MARK}" if result["random_weights"] else ""
+    print(
+        f"Exported update {result['update']} to {out}: {result['tensors']:,} tensors and "
+        f"{result['parameters']:,} parameters, all finite and equal to the checkpoint's.{mark}"
+    )
+    name = f"./{out}" if str(out).startswith("-") else str(out)
+    print(f"Check any copy of it with:\n  tribes verify {shlex.quote(name)}")

@@ -1,0 +1,94 @@
+"""A base as a folder that transformers loads: a copy of its files, or its random weights written out."""
+
+import shutil
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from tribes_jax.runs.files import write_json
+from tribes_jax.runs.tensor_files import Tensors, write_tensors
+from tribes_models.base import Base
+from tribes_models.hub import EMBEDDED_FOLDER, INDEX, weight_files
+from tribes_models.shape import Shape
+from tribes_models.weights import published_slots, random_tensor
+
+BASE = "base"
+_SMALL_FILES = ("config.json", "generation_config.json", "tokenizer*.json", "chat_template.*")
+_LICENCE_FILES = ("LICEN[CS]E*", "Licen[cs]e*", "licen[cs]e*", "NOTICE*", "COPYING*")
+_SHARD_BYTES = 2**29
+
+
+def write_base(folder: Path, base: Base) -> bool:
+    """Whether a licence went with it. Files are copied, since those in the hub's cache are links."""
+    folder.mkdir()
+    own = base.folder
+    files = [path for pattern in _SMALL_FILES + _LICENCE_FILES for path in own.glob(pattern)] if own else []
+    if own and not base.random_weights:
+        files += [*weight_files(own), *own.glob(INDEX)]
+    else:
+        _write_random_weights(folder, base.shape)
+        write_json(folder / "config.json", transformers_config(base.shape))
+        files = [path for path in files if path.name != "config.json"]
+    for path in filter(Path.is_file, files):
+        target = folder / path.relative_to(own or path.parent)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, target)
+    if own is None:
+        base.tokenizer().save(str(folder / "tokenizer.json"))
+    if own in (None, EMBEDDED_FOLDER):  # this project made these weights
+        licence = metadata.distribution("tribes-jax").read_text("licenses/LICENSE")
+        if licence:
+            (folder / "LICENSE").write_text(licence, encoding="utf-8")
+    return any(any(folder.glob(pattern)) for pattern in _LICENCE_FILES)
+
+
+def transformers_config(shape: Shape) -> dict[str, Any]:
+    """The config.json of a text-only model of this shape."""
+    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": shape.rope_theta}
+    config = {
+        "model_type": shape.family,
+        "dtype": "float32",
+        "vocab_size": shape.vocabulary,
+        "hidden_size": shape.hidden,
+        "intermediate_size": shape.mlp_width,
+        "num_hidden_layers": len(shape.layer_types),
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "rms_norm_eps": shape.norm_eps,
+        "tie_word_embeddings": shape.tied_head,
+        "max_position_embeddings": shape.context,
+        "rope_parameters": rope,
+    }
+    if shape.family == "qwen3_5":
+        pairs = shape.rotary_dim // 2
+        rope |= {
+            "partial_rotary_factor": shape.rotary_dim / shape.head_dim,
+            "mrope_section": [len(range(axis, pairs, 3)) for axis in range(3)],
+            "mrope_interleaved": True,
+        }
+        config |= {
+            "model_type": "qwen3_5_text",
+            "layer_types": list(shape.layer_types),
+            "linear_num_key_heads": shape.delta_key_heads,
+            "linear_num_value_heads": shape.delta_value_heads,
+            "linear_key_head_dim": shape.delta_key_dim,
+            "linear_value_head_dim": shape.delta_value_dim,
+            "linear_conv_kernel_dim": shape.conv_width,
+        }
+    return config
+
+
+def _write_random_weights(folder: Path, shape: Shape) -> None:
+    """One shard at a time, so that the whole model is never in memory."""
+    slots = published_slots(shape)
+    shard: Tensors = {}
+    places: dict[str, str] = {}
+    for count, (name, slot) in enumerate(slots.items(), start=1):
+        shard[name if name == "lm_head.weight" else f"model.{name}"] = random_tensor(slot, name, seed=0)
+        if count == len(slots) or sum(tensor.nbytes for tensor in shard.values()) >= _SHARD_BYTES:
+            file = f"model-{len(set(places.values())) + 1:05d}.safetensors"
+            write_tensors(folder / file, shard)
+            places |= dict.fromkeys(shard, file)
+            shard = {}
+    write_json(folder / INDEX, {"metadata": {}, "weight_map": places})

@@ -1,0 +1,103 @@
+"""Writing an export, which appears whole or not at all, and only after it has been read back."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from tribes_jax.agents.banks import to_tensors
+from tribes_jax.errors import InputError
+from tribes_jax.runs.base_folder import BASE, write_base
+from tribes_jax.runs.checkpoints import Arrays, digest
+from tribes_jax.runs.errors import RunError
+from tribes_jax.runs.files import PARTIAL, write_bytes, write_json, writing
+from tribes_jax.runs.folder import CONFIG, PROVENANCE
+from tribes_jax.runs.manifest import write_manifest
+from tribes_jax.runs.model_card import model_card
+from tribes_jax.runs.peft import write_adapters
+from tribes_jax.runs.tensor_files import EXPORT_VERSION, Origin, Tensors, not_finite, write_tensors
+from tribes_jax.runs.weights import ADAPTERS, NATIVE, read_export
+from tribes_models.base import Base
+
+VERIFICATION = "export-verification.json"
+
+
+@contextlib.contextmanager
+def staged(out: Path) -> Iterator[Path]:
+    """A hidden folder beside `out` that takes its name once the block has finished."""
+    with contextlib.ExitStack() as undo:
+        try:
+            out = out.resolve()
+            _refuse_taken(out)
+            stage, lock = (out.with_name(f".{out.name}{end}") for end in (PARTIAL, ".lock"))
+            out.parent.mkdir(parents=True, exist_ok=True)
+            undo.enter_context(filelock.FileLock(lock, timeout=0))
+            undo.callback(lock.unlink, missing_ok=True)
+            shutil.rmtree(stage, ignore_errors=True)  # what a killed export left
+            stage.mkdir()
+            undo.callback(shutil.rmtree, stage, ignore_errors=True)
+        except filelock.Timeout:
+            raise InputError(
+                f"Another export is writing {out}. Wait for it, or give another --out."
+            ) from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {out}: {error.strerror}. Give another --out.") from None
+        yield stage
+        _refuse_taken(out)
+        with writing(out):
+            stage.rename(out)  # the system lets this replace an empty folder and nothing else
+
+
+def write_export(
+    folder: Path, banks: Arrays, origin: Origin, form: str, records: dict[str, Any], base: Base | None = None
+) -> dict[str, Any]:
+    """Fill an empty folder, and return what export-verification.json says. `records` are more JSON files."""
+    tensors = to_tensors(origin.shape, origin.teams, banks)
+    if bad := not_finite(tensors):
+        raise InputError(f"The tensor {bad[0]} has values that are not finite. Export an earlier checkpoint.")
+    if form == "native":
+        write_tensors(folder / NATIVE, tensors, origin)
+    else:
+        write_adapters(folder / ADAPTERS, tensors, origin, vllm=form == "vllm")
+    _compare(read_export(folder)[0], tensors)
+    verification = {
+        "format_version": EXPORT_VERSION,
+        "format": form,
+        "update": origin.update,
+        "random_weights": origin.provenance["base"]["random_weights"],
+        "teams": list(origin.teams),
+        "tensors": len(tensors),
+        "parameters": sum(tensor.size for tensor in tensors.values()),
+        "all_finite": True,
+        "equal_to_checkpoint": True,
+        "tensors_sha256": digest(tensors),
+    }
+    records = {CONFIG: origin.config, PROVENANCE: origin.provenance, **records}
+    for name, record in (records | {VERIFICATION: verification}).items():
+        write_json(folder / name, record)
+    with writing(folder):
+        licence = None if base is None else write_base(folder / BASE, base)
+        write_bytes(folder / "README.md", model_card(origin, verification, records, licence).encode())
+        write_manifest(folder)
+    return verification
+
+
+def _compare(written: Tensors, tensors: Tensors) -> None:
+    for name in sorted(written.keys() | tensors.keys()):
+        if name not in written or name not in tensors or not np.array_equal(written[name], tensors[name]):
+            raise RunError(
+                f"The tensor {name} was read back unlike the checkpoint's, so nothing was exported. "
+                "Check the disk, and try again."
+            )
+
+
+def _refuse_taken(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} exists already, and an export overwrites nothing. Give a new --out.")
+    if out == Path.cwd() or os.path.ismount(out):
+        raise InputError(f"An export cannot take the place of {out}. Give a new folder inside it as --out.")

@@ -1,0 +1,164 @@
+"""An export's README.md: what it is, where it came from, how to load it, and what it does not show."""
+
+import json
+import re
+from typing import Any
+
+from tribes_jax.runs.peft import is_wrapped
+from tribes_jax.runs.tensor_files import Origin
+from tribes_models.hub import EMBEDDED_NAME
+
+_FILES = {
+    "config.json": "Every setting of the run. It works as `--config`.",
+    "provenance.json": "The base, the world, the devices and the software that the run used.",
+    "prompt.json": "The prompt as token ids, with each fact's phrases as text.",
+    "probes.json": "Real observations, with the probabilities that JAX gave them.",
+    "evaluation.json": "Scores of this update on held-out worlds.",
+    "warm-start.json": "The weights that the run began with.",
+    "export-verification.json": "The result of comparing every tensor with the checkpoint.",
+    "upload-manifest.json": "The size and SHA-256 of every file.",
+}
+
+
+def model_card(
+    origin: Origin, verification: dict[str, Any], records: dict[str, Any], licence: bool | None
+) -> str:
+    """`records` are the JSON files by name. `licence` says if base/ has one, and is None with no base/."""
+    base, world = origin.provenance["base"], origin.provenance["world"]
+    on_hub = base["revision"] is not None and base["id"] != EMBEDDED_NAME and not base["random_weights"]
+    front = ["tags: [lora, reinforcement-learning, tribes-jax]"]
+    front += [f"base_model: {json.dumps(base['id'])}"] if on_hub else []
+    parts = [
+        "\n".join(["---", *front, "---"]),
+        f"# Agents for the world {_code(world['name'])}, at update {origin.update}",
+        "> **Random weights.** The base had the shape of the model named below, but not its weights. "
+        "These adapters mean nothing on the real model, and the scores say nothing about it."
+        if base["random_weights"]
+        else "",
+        f"Trained with tribes-jax. Each of the {len(origin.teams)} teams has a LoRA adapter and a pointer "
+        "head on one frozen base. Together they are a policy that picks a unit's actions, not a chat model.",
+        "## Provenance",
+        _table(("Item", "Value"), _provenance(origin, verification)),
+        "## Files",
+        _table(("File", "Contents"), _files(origin, verification["format"], records, licence)),
+        "## Loading",
+        _loading(origin, verification["format"], on_hub, with_base=licence is not None),
+        "## Scores",
+        _scores(records.get("evaluation.json")),
+        "## Limits",
+        "\n".join(f"- {limit}" for limit in _limits(origin, verification["format"], records)),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _provenance(origin: Origin, verification: dict[str, Any]) -> dict[str, str]:
+    provenance, config, lora = origin.provenance, origin.config, origin.lora
+    base, world, git = provenance["base"], provenance["world"], provenance.get("git")
+    version = provenance.get("packages", {}).get("tribes-jax", "unknown")
+    commit = f", commit {_code(git['commit'])}{' with local changes' * git['dirty']}" if git else ""
+    return {
+        "Base": _code(base["id"]) + (f" at revision {_code(base['revision'])}" if base["revision"] else ""),
+        "Base's weights": _code(base["weight_digest"]),
+        "World": f"{_code(world['name'])}, version {world['version']}",
+        "Training": f"{origin.update} updates of {config['rollout']['worlds']} worlds, seed {config['seed']}, "
+        f"in {config['model']['dtype']}",
+        "Adapters": f"rank {lora.rank}, alpha {lora.alpha:g}; with the heads, {verification['tensors']:,} "
+        f"tensors and {verification['parameters']:,} parameters",
+        "Prompt": f"the {_code(config['agent']['layout'])} layout",
+        "Software": f"tribes-jax {version}{commit}",
+    }
+
+
+def _files(origin: Origin, form: str, records: dict[str, Any], licence: bool | None) -> dict[str, str]:
+    if form == "native":
+        files = {"adapters.safetensors": "Every team's adapter and pointer head."}
+    else:
+        folders = f"For {', '.join(origin.teams)}: a PEFT adapter, and `pointer_head.safetensors`."
+        files = {"adapters/TEAM/": folders}
+    if licence is not None:
+        terms = "under its own licence" if licence else "which came with no licence file: look up its terms"
+        files["base/"] = f"The base model, {terms}."
+    present = {*records, "export-verification.json", "upload-manifest.json"}
+    files |= {name: text for name, text in _FILES.items() if name in present}
+    return {_code(name): text for name, text in files.items()}
+
+
+def _loading(origin: Origin, form: str, on_hub: bool, *, with_base: bool) -> str:
+    base, team = origin.provenance["base"], origin.teams[0]
+    parts = [
+        "With tribes-jax, from this folder:",
+        "```sh\ntribes verify .\ntribes eval --checkpoint .\ntribes train --config config.json --warm-start .\n```",
+    ]
+    if form == "peft" and (on_hub or with_base):
+        source = (
+            '"base"' if with_base else f"{json.dumps(base['id'])}, revision={json.dumps(base['revision'])}"
+        )
+        parts += [
+            "In PyTorch:",
+            "```python\nfrom peft import PeftModel\nfrom transformers import AutoModelForCausalLM\n\n"
+            f"base = AutoModelForCausalLM.from_pretrained({source})\n"
+            f'model = PeftModel.from_pretrained(base, "adapters/{team}")\n```',
+            "Decisions come from the pointer head, not from the language model's own head. "
+            "`examples/play_in_pytorch.py` in tribes-jax makes them from these files, with no JAX.",
+        ]
+    elif form == "vllm":
+        parts.append(
+            f"`adapters/{team}` and the others are named for vLLM. It applies the adapter only: decisions "
+            "also need the pointer head, on the model's last hidden states."
+        )
+    reachable = on_hub or with_base
+    if form != "peft" or not reachable:
+        command = "tribes export . --out ../for-pytorch --format peft" + ("" if on_hub else " --with-base")
+        why = (
+            ""
+            if reachable
+            else "This base is not on the Hugging Face Hub, so it has to go with the adapters. "
+        )
+        parts.append(f"{why}For PyTorch, convert this export: `{command}`.")
+    return "\n\n".join(parts)
+
+
+def _scores(evaluation: dict[str, Any] | None) -> str:
+    if evaluation is None:
+        return "This update was not evaluated. `tribes eval --checkpoint .` does that."
+
+    def show(score: dict[str, Any]) -> str:
+        interval = "" if score["low"] is None else f" ({score['low']:.3f} to {score['high']:.3f})"
+        return f"{score['mean']:.3f}{interval}"
+
+    scores = {name: show(score) for name, score in evaluation["metrics"].items()}
+    return f"Over {evaluation['episodes']} held-out episodes, with these agents in every seat:\n\n" + _table(
+        ("Score", "Mean (95% interval)"), scores
+    )
+
+
+def _limits(origin: Origin, form: str, records: dict[str, Any]) -> list[str]:
+    limits = [
+        "This is one training seed. Nothing here shows that training had converged, or that the agents "
+        "cooperate, communicate, or do as well on other maps or against other players.",
+        "The adapters hold only for the base's exact weights and for the tokens in `prompt.json`.",
+        "There is no optimizer state: a new run can start from these weights, but the old one cannot go on.",
+    ]
+    if origin.provenance["base"]["id"] == EMBEDDED_NAME:
+        limits.append("The embedded base is very small and was never pretrained. It knows no language.")
+    if form == "vllm" and is_wrapped(origin.shape):
+        limits.append(
+            "The tensors' names are those of the multimodal class, as vLLM serves it. On a text-only model, "
+            "PEFT loads them with only a warning and gives the base's output."
+        )
+    if "probes.json" not in records:
+        limits.append("There are no probe rows, so `tribes verify` cannot compare PyTorch with JAX.")
+    return [*limits, "The base model stays under its own licence."]
+
+
+def _table(header: tuple[str, str], rows: dict[str, str]) -> str:
+    lines = [header, ("---", "---"), *rows.items()]
+    return "\n".join(f"| {left} | {right} |" for left, right in lines)
+
+
+def _code(text: str) -> str:
+    """Any text as a code span that is safe in a table."""
+    text = " ".join(str(text).split()).replace("|", "\\|")
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    fence, space = "`" * (longest + 1), " " if longest else ""
+    return f"{fence}{space}{text}{space}{fence}"

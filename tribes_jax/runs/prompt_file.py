@@ -1,0 +1,43 @@
+"""prompt.json: all that another program needs to turn a unit's facts into the tokens that the model saw."""
+
+from typing import Any
+
+from tribes_jax.agents.choose import ChooseAgent
+from tribes_jax.envs.protocol import World
+from tribes_jax.runs.tensor_files import EXPORT_VERSION
+
+PROMPT = "prompt.json"
+
+
+def describe_prompt(world: World, agent: ChooseAgent) -> dict[str, Any]:
+    """One form for both layouts: a row is `opening`, a phrase for each fact, and the row's `tail`.
+
+    Places index a row's tokens as Python does, so the negative ones count from its end.
+    """
+    prompt, wording = agent.prompt, world.wording()
+    *facts, tails = prompt.rows.slots
+    opening = prompt.prefix or facts.pop(0)[0]
+    questions = [
+        {
+            "name": question.name,
+            "text": question.text,
+            "options": list(question.options),
+            "option_places": prompt.option_places[n, : len(question.options)].tolist(),
+            "decision_place": int(prompt.decision_places[n]),
+        }
+        for n, question in enumerate(wording.questions)
+    ]
+    asked = [questions] if prompt.prefix else [[question] for question in questions]
+    return {
+        "format_version": EXPORT_VERSION,
+        "world": {"name": world.name, "version": world.version},
+        "layout": "shared" if prompt.prefix else "kev",
+        "temperature": agent.temperature,
+        "rules": "".join(wording.rules),
+        "opening": list(opening),
+        "facts": [
+            [{"text": text, "tokens": list(tokens)} for text, tokens in zip(texts, phrases, strict=True)]
+            for texts, phrases in zip(wording.phrases, facts, strict=True)
+        ],
+        "rows": [{"tail": list(tail), "questions": own} for tail, own in zip(tails, asked, strict=True)],
+    }

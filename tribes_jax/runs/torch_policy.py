@@ -1,0 +1,86 @@
+"""An export's policy in transformers and PEFT, to check it against JAX. Import it only with the torch extra."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import peft
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from tribes_jax.errors import InputError
+from tribes_jax.runs.peft import HEAD
+
+
+def load_base(folder: Path, dtype: str, *, wrapped: bool = False) -> Any:
+    """On the CPU, which leaves the GPUs to JAX. `wrapped` gives the multimodal class that vLLM mirrors."""
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=getattr(torch, dtype), use_safetensors=True, trust_remote_code=False
+    )
+    if not wrapped:
+        return model.eval()
+    # Text never reaches the vision tower, so the smallest one serves, and a text-only base has none.
+    vision = {
+        "depth": 0,
+        "hidden_size": 8,
+        "num_heads": 1,
+        "out_hidden_size": 8,
+        "num_position_embeddings": 4,
+    }
+    config = transformers.Qwen3_5Config(text_config=model.config.to_dict(), vision_config=vision)
+    with torch.device("meta"):
+        wrapper: Any = transformers.Qwen3_5ForConditionalGeneration(config)
+    wrapper.model.visual.to_empty(device="cpu")
+    wrapper.model.language_model, wrapper.lm_head = model.model, model.lm_head
+    return wrapper.eval()
+
+
+@contextlib.contextmanager
+def adapted(base: Any, folder: Path) -> Iterator[Any]:
+    """`base` under the adapter in `folder`. PEFT only warns of keys that it cannot place; this refuses them."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            model = peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
+        except (ValueError, RuntimeError, TypeError, KeyError) as error:
+            raise InputError(f"PEFT cannot load {folder}: {' '.join(str(error).split())[:300]}") from error
+        keys = model.load_adapter(folder, "default", torch_device="cpu")
+    try:
+        if keys.missing_keys:
+            raise InputError(f"PEFT finds no {keys.missing_keys[0].replace('.default', '')} in {folder}.")
+        if keys.unexpected_keys:
+            raise InputError(f"PEFT has no place for {keys.unexpected_keys[0]} of {folder}.")
+        yield model.eval()
+    finally:
+        model.unload()
+        vars(base).pop("peft_config", None)
+
+
+@torch.no_grad()
+def probabilities(
+    model: Any, folder: Path, prompt: dict[str, Any], facts: list[int]
+) -> dict[str, np.ndarray]:
+    """For each question, by the pointer head in `folder` and the contents of prompt.json."""
+    head, found = load_file(folder / HEAD), {}
+    phrases = (own[value]["tokens"] for own, value in zip(prompt["facts"], facts, strict=True))
+    state = [token for phrase in phrases for token in phrase]
+    for row in prompt["rows"]:
+        tokens = torch.tensor([prompt["opening"] + state + row["tail"]])
+        hidden = model.get_base_model().model(tokens, use_cache=False).last_hidden_state[0].float()
+        for question in row["questions"]:
+            keys = hidden[question["option_places"]] @ head["key.weight"].T + head["key.bias"]
+            query = hidden[question["decision_place"]] @ head["query.weight"].T + head["query.bias"]
+            logits = keys @ query / len(query) ** 0.5 / prompt["temperature"]
+            found[question["name"]] = logits.softmax(-1).numpy()
+    return found
+
+
+@torch.no_grad()
+def hidden_states(base: Any, tokens: np.ndarray) -> np.ndarray:
+    """[batch, length] -> [batch, length, hidden]"""
+    return base.model(torch.tensor(tokens).long(), use_cache=False).last_hidden_state.float().numpy()

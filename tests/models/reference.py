@@ -1,0 +1,141 @@
+"""Small transformers and PEFT models to compare with.
+
+Default initialisation hides mistakes: norms are constant, the recurrent state is forgotten at once,
+and LoRA's B is zero. Here all of them are random, and no two widths are equal.
+"""
+
+import copy
+import shutil
+
+import numpy as np
+import peft
+import torch
+import transformers
+
+from tribes_models.hub import EMBEDDED_FOLDER
+
+torch.set_num_threads(1)
+
+VOCABULARY = 768  # that of the embedded tokenizer, which `save_base` puts beside the weights
+TARGETS = [
+    *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
+    *("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"),
+]
+DELTANET, ATTENTION = "linear_attention", "full_attention"
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 40,
+    "intermediate_size": 56,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-3,
+}
+_HYBRID = _COMMON | {
+    "model_type": "qwen3_5_text",
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "rope_parameters": _COMMON["rope_parameters"]
+    | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1], "mrope_interleaved": True},
+}
+CONFIGS = {
+    # Two periods, which are scanned.
+    "qwen3_5": _HYBRID | {"num_hidden_layers": 4, "layer_types": [DELTANET, ATTENTION] * 2},
+    # One period, which is not. Its last layer computes only the tokens that are read.
+    "qwen3_5_unrolled": _HYBRID | {"layer_types": [ATTENTION, DELTANET], "tie_word_embeddings": True},
+    "qwen3": _COMMON | {"model_type": "qwen3"},
+    "llama": _COMMON | {"model_type": "llama", "tie_word_embeddings": True},
+    "qwen3_moe": _COMMON
+    | {
+        "model_type": "qwen3_moe",
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 12,
+        "norm_topk_prob": True,
+    },
+}
+
+
+def torch_base(name, seed=0, **changes):
+    """A float32 causal language model of `CONFIGS[name]`, with `changes` to its config."""
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(CONFIGS[name] | changes))
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    with torch.no_grad():
+        for key, weight in model.named_parameters():
+            if key.endswith("A_log"):
+                weight.normal_(-2, 0.5)
+            elif key.endswith("dt_bias"):
+                weight.normal_(-1, 0.5)
+            elif weight.ndim == 1:
+                weight.add_(0.2 * torch.randn_like(weight))
+            else:
+                weight.normal_(0, weight.shape[-1] ** -0.5)
+    return model
+
+
+def save_base(model, folder, **options):
+    """A folder that `--model.base` accepts."""
+    model.save_pretrained(folder, **options)
+    for path in EMBEDDED_FOLDER.glob("tokenizer*.json"):
+        shutil.copy(path, folder)
+    return folder
+
+
+def load_torch(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+
+
+def with_lora(model, seed=0, **options):
+    """A copy of `model` under PEFT, with B not zero. `options` are those of `peft.LoraConfig`."""
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(**{"r": 2, "lora_alpha": 3, "target_modules": TARGETS} | options)
+    adapted = peft.get_peft_model(copy.deepcopy(model), config).eval()
+    with torch.no_grad():
+        for key, weight in adapted.named_parameters():
+            if "lora_B" in key:
+                weight.normal_(0, 0.1)
+    return adapted
+
+
+def lora_tensors(adapted, gradients=False):
+    """PEFT's factors or their gradients, under the names of `targets.factors_to_tensors`."""
+    return {
+        key.removeprefix("base_model.model.").removeprefix("model.").replace(".default", ""): (
+            (weight.grad if gradients else weight).detach().numpy().copy()
+        )
+        for key, weight in adapted.named_parameters()
+        if "lora_" in key
+    }
+
+
+def random_tokens(*shape, seed=0, vocabulary=VOCABULARY):
+    return np.random.default_rng(seed).integers(0, vocabulary, shape, dtype=np.int32)
+
+
+def torch_logits(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor(np.asarray(tokens)).long(), use_cache=False).logits.float().numpy()
+
+
+def gap(found, expected):
+    """The largest difference, relative to the largest expected value."""
+    found, expected = np.asarray(found, np.float32), np.asarray(expected, np.float32)
+    assert found.shape == expected.shape
+    return float(np.abs(found - expected).max() / np.abs(expected).max())
+
+
+def assert_close(found, expected, tolerance=1e-4):
+    """For two arrays, or for each pair in two dicts of arrays."""
+    if not isinstance(expected, dict):
+        found, expected = {"values": found}, {"values": expected}
+    assert found.keys() == expected.keys()
+    gaps = {name: gap(found[name], expected[name]) for name in expected}
+    apart = {name: size for name, size in gaps.items() if not size <= tolerance}
+    assert not apart, apart

@@ -11,7 +11,7 @@ from tribes_jax.cli.flags import Parser, parse_with_config
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.hosts import Cluster
-from tribes_jax.jobs.presets import stored_config
+from tribes_jax.jobs.presets import load_config, override, stored_config
 from tribes_jax.jobs.train import Launch, train
 from tribes_jax.runs.folder import CONFIG, open_run
 
@@ -19,7 +19,7 @@ MAX_PROCESSES = 4096
 
 
 def main(argv: Sequence[str]) -> None:
-    options, config = parse_with_config(_parser(), argv, stored=_resumed_settings)
+    options, config = parse_with_config(_parser(), argv, stored=_stored_settings)
     addressed = (options.coordinator, options.processes, options.process_id)
     together = options.distributed or any(value is not None for value in addressed)
     if options.out is not None and not options.out.strip():
@@ -60,11 +60,17 @@ def _parser() -> Parser:
     return parser
 
 
-def _resumed_settings(options: argparse.Namespace) -> Config | None:
-    if options.resume is None:
-        return None
-    run = open_run(options.resume)
-    return stored_config(run.config(), str(run.folder / CONFIG))
+def _stored_settings(options: argparse.Namespace) -> Config | None:
+    """A resumed run brings all its settings, and a warm start those that say what its weights mean."""
+    if options.resume is not None:
+        run = open_run(options.resume)
+        return stored_config(run.config(), str(run.folder / CONFIG))
+    if options.warm_start is not None:
+        from tribes_jax.runs.warm_start import inherited_settings
+
+        below = load_config() if options.config is None else Config()
+        return override(below, inherited_settings(options.warm_start))
+    return None
 
 
 def _command() -> str:

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -27,7 +28,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     text = _decode(data).replace("\r\n", "\n").replace("\r", "\n").strip("\ufeff\x1a")
     is_json = text.lstrip().startswith("{")
     try:
-        tree = json.loads(text, object_pairs_hook=_Pairs) if is_json else tomllib.loads(text)
+        tree = json.loads(text, object_pairs_hook=_Pairs) if is_json else tomllib.loads(_lower_truths(text))
         return flatten(tree, str(path))
     except InputError:
         raise
@@ -71,6 +72,11 @@ def _leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
             yield from _leaves(value, name + ".")
         else:
             yield name, value
+
+
+def _lower_truths(toml: str) -> str:
+    """`remat = True`, as Python programmers write it, is not TOML."""
+    return re.sub(r"(?im)=[ \t]*(true|false)(?=[ \t]*(#|$))", lambda match: match[0].lower(), toml)
 
 
 def _decode(data: bytes) -> str:

@@ -1,11 +1,11 @@
 """TensorBoard and Weights & Biases. Each has its own thread, where it can neither fail nor stall a run."""
 
 import hashlib
-import importlib.util
 import queue
 import threading
 import time
 from collections.abc import Callable, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -77,7 +77,7 @@ class Loggers:
             "wandb": lambda: WeightsAndBiases(folder.absolute(), config, created),
         }
         for name in (name for name in sinks if getattr(config.log, name)):
-            if importlib.util.find_spec(name):
+            if find_spec(name):
                 self.add(name, sinks[name])
             else:
                 self._warn(

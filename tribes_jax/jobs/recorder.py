@@ -36,7 +36,7 @@ class Recorder:
     ) -> None:
         self.update = int(arrays["update"])
         self._arrays = arrays
-        self._folder, self._writer, self._hosts, self._settings = folder, writer, hosts, settings
+        self.folder, self._writer, self._hosts, self._settings = folder, writer, hosts, settings
         self._write_adapters = write_adapters
         self._last_queued = self.update if saved else None
         self._saves: deque[Future[None]] = deque()
@@ -54,7 +54,7 @@ class Recorder:
             if self._skipped_in_a_row == 1:
                 self._queue_save(adapters=False)  # the last good state
             if self._writer:
-                append_metrics(self._folder / METRICS, record)
+                append_metrics(self.folder / METRICS, record)
             self.update, self._arrays = update, arrays
             self._gate.notify_all()
             if self._skipped_in_a_row >= settings.max_skipped_updates:
@@ -118,10 +118,10 @@ class Recorder:
     def _write(
         self, update: int, arrays: Arrays, *, checkpoint: bool, adapters: bool, together: bool
     ) -> None:
-        path = checkpoint_path(self._folder, update)
+        path = checkpoint_path(self.folder, update)
         if checkpoint and (together or not path.exists()):
             if self._writer:
-                sync_metrics(self._folder / METRICS)
+                sync_metrics(self.folder / METRICS)
             save_checkpoint(path, arrays, together=together)
         if self._writer:
             self._writer.mark_latest(update)

@@ -12,9 +12,9 @@ from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.display import Display, duration
 from tribes_jax.jobs.hosts import Hosts
 from tribes_jax.jobs.loggers import Loggers
+from tribes_jax.jobs.memory import naming_memory_settings
 from tribes_jax.jobs.recorder import Recorder, due
 from tribes_jax.runs.checkpoints import state_to_arrays
-from tribes_jax.runs.errors import RunError
 from tribes_jax.runs.files import read_json, write_json
 from tribes_jax.runs.folder import evaluation_path, evaluations
 
@@ -51,7 +51,7 @@ class Loop:
             self._evaluate_if_due(update, state)
         self.display.stop()
         self.recorder.save()
-        if config.eval.episodes and self.hosts.leads:
+        if config.eval_episodes and self.hosts.leads:
             self._summarise()
 
     def _update(self, update: int, state: "TrainState") -> "TrainState":
@@ -77,7 +77,7 @@ class Loop:
 
     def _evaluate_if_due(self, update: int, state: "TrainState") -> None:
         config, trainer = self.config, self.trainer
-        if not (config.eval.episodes and (update in (0, config.updates) or due(update, config.eval.every))):
+        if not (config.eval_episodes and (update in (0, config.updates) or due(update, config.eval.every))):
             return
         with naming_memory_settings("evaluating", config, trainer):
             if self._evaluator is None:
@@ -88,7 +88,7 @@ class Loop:
                     trainer.agent,
                     trainer.model,
                     trainer.mesh,
-                    config.eval.episodes,
+                    config.eval_episodes,
                     config.rollout.max_in_flight,
                 )
                 with self._compiling("the evaluation"):
@@ -109,7 +109,7 @@ class Loop:
         from tribes_jax.analysis.evaluate import scripted_scores
 
         config, agents = self.config, {}
-        played = (json.loads(json.dumps(config.to_json()["env"])), config.eval.episodes)
+        played = (json.loads(json.dumps(config.to_json()["env"])), config.eval_episodes)
         for update, path in evaluations(self.folder).items():
             # An earlier start may have played another game, or another number of episodes.
             if (
@@ -119,8 +119,8 @@ class Loop:
             ):
                 agents[f"agents at update {update}"] = result
         if agents:
-            scripted = scripted_scores(self.trainer.world, config.eval.episodes)
-            self.display.summary(config.eval.episodes, agents, scripted)
+            scripted = scripted_scores(self.trainer.world, config.eval_episodes)
+            self.display.summary(config.eval_episodes, agents, scripted)
 
     @contextlib.contextmanager
     def _compiling(self, what: str) -> Iterator[None]:
@@ -136,31 +136,3 @@ class Loop:
         with jax.profiler.trace(self.folder / "profile"):
             yield
         self.display.say(f"The trace of this update is in {self.folder / 'profile'}")
-
-
-@contextlib.contextmanager
-def naming_memory_settings(stage: str, config: Config, trainer: "Trainer | None" = None) -> Iterator[None]:
-    """Turn running out of memory while loading, training or evaluating into the settings to change."""
-    try:
-        yield
-    except (MemoryError, RuntimeError, ValueError) as error:
-        text = str(error).lower()
-        if not (isinstance(error, MemoryError) or "out of memory" in text or "resource_exhausted" in text):
-            raise
-        if trainer is None:
-            cure = (
-                "Split the base over more devices with --mesh.model, use --model.dtype bfloat16, "
-                f"or lower --lora.rank (now {config.lora.rank})."
-            )
-        elif stage == "evaluating":
-            cure = (
-                f"Lower --rollout.max-in-flight (now {trainer.max_in_flight}) "
-                f"or --eval.episodes (now {config.eval.episodes})."
-            )
-        else:
-            cure = (
-                f"Lower --optim.microbatch (now {trainer.learner.microbatch}) or --rollout.max-in-flight "
-                f"(now {trainer.max_in_flight}){'' if config.optim.remat else ', or add --optim.remat'}. "
-                f"If that is not enough, lower --rollout.worlds (now {config.rollout.worlds})."
-            )
-        raise RunError(f"The device ran out of memory while {stage}. {cure}") from error

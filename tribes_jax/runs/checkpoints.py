@@ -5,10 +5,13 @@ busy with an update that has hours to go.
 """
 
 import errno
+import functools
 import hashlib
 import json
+import logging
 import os
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -129,11 +132,27 @@ def _checkpointer(together: bool) -> Any:
     import jax
     import orbax.checkpoint as ocp
 
+    _hush_echoes()
     # Naming the processes makes Orbax meet at the coordinator, where it would otherwise queue on the devices.
     processes = set(range(jax.process_count())) if together else {jax.process_index()}
     options = ocp.options.MultiprocessingOptions(primary_host=min(processes), active_processes=processes)
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options)
     return ocp.Checkpointer(handler, multiprocessing_options=options)
+
+
+@functools.cache
+def _hush_echoes() -> None:
+    """Orbax's threads print pages of traceback for an error that they also raise, and we put in a line."""
+    logging.getLogger("absl").addFilter(lambda record: "raised an exception" not in str(record.msg))
+    logging.getLogger("asyncio").addFilter(lambda record: "os_error_code" not in str(record.msg))
+    report = sys.unraisablehook
+
+    def report_others(unraisable: Any) -> None:
+        # After one array fails, TensorStore still tries to deliver the outcome of the rest.
+        if str(unraisable.exc_value) != "Event loop is closed":
+            report(unraisable)
+
+    sys.unraisablehook = report_others
 
 
 def _refusal(error: Exception) -> str | None:

@@ -56,13 +56,20 @@ class RunLog:
             self.write(f"warning: {category.__name__}: {message}")
             show(message, category, *where, **more)
 
-        def keep(record: logging.LogRecord) -> bool:
-            self.write(f"warning: {record.name}: {record.getMessage()}")
-            return True
-
         warnings.showwarning = show_and_keep
         self._undo.callback(setattr, warnings, "showwarning", show)
-        # A handler of our own would take the place of this one, which prints what no other handles.
-        if fallback := logging.lastResort:
-            fallback.addFilter(keep)
-            self._undo.callback(fallback.removeFilter, keep)
+        root = logging.getLogger()
+        # Python prints through `lastResort` only for as long as there is no handler at all.
+        terminal = [logging.lastResort] if logging.lastResort and not root.handlers else []
+        for handler in (_Keeper(self), *terminal):
+            root.addHandler(handler)
+            self._undo.callback(root.removeHandler, handler)
+
+
+class _Keeper(logging.Handler):
+    def __init__(self, log: RunLog) -> None:
+        super().__init__(logging.WARNING)
+        self._log = log
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._log.write(f"warning: {record.name}: {record.getMessage()}")

@@ -83,15 +83,14 @@ class RunWriter:
         write_json(self.folder / PROVENANCE, provenance)
         write_json(self.folder / CONFIG, config)
 
-    def copy_history(self, source: Run, arrays: Arrays | None) -> None:
-        """Make this folder a fork of `source`, whose checkpoint holds `arrays`."""
+    def copy_history(self, source: Run, arrays: Arrays) -> None:
+        """Make this folder a fork of `source`, standing at `arrays`."""
         update = source.update or 0
         write_bytes(self.folder / METRICS, metrics_up_to(source.folder / METRICS, update))
         earlier = [path for number, path in layout.evaluations(source.folder).items() if number <= update]
         for path in (*earlier, *source.folder.glob(WARM_START)):
             write_bytes(self.folder / path.name, path.read_bytes())
-        if arrays is not None:
-            self.save_first(update, arrays)
+        self.save_first(update, arrays)
 
     def save_first(self, update: int, arrays: Arrays) -> None:
         """Save the state that a run starts from, where its seed alone would not give it back."""

@@ -1,0 +1,53 @@
+"""Beginning a run with another's weights, and warm-start.json, which says whose."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tribes_jax.agents.settings import LoraSettings
+from tribes_jax.runs import weights
+from tribes_jax.runs.checkpoints import Arrays, digest
+from tribes_jax.runs.files import now
+from tribes_jax.runs.folder import RUN_VERSION, is_run, open_run
+from tribes_models.shape import Shape
+
+
+class WarmStart(NamedTuple):
+    banks: Arrays
+    record: dict[str, Any]  # warm-start.json
+
+
+def inherited_settings(source: str) -> dict[str, Any]:
+    """The sections that say what the weights in `source` mean. A foreign adapter has none."""
+    if weights.is_foreign(source):
+        return {}
+    config = open_run(source).config() if is_run(source) else weights.read_banks(source).config or {}
+    sections = {name: dict(config.get(name, {})) for name in ("model", "lora", "agent")}
+    sections["model"].pop("dtype", None)  # that suited the devices of the time
+    return sections
+
+
+def read_warm_start(
+    source: str, shape: Shape, teams: Sequence[str], lora: LoraSettings, seed: int, base_digest: str
+) -> WarmStart:
+    stored = weights.read_banks(source, shape, teams, seed=seed)
+    banks = weights.fit_banks(stored, shape, teams, lora, seed=seed)
+    notes = list(stored.notes)
+    if stored.provenance and stored.provenance["base"]["weight_digest"] != base_digest:
+        notes.append(
+            f"{stored.source} was trained on other base weights ({stored.provenance['base']['id']}), "
+            "so it will not play as it did."
+        )
+    record = {
+        "format_version": RUN_VERSION,
+        "time": now(),
+        "source": str(Path(stored.source).absolute()),
+        "update": stored.update,
+        "banks_sha256": digest(stored.banks),
+        "kept": ["banks"],
+        "reset": ["optimizer", "key", "update"],
+        "notes": notes,
+        "config": stored.config,
+        "provenance": stored.provenance,
+    }
+    return WarmStart(banks, record)

@@ -1,0 +1,55 @@
+import os
+
+import jax
+import pytest
+
+from tribes_jax.errors import InputError
+from tribes_jax.jobs import devices
+from tribes_jax.jobs.devices import start_devices
+
+
+@pytest.fixture
+def configure():
+    """Set JAX's options for one test, after it has started on its four CPU devices."""
+    jax.devices()
+    before = {name: getattr(jax.config, name) for name in ("jax_platforms", "jax_compilation_cache_dir")}
+    yield jax.config.update
+    for name, value in before.items():
+        jax.config.update(name, value)
+
+
+def test_simulated_devices_say_so(configure):
+    assert str(start_devices(4)) == "Devices: 4 × cpu (simulated: they share the CPU's cores)"
+
+
+def test_a_gpu_that_jax_cannot_use_stops_the_job_unless_the_cpu_was_chosen(configure, monkeypatch, tmp_path):
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setattr(devices, "_NVIDIA_FILES", (tmp_path / "nvidia0",))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    configure("jax_platforms", "cpu")
+    assert start_devices().platform == "cpu"
+    configure("jax_platforms", None)
+    with pytest.raises(InputError, match=r"pip install .*JAX_PLATFORMS=cpu"):
+        start_devices()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert start_devices().platform == "cpu"
+
+
+def test_deterministic_adds_its_flags_once_and_keeps_the_users(configure, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_dump_hlo_as_text")
+    start_devices(deterministic=True)
+    assert str(start_devices(deterministic=True)).endswith("deterministic")
+    assert os.environ["XLA_FLAGS"].split() == ["--xla_dump_hlo_as_text", *devices._DETERMINISTIC_FLAGS]
+
+
+def test_the_cache_is_the_one_named_or_the_users_or_none(configure, monkeypatch, tmp_path):
+    def cache(named, home):
+        configure("jax_compilation_cache_dir", named)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(home))
+        start_devices()
+        return jax.config.jax_compilation_cache_dir
+
+    (tmp_path / "file").touch()
+    assert cache(str(tmp_path / "named"), tmp_path) == str(tmp_path / "named")
+    assert cache(None, tmp_path) == str(tmp_path / "tribes-jax/jax")
+    assert cache(None, tmp_path / "file") is None

@@ -1,0 +1,57 @@
+import io
+import sys
+
+import pytest
+
+from tribes_jax.jobs.display import Display, duration
+from tribes_jax.runs.log import RunLog
+
+RECORD = {"update": 1, "loss": 0.25, "lifetime": 0.5, "seconds": 30.0, "decisions_per_s": 1234.0}
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+class ClosedPipe(io.StringIO):
+    def write(self, text):
+        raise BrokenPipeError
+
+
+@pytest.fixture
+def display(tmp_path):
+    log = RunLog()
+    log.open(tmp_path / "train.log")
+    yield Display(log, random_weights=False)
+    log.close()
+
+
+def test_a_terminal_gets_a_bar_and_text_stays_text(display, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setattr(sys, "stdout", terminal := Terminal())
+    display.start(0, 5)
+    display.update(RECORD)
+    display.say("Run folder: [red]runs[/]")
+    display.stop()
+    text = terminal.getvalue()
+    bar = [line for line in text.replace("\r", "\n").splitlines() if "Training" in line][-1]
+    assert "1/5" in bar and "1,234 decisions/s  2 min 00 s left" in bar
+    assert "[red]runs[/]" in text and "\x1b[?25h" in text  # the cursor is shown again
+
+
+def test_a_closed_pipe_loses_nothing_from_the_log(display, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "stdout", ClosedPipe())
+    display.start(0, 5)
+    display.update(RECORD)
+    assert "update 1/5  loss +0.2500  lifetime 0.500  30.0 s" in (tmp_path / "train.log").read_text()
+
+
+def test_durations():
+    assert [duration(n) for n in (0.04, 59.99, 3599.6, 90_000)] == [
+        "0.0 s",
+        "1 min 00 s",
+        "1 h 00 min",
+        "25 h 00 min",
+    ]

@@ -1,0 +1,55 @@
+import threading
+
+import pytest
+
+from tests.jobs.running import SMALL, STAND_IN, finish, metrics, train, updates
+from tribes_jax.jobs import loggers
+
+
+def test_tensorboard_shows_each_update_once_after_going_back(stand_in, tmp_path):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.plugin_event_accumulator")
+    assert train(*SMALL, "--out", tmp_path, "--log.tensorboard", "--checkpoint.every", 2) == 0
+    assert train("--resume", f"{tmp_path}@2", "--updates", 4) == 0
+    shown = reader.EventAccumulator(str(tmp_path / "tensorboard"), size_guidance={"tensors": 0}).Reload()
+    losses = [(event.step, event.tensor_proto.float_val[0]) for event in shown.Tensors("loss")]
+    assert losses == [(record["update"], record["loss"]) for record in metrics(tmp_path)]
+
+
+@pytest.mark.slow
+def test_wandb_offline(tmp_path, monkeypatch):
+    pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
+    said = finish(STAND_IN, *SMALL, "--out", tmp_path / "run", "--log.wandb", output=tmp_path / "output")
+    assert "warning" not in said
+    (stored,) = (tmp_path / "run").glob("wandb/offline-run-*/*.wandb")
+    assert all(
+        str(record["loss"])[:10].encode() in stored.read_bytes() for record in metrics(tmp_path / "run")
+    )
+
+
+@pytest.mark.parametrize("method", ["__init__", "log", "close"])
+def test_a_failing_logger_never_stops_training(stand_in, tmp_path, monkeypatch, capsys, method):
+    pytest.importorskip("tensorboard")
+    monkeypatch.setattr(loggers.TensorBoard, method, lambda *_: 1 / 0)
+    assert train(*SMALL, "--out", tmp_path, "--log.tensorboard", "--updates", 2) == 0
+    assert capsys.readouterr().out.count("tensorboard failed (ZeroDivisionError") == 1
+    assert updates(tmp_path) == [1, 2]
+
+
+def test_a_missing_extra_is_named(stand_in, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(loggers, "find_spec", lambda name: None)
+    assert train(*SMALL, "--out", tmp_path, "--log.wandb", "--updates", 1) == 0
+    assert 'pip install "tribes-jax[wandb]"' in capsys.readouterr().out
+
+
+def test_a_stalled_logger_holds_nothing_up():
+    released, said = threading.Event(), []
+    group = loggers.Loggers(said.append)
+    group.add("stalled", lambda: released.wait(60) and None)
+    group.log(1, {"loss": 0.5})
+    group.close(seconds=0.01)
+    assert not said  # it is still opening; it would fail as soon as it had
+    released.set()

@@ -118,7 +118,7 @@ class Evaluator:
 
 
 def play_and_count(world: World, policy: Policy, keys: EpisodeKeys) -> tuple[dict, list[jax.Array]]:
-    """Scores [worlds, teams], and for each question how often each option was chosen, [worlds, teams, options]."""
+    """Scores [worlds, teams], and each question's counts of answers, [worlds, teams, options]."""
     rollout, scores = play(world, policy, keys)
     answers = []
     for n, question in enumerate(world.wording().questions):

@@ -16,6 +16,9 @@ COMMANDS = {
     "eval": ("evaluate", "Score trained agents or scripted players on held-out worlds."),
     "export": ("export", "Write a run's adapters for tribes-jax, PEFT or vLLM."),
     "verify": ("verify", "Check an export, and that PyTorch gives the same decisions."),
+    "bench": ("bench", "Measure speed, compile time and memory."),
+    "plan": ("plan", "Say whether a configuration fits some devices, with no weights and no GPU."),
+    "doctor": ("doctor", "Try a base on this machine's devices, before a long run."),
     "presets": ("presets", "List the presets, or show every setting of one."),
 }
 ALIASES = {"evaluate": "eval"}

@@ -1,0 +1,132 @@
+"""tribes-jax beside PyTorch + transformers + PEFT and the plain Python world, in one run on the same cores.
+
+python -m benchmarks.compare [--only NAME ...] [--json FILE]
+"""
+
+import argparse
+import json
+import multiprocessing
+import shutil
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from benchmarks import measures
+from tribes_jax.jobs.presets import load_config
+
+ON_GPU = shutil.which("nvidia-smi") is not None
+RANDOM = {"model.random_weights": True}
+# Nothing costs energy, so every unit lives to the end.
+NOBODY_DIES = {
+    f"env.{name}": 0 for name in ("living_cost", "toxic_loss", "attack_damage", "attack_loss", "gift")
+}
+# A CPU needs seconds for one decision at the 0.8B shape. This world is small, and as crowded as the default.
+SMALL_JOB = {} if ON_GPU else {"env.size": 3, "env.units": 2, "env.ticks": 4}
+
+
+def alone(function: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+    """In a fresh process, so that neither side holds the other's memory or threads."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        result = pool.submit(function, *arguments).result()
+    print(f"  {function.__name__}: {json.dumps(result)}", flush=True)
+    return result
+
+
+def beside(ours: dict[str, Any], **peers: dict[str, Any]) -> dict[str, Any]:
+    ratios = {f"times_{name}": ours["rate"] / peer["rate"] for name, peer in peers.items()}
+    return ratios | {"ours": ours, **peers}
+
+
+def same_tokens(preset: str, overrides: dict[str, Any], batches: list[int]) -> dict[str, Any]:
+    config = load_config(preset, overrides)
+    return beside(
+        alone(measures.jax_tokens, config, batches), torch=alone(measures.torch_tokens, config, batches)
+    )
+
+
+def tiny_job() -> dict[str, Any]:
+    def peer(layout: str, microbatch: int) -> dict[str, Any]:
+        config = load_config("tribes-tiny", {"agent.layout": layout})
+        return alone(measures.torch_job, config, microbatch, True)
+
+    return beside(
+        alone(measures.jax_job, load_config()), torch_kev=peer("kev", 64), torch_shared=peer("shared", 256)
+    )
+
+
+def large_job() -> dict[str, Any]:
+    worlds, microbatch = (4, 64) if ON_GPU else (4, 16)
+    shared = load_config("tribes-0.8b", RANDOM | SMALL_JOB | {"rollout.worlds": worlds})
+    # With no prefix to spread over its decisions, one world gives the `kev` peer its full speed.
+    kev = {"agent.layout": "kev", "rollout.worlds": 1, "rollout.group_size": 1}
+    return beside(
+        alone(measures.jax_job, shared),
+        torch_kev=alone(
+            measures.torch_job, load_config("tribes-0.8b", RANDOM | SMALL_JOB | kev), microbatch // 4, False
+        ),
+        torch_shared=alone(measures.torch_job, shared, microbatch, False),
+    )
+
+
+def world(overrides: dict[str, Any]) -> dict[str, Any]:
+    config = load_config(None, {"rollout.worlds": 4096} | overrides)
+    return beside(alone(measures.jax_world, config), python=alone(measures.python_world, config))
+
+
+def growth() -> dict[str, Any]:
+    """Ten times the worlds, and ten times the units and cells (29 x 29 is 10.4 times 9 x 9)."""
+    larger = {"env.size": 29, "env.units": 200}
+    results = {}
+    for name, measure, start in (
+        ("world", measures.jax_world, NOBODY_DIES | {"rollout.worlds": 256, "env.ticks": 32}),
+        ("job", measures.jax_job, NOBODY_DIES | {"rollout.worlds": 16, "env.ticks": 4}),
+    ):
+        more = {"rollout.worlds": 10 * start["rollout.worlds"]}
+        small, many, large = (
+            alone(measure, load_config(None, start | change)) for change in ({}, more, larger)
+        )
+        work = 1 if name == "world" else 10  # a world step is one however large; decisions grow with units
+        results[f"times_{name}_time_for_worlds"] = 10 * small["rate"] / many["rate"]
+        results[f"times_{name}_time_for_units"] = work * small["rate"] / large["rate"]
+        results[name] = {"start": small, "ten_times_worlds": many, "ten_times_units": large}
+    return results
+
+
+def start_up() -> dict[str, Any]:
+    result = alone(measures.start_up)
+    return {"times_quicker_warm": result["cold_seconds"] / result["warm_seconds"], **result}
+
+
+COMPARISONS: dict[str, Callable[[], dict[str, Any]]] = {
+    "world-alive": lambda: world(NOBODY_DIES),
+    "world-random": lambda: world({}),
+    "tokens-tiny": lambda: same_tokens("tribes-tiny", {}, [8, 32, 128]),
+    "tokens-0.8b": lambda: same_tokens("tribes-0.8b", RANDOM, [64, 128] if ON_GPU else [16]),
+    "job-tiny": tiny_job,
+    "job-0.8b": large_job,
+    "growth": growth,
+    "start-up": start_up,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=COMPARISONS, default=list(COMPARISONS))
+    parser.add_argument("--json", type=Path, metavar="FILE", help="Write every figure to this file.")
+    options = parser.parse_args()
+    results: dict[str, Any] = {"format_version": 1}
+    for name in options.only:
+        if options.json:  # first too, so that a bad path fails at once
+            options.json.write_text(json.dumps(results, indent=2) + "\n")
+        print(name, flush=True)
+        results[name] = COMPARISONS[name]()
+        for key, ratio in results[name].items():
+            if key.startswith("times_"):
+                print(f"  => {key.removeprefix('times_').replace('_', ' ')}: {ratio:.2f}×", flush=True)
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

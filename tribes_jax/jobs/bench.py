@@ -1,0 +1,171 @@
+"""The benchmark job: one configuration, at each number of worlds and of devices that is asked for."""
+
+import math
+import multiprocessing
+import resource
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tribes_jax.errors import InputError
+from tribes_jax.jobs.config import Config
+from tribes_jax.jobs.devices import start_devices
+from tribes_jax.jobs.display import RANDOM_MARK
+from tribes_jax.jobs.memory import naming_memory_settings
+from tribes_jax.jobs.outputs import check_report_path, check_writable
+from tribes_jax.runs.errors import RunError
+from tribes_jax.runs.files import write_json
+
+BENCH_VERSION = 1
+Point = dict[str, Any]
+
+# key: (label, format)
+_LINES = {
+    "world_steps_per_s": ("world steps/s, no policy", ",.0f"),
+    "decisions_per_s": ("living decisions/s, acted and learned", ",.1f"),
+    "acting_tokens_per_s": ("tokens/s, acting", ",.0f"),
+    "learning_tokens_per_s": ("tokens/s, learning", ",.0f"),
+    "acting_share_of_peak": ("share of matmul peak, acting", ".1%"),
+    "learning_share_of_peak": ("share of matmul peak, learning", ".1%"),
+    "update_seconds": ("seconds an update", ",.2f"),
+    "matmul_peak_flops": ("matmul peak, FLOP/s", ".3g"),
+    "compile_seconds": ("seconds to compile, no cache", ".1f"),
+    "work_space_bytes": ("compiled work space, bytes a device", ","),
+    "peak_memory_bytes": ("peak memory, bytes", ","),
+    "scaling_efficiency": ("scaling efficiency", ".0%"),
+}
+
+
+def bench(
+    config: Config,
+    *,
+    worlds: Sequence[int],
+    devices: Sequence[int | None],
+    repeats: int,
+    world_only: bool = False,
+    json_path: Path | None = None,
+    plot_path: Path | None = None,
+) -> dict[str, Any]:
+    """The files are written again after each point, so a sweep that is cut short keeps what it has."""
+    if json_path:
+        check_report_path(json_path, "--json", "points")
+    if plot_path:
+        if plot_path.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise InputError(f"--plot {plot_path} must end in .png, .svg or .pdf.")
+        check_writable(plot_path, "--plot")
+    points: list[Point] = []
+    report = {
+        "format_version": BENCH_VERSION,
+        "config": config.to_json(),
+        "random_weights": config.model.random_weights,
+        "repeats": repeats,
+        "points": points,
+    }
+    for count, device_count in _grid(config, worlds, devices):
+        point = _in_own_process(
+            _with_worlds(config, count, len(devices) > 1), device_count, repeats, world_only
+        )
+        points.append(point | _scaling(point, points))
+        _show(points[-1], config.model.random_weights)
+        if json_path:
+            write_json(json_path, report)
+        if plot_path:
+            from tribes_jax.analysis.speed_plot import plot_speed
+
+            plot_speed(points, plot_path, RANDOM_MARK if config.model.random_weights else "")
+    return report
+
+
+def measure(config: Config, world_only: bool, repeats: int) -> Point:
+    """One point, on the devices that JAX has."""
+    import jax
+
+    from tribes_jax import envs
+    from tribes_jax.analysis import timing
+    from tribes_jax.jobs import build
+    from tribes_jax.rl.mesh import make_mesh
+
+    mesh = make_mesh(config.mesh)
+    build.check_rollout(config, mesh)
+    config, base = (config, None) if world_only else build.resolve_base(config)
+    point = {"worlds": config.rollout.worlds, "devices": mesh.size, "mesh": dict(mesh.shape)}
+    point |= timing.time_world(envs.build(config.env), config.rollout.worlds, mesh, repeats)
+    if base is not None:
+        peak = timing.matmul_peak(config.model.dtype) * (1 if jax.default_backend() == "cpu" else mesh.size)
+        with naming_memory_settings("loading", config):
+            trainer = build.build_trainer(config, base, mesh)
+        with naming_memory_settings("training", config, trainer):
+            point |= timing.time_updates(trainer, config.seed, repeats, peak)
+    on_devices = [(device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in jax.local_devices()]
+    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return point | {"peak_memory_bytes": max(on_devices) or on_host}
+
+
+def _grid(
+    config: Config, worlds: Sequence[int], devices: Sequence[int | None]
+) -> list[tuple[int, int | None]]:
+    """In a sweep, the points whose worlds cannot be shared out evenly are left out."""
+    grid = [(count, device_count) for count in worlds for device_count in devices]
+    if len(grid) == 1:
+        return grid
+    model = config.mesh.model
+    fitting = [(count, n) for count, n in grid if n is None or (n % model == 0 and count % (n // model) == 0)]
+    if not fitting:
+        raise InputError(
+            "No number of worlds in this sweep is a multiple of its data devices. Give more worlds."
+        )
+    for count, device_count in sorted(set(grid) - set(fitting)):
+        print(f"Left out: {count} worlds do not divide over {device_count} devices.")
+    return fitting
+
+
+def _with_worlds(config: Config, worlds: int, any_mesh: bool) -> Config:
+    rollout = replace(config.rollout, worlds=worlds, group_size=math.gcd(worlds, config.rollout.group_size))
+    return replace(config, rollout=rollout, mesh=replace(config.mesh, data=None) if any_mesh else config.mesh)
+
+
+def _in_own_process(config: Config, devices: int | None, repeats: int, world_only: bool) -> Point:
+    """JAX fixes its devices once in a process, and a process's peak memory never comes down."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(_start_and_measure, config, devices, repeats, world_only).result()
+        except BrokenProcessPool:
+            raise RunError(
+                f"The measurement at {config.rollout.worlds} worlds was killed, most likely for want of "
+                "memory. `tribes plan` tells what fits."
+            ) from None
+
+
+def _start_and_measure(config: Config, count: int | None, repeats: int, world_only: bool) -> Point:
+    devices = start_devices(count)
+    print(devices, flush=True)
+    import jax
+
+    jax.config.update("jax_enable_compilation_cache", False)
+    return measure(config, world_only, repeats) | {"hardware": str(devices)}
+
+
+def _scaling(point: Point, earlier: Sequence[Point]) -> Point:
+    """Speed for each device, over that of the first point with the same worlds."""
+    first = next((other for other in earlier if other["worlds"] == point["worlds"]), None)
+    if first is None:
+        return {}
+    name = "decisions_per_s" if "decisions_per_s" in point else "world_steps_per_s"
+    each, reference = (item[name]["median"] / item["devices"] for item in (point, first))
+    return {"scaling_efficiency": each / reference}
+
+
+def _show(point: Point, random_weights: bool) -> None:
+    print(f"{point['worlds']:,} worlds; median (least to most){f'  {RANDOM_MARK}' if random_weights else ''}")
+    for key, (label, style) in _LINES.items():
+        if isinstance(value := point.get(key), dict):
+            print(
+                f"  {label:<40}{value['median']:{style}} ({value['min']:{style}} to {value['max']:{style}})"
+            )
+        elif value is not None:
+            print(f"  {label:<40}{value:{style}}")
+    sys.stdout.flush()

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from scripts import write_settings_table
 from tribes_jax import envs
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.config import Config
@@ -60,6 +61,7 @@ def test_any_encoding_and_line_ending(tmp_path, text, newline, encoding):
         ("[rollout]\ngroup_size", "[Rollout]\nGROUP-SIZE"),
         ("true", '"Yes"'),
         ("true", "True"),
+        ("updates = ", "updates\N{NO-BREAK SPACE}= "),
         ('["q_proj", "v_proj"]', '"Q-PROJ, v_proj"'),
     ],
 )
@@ -88,6 +90,7 @@ def test_other_spellings(tmp_path, usual, other):
         ('{"seed": 1, "seed": 2}', "sets 'seed' twice"),
         ('{"seed": null}', "seed is empty"),
         ('{"seed": 1,}', "not valid JSON"),
+        (" \n", "is empty"),
         ("seed: 1", "not valid TOML"),
         ("format_version = 2", "Upgrade tribes-jax"),
         ('extends = "settings.toml"', "extends itself"),
@@ -146,3 +149,8 @@ def test_any_value_is_refused_clearly_or_survives_config_json(name, value):
     except InputError:
         return
     assert stored_config(json.loads(json.dumps(config.to_json(), allow_nan=False))) == config
+
+
+def test_the_docs_list_the_settings_as_they_are():
+    page = write_settings_table.PAGE.read_text(encoding="utf-8")
+    assert page.endswith(write_settings_table.table()), "run `python scripts/write_settings_table.py`"

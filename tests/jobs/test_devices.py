@@ -3,6 +3,7 @@ import os
 import jax
 import pytest
 
+from tests.jobs.running import PATIENCE, REAL, process
 from tribes_jax.errors import InputError
 from tribes_jax.jobs import devices
 from tribes_jax.jobs.devices import start_devices
@@ -53,3 +54,11 @@ def test_the_cache_is_the_one_named_or_the_users_or_none(configure, monkeypatch,
     assert cache(str(tmp_path / "named"), tmp_path) == str(tmp_path / "named")
     assert cache(None, tmp_path) == str(tmp_path / "tribes-jax/jax")
     assert cache(None, tmp_path / "file") is None
+
+
+def test_a_platform_that_is_not_there_is_bad_input(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with process(REAL, "--out", tmp_path / "run", output=tmp_path / "output") as child:
+        assert child.wait(PATIENCE) == 2
+    assert "error: JAX cannot start its devices" in (tmp_path / "output").read_text()

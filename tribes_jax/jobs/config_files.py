@@ -26,6 +26,9 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is over 1 MiB, so it is not a settings file. Give a TOML or JSON file.")
     # A DOS editor ends a file with Ctrl-Z.
     text = _decode(data).replace("\r\n", "\n").replace("\r", "\n").strip("\ufeff\x1a")
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # from copying out of a web page
+    if not text.strip():
+        raise InputError(f"{path} is empty. Put settings in it, or leave it out.")
     is_json = text.lstrip().startswith("{")
     try:
         tree = json.loads(text, object_pairs_hook=_Pairs) if is_json else tomllib.loads(_lower_truths(text))

@@ -55,7 +55,8 @@ class Option(NamedTuple):
 def options(world: str) -> dict[str, Option]:
     """Every setting under its dotted name, when `env.name` is `world`."""
     found = {}
-    for section, cls in {"": Config, **section_classes(world)}.items():
+    classes: dict[str, Any] = {"": Config, **section_classes(world)}
+    for section, cls in classes.items():
         hints = typing.get_type_hints(cls)
         for field in dataclasses.fields(cls):
             if field.metadata:
@@ -113,6 +114,8 @@ def layer(below: Mapping[str, Any], above: Mapping[str, Any], source: str | None
                 raise InputError(f"There is no flag {flag(name)}. Did you mean {flag(meant)}?")
             raise InputError(f"{source}: there is no setting {name[:100]!r}. Did you mean {meant!r}?")
         values[name] = _convert(value, known[name], _label(name, source))
+    if str(values.get("model.base")).lower() == "tiny":  # in a path or a hub id, case counts
+        values["model.base"] = "tiny"
     if "model.revision" not in above and values.get("model.base") != below.get("model.base"):
         values.pop("model.revision", None)  # it was a commit of the other base
     return values

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.hosts import Cluster
@@ -55,7 +56,7 @@ def start_devices(
         _ask_for(count)
     elif (
         cpu_default
-        and jax.config.jax_num_cpu_devices < 0
+        and _option("jax_num_cpu_devices") < 0
         and _CPU_COUNT_FLAG not in os.environ.get("XLA_FLAGS", "")
     ):
         with contextlib.suppress(RuntimeError):  # JAX has started already
@@ -64,8 +65,8 @@ def start_devices(
         cluster.join()
     try:
         local = jax.local_devices()
-    except RuntimeError as error:
-        cause = str(error).partition("\n")[0]
+    except (RuntimeError, AssertionError) as error:  # JAX asserts if JAX_PLATFORMS names only absent devices
+        cause = str(error).partition("\n")[0] or f"none of the kind {_option('jax_platforms')} was found"
         raise InputError(f"JAX cannot start its devices ({cause}). {_gpu_cure()}") from None
     platform = local[0].platform
     if platform == "cpu" and _has_nvidia_gpu() and not _cpu_was_chosen():
@@ -87,6 +88,12 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default), "tribes-jax", "jax")  # noqa: PTH111
 
 
+def _option(name: str) -> Any:
+    import jax
+
+    return jax.config.values[name]
+
+
 def _ask_for(count: int) -> None:
     import jax
 
@@ -94,14 +101,14 @@ def _ask_for(count: int) -> None:
         jax.config.update("jax_num_cpu_devices", count)
     except RuntimeError:
         return  # JAX has started already; the caller checks the count that it has
-    if jax.config.values["jax_cuda_visible_devices"] == "all":
+    if _option("jax_cuda_visible_devices") == "all":
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, range(count))))
 
 
 def _keep_compilations() -> None:
     import jax
 
-    folder = jax.config.jax_compilation_cache_dir
+    folder = _option("jax_compilation_cache_dir")
     folder = str(cache_folder()) if folder is None else folder
     if folder and "://" not in folder:
         try:
@@ -120,9 +127,7 @@ def _has_nvidia_gpu() -> bool:
 
 
 def _cpu_was_chosen() -> bool:
-    import jax
-
-    return (jax.config.jax_platforms or "").strip().lower().startswith("cpu")
+    return (_option("jax_platforms") or "").strip().lower().startswith("cpu")
 
 
 def _gpu_cure() -> str:

@@ -19,6 +19,7 @@ LOCKED = (
     "lora.rank",
     "lora.alpha",
     "lora.targets",
+    "lora.share_experts",
     "agent.kind",
     "agent.layout",
 )
@@ -45,9 +46,8 @@ def check_settings(run: Run, old: Config, new: Config, *, fork: bool) -> None:
         locked.append("model.revision")
     for name in locked:
         if name in changed:
-            raise _refusal(
-                run, flag(name), *map(show, changed[name]), "Leave that setting out, or start a new run."
-            )
+            was, now = map(show, changed[name])
+            raise _refusal(run, flag(name), was, now, "Leave that setting out, or start a new run.")
     if "seed" in changed and not fork:
         raise _refusal(run, "--seed", old.seed, new.seed, "Add --out to fork the run with the new seed.")
     if new.updates < (run.update or 0):

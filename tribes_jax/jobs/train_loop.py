@@ -115,7 +115,7 @@ class Loop:
             if (
                 update in (0, config.updates)
                 and (result := read_json(path))
-                and (result["env"], result["episodes"]) == played
+                and (result.get("env"), result.get("episodes")) == played
             ):
                 agents[f"agents at update {update}"] = result
         if agents:

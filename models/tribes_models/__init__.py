@@ -1,4 +1,4 @@
-"""Flax NNX ports of Qwen3.5's text model, Qwen3 and Llama, with LoRA."""
+"""Flax NNX ports of Qwen3.5's text model, Qwen3, Qwen3-MoE and Llama, with LoRA."""
 
 from os import PathLike, fspath
 from typing import TYPE_CHECKING
@@ -12,9 +12,13 @@ __all__ = ["ModelError", "load"]
 
 
 def load(
-    base: str | PathLike[str], dtype: str = "float32", *, revision: str | None = None
+    base: str | PathLike[str],
+    dtype: str = "float32",
+    adapter: str | PathLike[str] | None = None,
+    *,
+    revision: str | None = None,
 ) -> "LanguageModel":
-    """Load `tiny` (the embedded base), a folder, or a hub id."""
+    """Load `tiny` (the embedded base), a folder, or a hub id. `adapter` is a PEFT LoRA folder."""
     from tribes_models.base import find_base  # here, so that importing the package does not import JAX
 
-    return find_base(fspath(base), revision).load(dtype)
+    return find_base(fspath(base), revision).load(dtype, adapter=adapter)

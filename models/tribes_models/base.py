@@ -2,18 +2,23 @@
 
 import hashlib
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 
-from jax.sharding import Mesh
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tokenizers import Tokenizer
 
+from tribes_models.adapters import check_saved_tables, read_adapter
+from tribes_models.checkpoint import locate_tensors
+from tribes_models.cudnn import cudnn_works
 from tribes_models.decoder import LanguageModel
 from tribes_models.errors import ModelError
 from tribes_models.hub import locate, weight_files
 from tribes_models.published import PUBLISHED_SHAPES
 from tribes_models.shape import Shape, read_shape
 from tribes_models.tokenizer import read_tokenizer, stand_in_tokenizer
-from tribes_models.weights import locate_tensors, random_model, read_model
+from tribes_models.weights import published_slots, random_model, read_model
 
 DTYPES = ("float32", "bfloat16")
 
@@ -26,13 +31,22 @@ class Base:
     folder: Path | None  # None for a published shape with random weights, which needs no files
     random_weights: bool
 
-    def load(self, dtype: str, mesh: Mesh | None = None) -> LanguageModel:
-        """With a mesh, the weights are split over its `model` axis."""
+    def load(
+        self, dtype: str, mesh: Mesh | None = None, *, adapter: str | PathLike[str] | None = None
+    ) -> LanguageModel:
+        """With a mesh, the weights are split over its `model` axis. `adapter` is a PEFT LoRA folder."""
         if dtype not in DTYPES:
             raise ModelError(f"The dtype {dtype!r} is not supported; choose from {', '.join(DTYPES)}.")
+        lora = None if adapter is None else read_adapter(adapter, self.shape)  # refused before the long work
         if self.folder is None or self.random_weights:
-            return random_model(self.shape, dtype, mesh)
-        return read_model(self.folder, self.shape, dtype, mesh)
+            model = random_model(self.shape, dtype, mesh)
+        else:
+            model = read_model(self.folder, self.shape, dtype, mesh)
+        model.cudnn = cudnn_works(self.shape, dtype, mesh)
+        if adapter is not None:
+            check_saved_tables(adapter, model)
+            model.adapter = jax.device_put(lora, mesh and NamedSharding(mesh, PartitionSpec()))
+        return model
 
     def tokenizer(self) -> Tokenizer:
         return stand_in_tokenizer() if self.folder is None else read_tokenizer(self.folder)
@@ -55,5 +69,5 @@ def find_base(name: str, revision: str | None = None, *, random_weights: bool = 
     folder, pinned = locate(name, revision, weights=not random_weights)
     shape = read_shape(folder / "config.json")
     if not random_weights:
-        locate_tensors(folder, shape)
+        locate_tensors(folder, shape, published_slots(shape))
     return Base(name if pinned else str(folder), pinned, shape, folder, random_weights)

@@ -1,4 +1,4 @@
-"""The decoder-only language model: Qwen3.5's text model, Qwen3 and Llama."""
+"""The decoder-only language model: Qwen3.5's text model, Qwen3, Qwen3-MoE and Llama."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -11,7 +11,8 @@ from flax import nnx, struct
 from tribes_models.attention import Attention
 from tribes_models.deltanet import GatedDeltaNet
 from tribes_models.layers import PROJECTED, LayerLora, Linear, Mlp, RmsNorm, project
-from tribes_models.lora import Lora
+from tribes_models.lora import HEAD, Lora
+from tribes_models.moe import EXPERT_PATHS, Experts, SparseMlp
 from tribes_models.shape import ATTENTION, Shape
 from tribes_models.slots import Scope
 from tribes_models.span import Span, append_tokens, take_tokens
@@ -27,7 +28,7 @@ class Cache:
 
 
 class Layer(nnx.Module):
-    def __init__(self, scope: Scope, shape: Shape, kind: str) -> None:
+    def __init__(self, scope: Scope, shape: Shape, kind: str, sparse: bool = False) -> None:
         self.input_norm = RmsNorm(scope / "input_layernorm", shape.hidden, shape)
         self.mixer = (
             Attention(scope / "self_attn", shape)
@@ -35,17 +36,22 @@ class Layer(nnx.Module):
             else GatedDeltaNet(scope / "linear_attn", shape)
         )
         self.mlp_norm = RmsNorm(scope / "post_attention_layernorm", shape.hidden, shape)
-        self.mlp = Mlp(scope / "mlp", shape)
+        self.mlp = SparseMlp(scope / "mlp", shape) if sparse else Mlp(scope / "mlp", shape)
 
-    def __call__(self, x: jax.Array, lora: LayerLora, past: Any, span: Span) -> tuple[jax.Array, Any]:
+    def __call__(
+        self, x: jax.Array, lora: LayerLora, past: Any, span: Span, experts: tuple[Any, ...] = ()
+    ) -> tuple[jax.Array, Any]:
         with jax.named_scope(type(self.mixer).__name__):
             mixed, cache = self.mixer(self.input_norm(x), lora, past, span)
         x = span.read(x) + mixed
         with jax.named_scope("Mlp"):
-            return x + self.mlp(self.mlp_norm(x), lora), cache
+            return x + self.mlp(self.mlp_norm(x), lora, *experts), cache
 
     def projections(self) -> dict[str, Linear]:
         return {module.path: module for _, module in nnx.iter_graph(self) if isinstance(module, Linear)}
+
+    def adaptable_paths(self) -> set[str]:
+        return {*self.projections(), *(EXPERT_PATHS if isinstance(self.mlp, SparseMlp) else ())}
 
 
 class LanguageModel(nnx.Module):
@@ -61,9 +67,14 @@ class LanguageModel(nnx.Module):
         self.adapter: Lora | None = nnx.data(None)
         table, by_token = (shape.vocabulary, shape.hidden), (0, shape.vocabulary)
         self.embedding = Scope().param("embed_tokens.weight", table, "embedding", split=by_token)
+        depth, period = len(shape.layer_types), shape.period
+        scopes = {place: Scope(layers=tuple(range(place, depth, period))) for place in range(period)}
         self.layers = nnx.List(
-            Layer(Scope(layers=tuple(range(place, len(shape.layer_types), shape.period))), shape, kind)
-            for place, kind in enumerate(shape.layer_types[: shape.period])
+            Layer(scope, shape, shape.layer_types[place], shape.is_sparse(place))
+            for place, scope in scopes.items()
+        )
+        self.experts = nnx.Dict(
+            {str(place): Experts(scope, shape) for place, scope in scopes.items() if shape.is_sparse(place)}
         )
         self.norm = RmsNorm(Scope("norm"), shape.hidden, shape)
         if not shape.tied_head:
@@ -73,11 +84,17 @@ class LanguageModel(nnx.Module):
         self, tokens: jax.Array, mask: jax.Array | None = None, *, lora: Lora | None = None
     ) -> jax.Array:
         """[batch, length] -> [batch, length, vocabulary] float32. `mask` is 1 on real tokens."""
-        hidden, _ = self.hidden(tokens, mask, lora=lora)
+        return self.unembed(self.hidden(tokens, mask, lora=lora)[0], lora=lora)
+
+    def unembed(self, hidden: jax.Array, *, lora: Lora | None = None) -> jax.Array:
+        """The output head: [batch, length, hidden] -> [batch, length, vocabulary] float32."""
+        lora = self.adapter if lora is None else lora
         with self._precision():
-            return project(hidden, (self.embedding if self.shape.tied_head else self.head)[...]).astype(
-                jnp.float32
-            )
+            logits = project(hidden, (self.embedding if self.shape.tied_head else self.head)[...])
+            if lora is not None and HEAD in lora.factors:
+                a, b = (lora.factors[HEAD][side][0].astype(hidden.dtype) for side in "ab")
+                logits += (hidden @ a.mT * lora.scale) @ b.mT
+        return logits.astype(jnp.float32)
 
     def hidden(
         self,
@@ -130,15 +147,19 @@ class LanguageModel(nnx.Module):
     ) -> tuple[jax.Array, tuple[Any, ...]]:
         def run_period(last_span: Span, x: jax.Array, period: tuple[Any, ...]) -> tuple[jax.Array, tuple]:
             caches = []
-            for place, (layer, layer_lora, past) in enumerate(period, start=1):
+            for place, (layer, layer_lora, past, repeat) in enumerate(period, start=1):
                 layer_span = last_span if place == len(period) else span._replace(read_at=None)
-                apply = partial(Layer.__call__, span=layer_span)
+                experts = () if repeat is None else (self.experts[str(place - 1)], repeat)
+                apply = partial(Layer.__call__, span=layer_span, experts=experts)
                 x, kept = self._checkpointed(apply, remat)(layer, x, layer_lora, past)
                 caches.append(kept)
             return x, tuple(caches)
 
         pasts = (None,) * self.shape.period if cache is None else cache.layers
-        stacked = tuple(zip(self.layers, self._lora_by_place(lora), pasts, strict=True))
+        repeats = [
+            jnp.arange(self.shape.repeats) if self.shape.is_sparse(n) else None for n in range(len(pasts))
+        ]
+        stacked = tuple(zip(self.layers, self._lora_by_place(lora), pasts, repeats, strict=True))
         if self.shape.repeats == 1:  # with no scan, the last layer can skip the tokens that nobody reads
             x, caches = run_period(span, x, jax.tree.map(lambda leaf: leaf[0], stacked))
             return x, jax.tree.map(lambda leaf: leaf[None], caches)
@@ -159,7 +180,7 @@ class LanguageModel(nnx.Module):
         """Deal each projection's factors out to the places in the period, as the weights are."""
         by_place: list[dict[str, Any]] = [{} for _ in self.layers]
         if lora is not None:
-            projections = [layer.projections() for layer in self.layers]
+            projections = [layer.adaptable_paths() for layer in self.layers]
             for path, factor in lora.factors.items():
                 places = [place for place, found in enumerate(projections) if path in found]
                 for nth, place in enumerate(places):

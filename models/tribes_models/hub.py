@@ -1,6 +1,7 @@
 """Finding a base's files: in the package, in a folder, or on the Hugging Face Hub."""
 
-from pathlib import Path
+import os
+from pathlib import Path, PureWindowsPath
 
 from tribes_models.errors import ModelError
 from tribes_models.shape import read_json, read_shape
@@ -17,19 +18,21 @@ def locate(base: str, revision: str | None = None, *, weights: bool = True) -> t
         if revision not in (None, EMBEDDED_REVISION):
             raise ModelError(f"The embedded base has no revision {revision!r}, only {EMBEDDED_REVISION!r}.")
         return EMBEDDED_FOLDER, EMBEDDED_REVISION
-    folder = Path(base).expanduser()
-    if folder.is_dir():
+    folder = Path(os.path.expanduser(base))  # noqa: PTH111 (Path's raises for an unknown user)
+    if base and os.path.isdir(folder):  # noqa: PTH112 (Path's raises for a name that is too long)
+        if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+            raise ModelError(f"{folder} holds an adapter, not a base. Name the base that it was trained on.")
         if not (folder / "config.json").is_file():
             raise ModelError(f"{folder} holds no config.json, so it is not a model's folder.")
         return folder.resolve(), None
-    if base.startswith((".", "/", "~")) or folder.exists():
-        raise ModelError(f"The base {base} is not a folder.")
+    if not base or base.startswith((".", "/", "~")) or os.path.lexists(folder):
+        raise ModelError(f"The base {base!r} is not a folder. Give `{EMBEDDED_NAME}`, a folder or a hub id.")
 
     # The config comes first, so that an unsupported base is refused before gigabytes are fetched.
     folder = _download(base, revision, ["config.json", INDEX, "tokenizer*.json", "LICENSE*"])
     read_shape(folder / "config.json")
     if weights:
-        _download(base, folder.name, [path.name for path in weight_files(folder)])
+        _download(base, folder.name, [path.relative_to(folder).as_posix() for path in weight_files(folder)])
     return folder, folder.name
 
 
@@ -38,8 +41,12 @@ def weight_files(folder: Path) -> list[Path]:
     if not (folder / INDEX).is_file():
         return [folder / "model.safetensors"]
     names = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(names, dict):
-        raise ModelError(f"{folder / INDEX} has no weight_map.")
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise ModelError(f"{folder / INDEX} has no weight_map from tensors to file names.")
+    for name in set(names.values()):
+        # By name alone, for the hub's cache is all links. Windows' rules know both kinds of slash.
+        if (path := PureWindowsPath(name)).anchor or ".." in path.parts:
+            raise ModelError(f"{folder / INDEX} names {name!r}, which is outside the model's folder.")
     return [folder / name for name in sorted(set(names.values()))]
 
 

@@ -1,5 +1,7 @@
 """LoRA adapters, which are plain arrays kept apart from the frozen base."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,9 +9,12 @@ from flax import struct
 
 from tribes_models.errors import ModelError
 
-# Projection path within a layer, such as "mlp.up_proj" -> {"a": [layers, rank, in], "b": [layers, out, rank]},
-# where [layers] counts only the layers that have this projection.
-Factors = dict[str, dict[str, jax.Array]]
+# Path within a layer, such as "mlp.up_proj" -> {"a": [layers, rank, in], "b": [layers, out, rank]},
+# where [layers] counts only the layers that have this projection, and is 1 for the output head. Experts'
+# factors have an [experts] axis after it, of size 1 where they all share the factor.
+Factors = dict[str, dict[str, Any]]
+
+HEAD = "lm_head"  # the output head's path
 
 
 @struct.dataclass

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from flax import nnx
 
+MODEL_AXIS = "model"  # the mesh axis over which weights are split
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -16,15 +18,21 @@ class Slot:
     layers: tuple[int, ...] | None = None  # these layers' tensors are stacked on a leading axis
     rows: tuple[int, int] | None = None  # the part of the published first axis to take
     split: tuple[int, int] | None = None  # (axis, groups): devices may share the axis in whole groups
+    experts: int = 0  # so many tensors, numbered at `{expert}` in the name, are stacked within each layer
 
     @property
     def names(self) -> tuple[str, ...]:
-        return (self.name,) if self.layers is None else tuple(f"layers.{n}.{self.name}" for n in self.layers)
+        """In the order in which they are stacked."""
+        own = [self.name.format(expert=n) for n in range(self.experts or 1)]
+        if self.layers is None:
+            return tuple(own)
+        return tuple(f"layers.{n}.{name}" for n in self.layers for name in own)
 
     @property
     def layer_shape(self) -> tuple[int, ...]:
         start, stop = self.rows or (0, self.published_shape[0])
-        return (stop - start, *self.published_shape[1:])
+        part = (stop - start, *self.published_shape[1:])
+        return (self.experts, *part) if self.experts else part
 
     @property
     def shape(self) -> tuple[int, ...]:

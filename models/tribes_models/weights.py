@@ -1,7 +1,9 @@
 """Filling a model's slots: from safetensors, at random, or with shapes alone."""
 
+import math
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,71 +12,40 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from safetensors import SafetensorError, safe_open
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress
 
+from tribes_models.checkpoint import check_tied_copy, locate_tensors
 from tribes_models.decoder import LanguageModel
-from tribes_models.errors import ModelError
-from tribes_models.hub import weight_files
 from tribes_models.shape import Shape
-from tribes_models.slots import Slot
+from tribes_models.slots import MODEL_AXIS, Slot
 
-MODEL_AXIS = "model"
-PREFIXES = ("model.language_model.", "model.")
-SKIPPED = ("model.visual.", "mtp.")  # Qwen3.5's vision tower and multi-token head
+HOST_BYTES = 2**27  # a stack of layers larger than this goes to its devices a layer at a time
+
+Read = Callable[[Slot, str], np.ndarray]
 
 
 def abstract_model(shape: Shape, dtype: str, mesh: Any = None) -> LanguageModel:
     """A model of `jax.ShapeDtypeStruct`s, which is enough to lower a program or count bytes."""
-    return _build(shape, dtype, mesh, lambda slot, spec: spec)
+    return jax.tree.map(partial(_describe, dtype=dtype, mesh=mesh), LanguageModel(shape))
 
 
 def random_model(shape: Shape, dtype: str, mesh: Mesh | None = None, seed: int = 0) -> LanguageModel:
     """The weights depend on the shape and the seed alone."""
-    return _build(shape, dtype, mesh, partial(_stack, partial(random_tensor, seed=seed)))
+    return _fill(shape, dtype, mesh, partial(random_tensor, seed=seed), "Drawing random weights")
 
 
 def read_model(folder: Path, shape: Shape, dtype: str, mesh: Mesh | None = None) -> LanguageModel:
-    """Checks every name and shape first, then moves one tensor at a time to its devices."""
-    located = locate_tensors(folder, shape)
-
-    def read(slot: Slot, name: str) -> np.ndarray:
-        path, key = located[name]
-        with safe_open(path, "numpy") as file:
-            return file.get_tensor(key)
-
-    return _build(shape, dtype, mesh, partial(_stack, read))
+    """Checks every name and shape first, then streams the tensors to their devices."""
+    located = locate_tensors(folder, shape, published_slots(shape))
+    if shape.tied_head:
+        check_tied_copy(located)
+    return _fill(shape, dtype, mesh, lambda slot, name: located[name].read(), "Loading weights")
 
 
 def published_slots(shape: Shape) -> dict[str, Slot]:
     """The tensors of a checkpoint, by their names below the model's prefix."""
     return {name: slot for slot in jax.tree.leaves(LanguageModel(shape)) for name in slot.names}
-
-
-def locate_tensors(folder: Path, shape: Shape) -> dict[str, tuple[Path, str]]:
-    """The file and key of each tensor, from the headers alone."""
-    slots = published_slots(shape)
-    located = {}
-    for path in weight_files(folder):
-        try:
-            with safe_open(path, "numpy") as file:
-                header = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
-        except (OSError, SafetensorError) as error:
-            raise ModelError(f"Cannot read {path}: {error}") from error
-        for key, found in header.items():
-            name = next((key.removeprefix(prefix) for prefix in PREFIXES if key.startswith(prefix)), key)
-            if key.startswith(SKIPPED) or (shape.tied_head and key == "lm_head.weight"):
-                continue
-            if name not in slots or name in located:
-                raise ModelError(f"{path} holds the tensor {key}, which has no place in this architecture.")
-            if found != slots[name].published_shape:
-                raise ModelError(
-                    f"The tensor {key} in {path} has shape {found}, "
-                    f"but config.json implies {slots[name].published_shape}."
-                )
-            located[name] = (path, key)
-    if missing := sorted(slots.keys() - located.keys()):
-        raise ModelError(f"{folder} lacks the tensor {missing[0]} ({len(missing)} missing in all).")
-    return located
 
 
 def random_tensor(slot: Slot, name: str, seed: int) -> np.ndarray:
@@ -94,16 +65,11 @@ def random_tensor(slot: Slot, name: str, seed: int) -> np.ndarray:
     return values
 
 
-def _build(
-    shape: Shape, dtype: str, mesh: Any, fill: Callable[[Slot, jax.ShapeDtypeStruct], Any]
-) -> LanguageModel:
-    def fill_slot(slot: Slot) -> Any:
-        # Norms and decay rates stay in float32: they are tiny, and bfloat16 rounds 0.999 to 1.
-        slot_dtype = dtype if slot.role in ("matrix", "embedding") else "float32"
-        sharding = None if mesh is None else NamedSharding(mesh, _partition(slot, mesh.shape[MODEL_AXIS]))
-        return fill(slot, jax.ShapeDtypeStruct(slot.shape, jnp.dtype(slot_dtype), sharding=sharding))
-
-    return jax.tree.map(fill_slot, LanguageModel(shape))
+def _describe(slot: Slot, dtype: str, mesh: Any) -> jax.ShapeDtypeStruct:
+    # Norms and decay rates stay in float32: they are tiny, and bfloat16 rounds 0.999 to 1.
+    dtype = dtype if slot.role in ("matrix", "embedding") else "float32"
+    sharding = None if mesh is None else NamedSharding(mesh, _partition(slot, mesh.shape[MODEL_AXIS]))
+    return jax.ShapeDtypeStruct(slot.shape, jnp.dtype(dtype), sharding=sharding)
 
 
 def _partition(slot: Slot, devices: int) -> PartitionSpec:
@@ -113,12 +79,58 @@ def _partition(slot: Slot, devices: int) -> PartitionSpec:
     return PartitionSpec(*[None] * (slot.split[0] + (slot.layers is not None)), MODEL_AXIS)
 
 
-def _stack(read: Callable[[Slot, str], np.ndarray], slot: Slot, spec: jax.ShapeDtypeStruct) -> jax.Array:
-    rows = slice(*slot.rows or (None,))
-    host = np.empty((len(slot.names), *slot.layer_shape), spec.dtype)
-    for n, name in enumerate(slot.names):
-        host[n] = read(slot, name)[rows]
+def _fill(shape: Shape, dtype: str, mesh: Mesh | None, read: Read, title: str) -> LanguageModel:
+    slots, structure = jax.tree.flatten(LanguageModel(shape))
+    describe = partial(_describe, dtype=dtype, mesh=mesh)
+    total, console = sum(_bytes(describe(slot)) for slot in slots), Console(stderr=True)
+    quiet = total <= HOST_BYTES or not console.is_terminal or jax.process_index() > 0
+    columns = *Progress.get_default_columns(), DownloadColumn(binary_units=True)
+    with Progress(*columns, console=console, transient=True, disable=quiet) as progress:
+        task = progress.add_task(title, total=total)
+
+        def send(slot: Slot) -> jax.Array:
+            array = _send(read, slot, describe(slot))
+            progress.advance(task, _bytes(array))
+            return array
+
+        def fill(slot: Slot) -> jax.Array:
+            spec = describe(slot)
+            if slot.layers is None or len(slot.layers) == 1 or _bytes(spec) <= HOST_BYTES:
+                return send(slot)
+            stack = jnp.zeros(spec.shape, spec.dtype, device=spec.sharding)
+            for n, layer in enumerate(slot.layers):
+                # Waiting keeps the host from reading ahead of the devices.
+                stack = _write(stack, send(replace(slot, layers=(layer,))), n).block_until_ready()
+            return stack
+
+        return jax.tree.unflatten(structure, map(fill, slots))
+
+
+def _send(read: Read, slot: Slot, spec: jax.ShapeDtypeStruct) -> jax.Array:
+    """Compiles nothing. Experts that live in other processes are not read, and their pages never touched."""
+    names, rows = slot.names, slice(*slot.rows or (None,))
+    wanted = np.ones(len(names), bool)
+    if slot.experts and spec.sharding is not None:
+        own = np.zeros(spec.shape[:2], bool)
+        for index in spec.sharding.addressable_devices_indices_map(spec.shape).values():
+            own[index[:2]] = True
+        wanted = own.ravel()
+    if len(names) == 1:
+        host = read(slot, names[0])[rows].astype(spec.dtype, copy=False)
+    else:
+        host = np.empty((len(names), *slot.layer_shape[bool(slot.experts) :]), spec.dtype)
+        for n in np.flatnonzero(wanted):
+            host[n] = read(slot, names[n])[rows]
     host = host.reshape(spec.shape)
     if spec.sharding is None:
-        return jnp.asarray(host)
-    return jax.make_array_from_callback(spec.shape, spec.sharding, lambda index: host[index])
+        return jax.device_put(host).block_until_ready()
+    return jax.make_array_from_callback(spec.shape, spec.sharding, host.__getitem__).block_until_ready()
+
+
+@partial(jax.jit, donate_argnums=0)
+def _write(stack: jax.Array, layer: jax.Array, place: int) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(stack, layer, place, axis=0)
+
+
+def _bytes(array: Any) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize

@@ -7,16 +7,20 @@ and LoRA's B is zero. Here all of them are random, and no two widths are equal.
 import copy
 import shutil
 
+import jax
 import numpy as np
 import peft
 import torch
 import transformers
 
 from tribes_models.hub import EMBEDDED_FOLDER
+from tribes_models.shape import read_shape
+from tribes_models.targets import init_factors
 
 torch.set_num_threads(1)
 
-VOCABULARY = 768  # that of the embedded tokenizer, which `save_base` puts beside the weights
+# That of the embedded base, whose tokenizer `save_base` puts beside the weights.
+VOCABULARY = read_shape(EMBEDDED_FOLDER / "config.json").vocabulary
 TARGETS = [
     *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
     *("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"),
@@ -41,6 +45,7 @@ _HYBRID = _COMMON | {
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 12,
+    "linear_conv_kernel_dim": 4,
     "rope_parameters": _COMMON["rope_parameters"]
     | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1], "mrope_interleaved": True},
 }
@@ -115,6 +120,12 @@ def lora_tensors(adapted, gradients=False):
     }
 
 
+def random_factors(shape, targets, share_experts=True, seed=0, rank=2):
+    like = jax.eval_shape(lambda: init_factors(jax.random.key(0), shape, targets, rank, share_experts))
+    generator = np.random.default_rng(seed)
+    return jax.tree.map(lambda leaf: 0.2 * generator.standard_normal(leaf.shape, np.float32), like)
+
+
 def random_tokens(*shape, seed=0, vocabulary=VOCABULARY):
     return np.random.default_rng(seed).integers(0, vocabulary, shape, dtype=np.int32)
 
@@ -122,6 +133,11 @@ def random_tokens(*shape, seed=0, vocabulary=VOCABULARY):
 def torch_logits(model, tokens):
     with torch.no_grad():
         return model(torch.tensor(np.asarray(tokens)).long(), use_cache=False).logits.float().numpy()
+
+
+@jax.jit
+def jax_logits(model, tokens, lora=None):
+    return model.logits(tokens, lora=lora)
 
 
 def gap(found, expected):

@@ -21,7 +21,7 @@ HEAD_PARTS = [(side, part) for side in ("query", "key") for part in ("weight", "
 def init_bank(key: jax.Array, shape: Shape, lora: LoraSettings) -> Bank:
     lora_key, head_key = jax.random.split(key)
     return {
-        "lora": init_factors(lora_key, shape, lora.targets, lora.rank),
+        "lora": init_factors(lora_key, shape, lora.targets, lora.rank, lora.share_experts),
         "head": init_head(head_key, shape.hidden),
     }
 
@@ -38,8 +38,10 @@ def to_tensors(shape: Shape, teams: Sequence[str], banks: Bank) -> dict[str, np.
     return tensors
 
 
-def from_tensors(shape: Shape, teams: Sequence[str], tensors: Mapping[str, np.ndarray]) -> Bank:
-    """The inverse of `to_tensors`."""
+def from_tensors(
+    shape: Shape, teams: Sequence[str], tensors: Mapping[str, np.ndarray], share_experts: bool = True
+) -> Bank:
+    """The inverse of `to_tensors`. With `share_experts`, copies of a shared factor become one again."""
     banks = []
     for team in teams:
         own = {name.partition(".")[2]: tensors[name] for name in tensors if name.partition(".")[0] == team}
@@ -48,5 +50,5 @@ def from_tensors(shape: Shape, teams: Sequence[str], tensors: Mapping[str, np.nd
             if f"head.{side}.{part}" not in own:
                 raise InputError(f"The tensor {team}.head.{side}.{part} is missing.")
             head[side][part] = own.pop(f"head.{side}.{part}")
-        banks.append({"lora": factors_from_tensors(shape, own), "head": head})
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *banks)
+        banks.append({"lora": factors_from_tensors(shape, own, share_experts), "head": head})
+    return jax.tree.map(lambda *leaves: np.stack(np.broadcast_arrays(*leaves)), *banks)

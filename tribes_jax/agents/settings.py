@@ -18,6 +18,7 @@ LORA_TARGETS = (
     "in_proj_b",
     "out_proj",
 )
+OTHER_TARGETS = ("lm_head", "gate")  # the output head, and the router of a mixture of experts
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,12 @@ class LoraSettings(Settings):
     rank: int = setting(8, "Rank of each low-rank update.", low=1, high=512)
     alpha: float = setting(16.0, "The update is scaled by alpha / rank.", low=0.001, high=4096)
     targets: tuple[str, ...] = setting(
-        LORA_TARGETS, "Projections to adapt, where the base has them.", choices=LORA_TARGETS
+        LORA_TARGETS,
+        "Projections to adapt, where the base has them. gate_proj, up_proj and down_proj include those of "
+        "experts; gate is their router. lm_head matters only to an agent that writes text.",
+        choices=LORA_TARGETS + OTHER_TARGETS,
     )
+    share_experts: bool = setting(True, "A layer's experts share the factor on the hidden side.")
 
 
 @dataclass(frozen=True)

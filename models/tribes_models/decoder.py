@@ -10,6 +10,7 @@ from flax import nnx, struct
 
 from tribes_models.attention import Attention
 from tribes_models.deltanet import GatedDeltaNet
+from tribes_models.inputs import checked_inputs
 from tribes_models.layers import PROJECTED, LayerLora, Linear, Mlp, RmsNorm, project
 from tribes_models.lora import HEAD, Lora
 from tribes_models.moe import EXPERT_PATHS, Experts, SparseMlp
@@ -84,6 +85,10 @@ class LanguageModel(nnx.Module):
         self, tokens: jax.Array, mask: jax.Array | None = None, *, lora: Lora | None = None
     ) -> jax.Array:
         """[batch, length] -> [batch, length, vocabulary] float32. `mask` is 1 on real tokens."""
+        return self._logits(*checked_inputs(tokens, mask, self.shape.vocabulary), lora)
+
+    @jax.jit  # or a caller who does not compile would have the scan compiled anew at every call
+    def _logits(self, tokens: jax.Array, mask: jax.Array | None, lora: Lora | None) -> jax.Array:
         return self.unembed(self.hidden(tokens, mask, lora=lora)[0], lora=lora)
 
     def unembed(self, hidden: jax.Array, *, lora: Lora | None = None) -> jax.Array:

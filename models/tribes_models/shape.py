@@ -167,11 +167,12 @@ def _layer_types(config: dict[str, Any], hybrid: bool) -> tuple[str, ...]:
 
 
 def _refuse_unsupported(config: dict[str, Any], rope: dict[str, Any]) -> None:
-    if config.get("quantization_config"):
-        raise ModelError("quantised weights (quantization_config) are not supported; use the bf16 release.")
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    if rope_type != "default":
-        raise ModelError(f"rope scaling of type {rope_type!r} is not supported.")
+    for key in ("quantization_config", "quantization"):
+        if config.get(key):
+            raise ModelError(f"quantised weights ({key}) are not supported; use the bf16 release.")
+    for key in ("rope_type", "type"):
+        if rope.get(key, "default") != "default":
+            raise ModelError(f"rope scaling of type {rope[key]!r} is not supported.")
     if config.get("hidden_act", "silu") != "silu":
         raise ModelError(f"the activation {config['hidden_act']!r} is not supported, only silu.")
     for key in ("attention_bias", "mlp_bias", "use_sliding_window", "rope_interleaved"):

@@ -1,0 +1,262 @@
+"""Bases as they are published, streamed to their devices, and all that is refused."""
+
+import json
+import re
+import shutil
+import tracemalloc
+from dataclasses import replace
+from fnmatch import fnmatch
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from jax.sharding import Mesh, NamedSharding
+from safetensors.numpy import load_file, save_file
+
+import tribes_models
+from tests.models import reference
+from tribes_models import ModelError, weights
+from tribes_models.base import find_base
+from tribes_models.hub import INDEX
+from tribes_models.shape import shape_from_config
+
+UP = "model.layers.1.mlp.up_proj.weight"
+MOE = shape_from_config(reference.CONFIGS["qwen3_moe"])
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return reference.save_base(reference.torch_base("qwen3_5"), tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "base")
+
+
+def stored(folder):
+    """Under plain `model.`, whichever prefix transformers wrote."""
+    tensors = load_file(folder / "model.safetensors")
+    return {key.replace("language_model.", ""): tensor for key, tensor in tensors.items()}
+
+
+def write_shards(folder, tensors, count=3):
+    (folder / "model.safetensors").unlink()
+    files = {
+        key: f"model.safetensors-{n % count + 1:05}-of-{count:05}.safetensors"
+        for n, key in enumerate(tensors)
+    }
+    for file in set(files.values()):
+        save_file({key: tensors[key] for key in tensors if files[key] == file}, folder / file)
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+def assert_same_weights(found, expected):
+    for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        assert x.dtype == y.dtype and np.array_equal(x, y)
+
+
+@pytest.mark.parametrize("prefix", ["model.language_model.", "model.", "language_model.", ""])
+def test_shards_with_any_prefix_and_with_vision_and_mtp_tensors(original, folder, prefix):
+    tensors = {re.sub(r"^model\.", prefix, key): tensor for key, tensor in stored(folder).items()}
+    for extra in ("model.visual.pos_embed.weight", "mtp.layers.0.mlp.up_proj.weight"):
+        tensors[extra] = np.ones(3, np.float32)
+    tensors[f"{prefix}layers.1.self_attn.rotary_emb.inv_freq"] = np.ones(4, np.float32)
+    write_shards(folder, tensors)
+    assert_same_weights(tribes_models.load(folder), tribes_models.load(original))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_shards_of_experts_load_exactly(tmp_path, dtype):
+    """transformers cuts the files in the middle of a layer's experts."""
+    model = reference.torch_base("qwen3_moe").to(dtype)
+    reference.save_base(model, tmp_path / "narrow", max_shard_size="20KB")
+    assert len(list((tmp_path / "narrow").glob("*.safetensors"))) > 4
+    wide = reference.save_base(model.float(), tmp_path / "wide")
+    for loaded_as in ("float32", "bfloat16"):
+        assert_same_weights(
+            tribes_models.load(tmp_path / "narrow", loaded_as), tribes_models.load(wide, loaded_as)
+        )
+
+
+@pytest.mark.parametrize("grid", [None, (2, 2), (1, 4)])
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_moe"])
+def test_a_layer_at_a_time_gives_the_same_weights_and_placement(monkeypatch, name, grid):
+    shape = shape_from_config(reference.CONFIGS[name])
+    mesh = grid and Mesh(np.reshape(jax.devices(), grid), ("data", "model"))
+    at_once = weights.random_model(shape, "bfloat16", mesh)
+    monkeypatch.setattr(weights, "HOST_BYTES", 4000)
+    streamed = weights.random_model(shape, "bfloat16", mesh)
+    assert_same_weights(streamed, at_once)
+    assert_same_weights(streamed, weights.random_model(shape, "bfloat16"))
+    for x, y in zip(jax.tree.leaves(streamed), jax.tree.leaves(at_once), strict=True):
+        assert x.sharding.is_equivalent_to(y.sharding, x.ndim)
+
+
+def test_the_host_never_holds_a_whole_stack(monkeypatch):
+    shape = replace(MOE, layer_types=MOE.layer_types * 8, expert_width=2048)
+    monkeypatch.setattr(weights, "HOST_BYTES", 2**22)
+    weights.random_model(shape, "float32")  # compiles, which is not what is measured
+    tracemalloc.start()
+    stack = weights.random_model(shape, "float32").experts["0"].up_proj[...].nbytes
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert stack / 16 <= peak < stack / 2
+
+
+def test_a_process_reads_only_its_own_experts(monkeypatch):
+    mesh, read = Mesh(np.reshape(jax.devices(), (1, 4)), ("data", "model")), []
+    everywhere = NamedSharding.devices_indices_map
+
+    def third_device_only(sharding, shape):
+        return {jax.devices()[2]: everywhere(sharding, shape)[jax.devices()[2]]}
+
+    def recorded(slot, name, seed):
+        read.append(name)
+        return np.zeros(slot.published_shape, np.float32)
+
+    monkeypatch.setattr(NamedSharding, "addressable_devices_indices_map", third_device_only)
+    monkeypatch.setattr(jax, "make_array_from_callback", lambda *_: jax.device_put(0))
+    monkeypatch.setattr(weights, "random_tensor", recorded)
+    weights.random_model(MOE, "float32", mesh)
+    assert {name.split(".")[4] for name in read if "experts" in name} == {"4", "5"}
+
+
+def test_the_embedded_base_loads_with_no_compilation_and_no_output(monkeypatch, caplog, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    jax.clear_caches()
+    with jax.log_compiles():
+        tribes_models.load("tiny")
+        find_base("tiny").load("bfloat16", Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "model")))
+    assert "ompil" not in caplog.text
+    assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_a_large_base_shows_its_progress_on_a_terminal(original, monkeypatch, capsys, terminal):
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(terminal)))
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(weights, "HOST_BYTES", 200_000)
+    tribes_models.load(original)
+    out, err = capsys.readouterr()
+    assert not out and (("Loading weights" in err and "100%" in err) if terminal else not err)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({UP: None}, "lacks the tensor layers.1.mlp.up_proj.weight (1 missing"),
+        ({"lm_head.weight": None}, "lacks the tensor lm_head.weight"),
+        ({UP: np.ones((40, 56), np.float32)}, "has shape (40, 56), but config.json implies (56, 40)"),
+        ({UP: np.ones((56, 40), np.int8)}, "is I8. Quantised"),
+        ({UP: np.ones((56, 40), ml_dtypes.float8_e4m3fn)}, "is F8_E4M3. Quantised"),
+        ({f"{UP}_scale_inv": np.ones(1, np.float32)}, f"{UP}_scale_inv, which has no place"),
+        ({UP.replace("1", "4"): np.ones((56, 40), np.float32)}, "layers.4.mlp.up_proj.weight, which has no"),
+        ({"model.language_model.norm.weight": np.ones(40, np.float32)}, "repeats model."),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_tensor_is_refused_by_name_before_loading(folder, change, named):
+    tensors = {key: tensor for key, tensor in (stored(folder) | change).items() if tensor is not None}
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ModelError, match=re.escape(named)):
+        find_base(str(folder))
+
+
+def test_a_tied_head_may_be_stored_only_if_it_is_the_embedding(folder):
+    config, tensors = json.loads((folder / "config.json").read_text()), stored(folder)
+    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    with pytest.raises(ModelError, match=r"lm_head\.weight .* differs"):
+        tribes_models.load(folder)
+    save_file(
+        tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]}, folder / "model.safetensors"
+    )
+    assert not hasattr(tribes_models.load(folder), "head")
+
+
+@pytest.mark.parametrize(
+    "entry", ["../other.safetensors", "a/../../other.safetensors", "{other}", "..\\other"]
+)
+def test_an_index_may_not_point_outside_the_folder(folder, entry):
+    other = (folder / "model.safetensors").rename(folder.parent / "other.safetensors")
+    (folder / INDEX).write_text(json.dumps({"weight_map": {UP: entry.format(other=other)}}))
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        find_base(str(folder))
+
+
+def test_missing_and_broken_files_are_named(folder):
+    def refused(named, base=folder, **options):
+        with pytest.raises(ModelError, match=named):
+            tribes_models.load(base, **options)
+
+    refused("'float16' is not supported", dtype="float16")
+    refused("no revision 'v0'", "tiny", revision="v0")
+    for base in ("", "./absent", "~no-such-user/x", "/" + "x" * 5000, folder / "config.json"):
+        refused("is not a folder", base)
+    write_shards(folder, stored(folder))
+    shard = folder / "model.safetensors-00002-of-00003.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-1])
+    refused(f"Cannot read .*{shard.name}")
+    shard.unlink()
+    refused(f"{shard.name} is listed in")
+    (folder / INDEX).write_text('{"weight_map": {"x": 1}}')
+    refused("has no weight_map")
+    (folder / INDEX).rename(folder / "pytorch_model.bin")
+    refused("never pickles")
+    (folder / "config.json").rename(folder / "adapter_config.json")
+    refused("holds an adapter, not a base")
+    (folder / "adapter_config.json").unlink()
+    refused("holds no config.json")
+
+
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch):
+    """A hub that holds `folder` at the commit abc123. The list records each call's revision and files."""
+    write_shards(folder, stored(folder))
+    (folder / "pytorch_model.bin").write_bytes(b"never wanted")
+    snapshot, calls = tmp_path / "snapshots" / "abc123", []
+    snapshot.mkdir(parents=True)
+
+    def snapshot_download(repo_id, revision, allow_patterns):
+        if repo_id != "some/base":
+            raise OSError("404 Client Error.\nRepository Not Found")
+        names = {p.name for p in folder.iterdir() if any(fnmatch(p.name, one) for one in allow_patterns)}
+        for name in names - {path.name for path in snapshot.iterdir()}:
+            (snapshot / name).symlink_to(folder / name)
+        calls.append((revision, names))
+        return str(snapshot)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    return calls
+
+
+def test_a_hub_id_is_pinned_and_only_its_shards_are_fetched(hub, original):
+    base = find_base("some/base", "main")
+    assert (base.name, base.revision) == ("some/base", "abc123")
+    assert [revision for revision, _ in hub] == ["main", "abc123"]
+    assert hub[1][1] == {f"model.safetensors-0000{n}-of-00003.safetensors" for n in (1, 2, 3)}
+    assert_same_weights(base.load("float32"), tribes_models.load(original))
+
+
+def test_no_weights_are_fetched_for_a_random_or_an_unsupported_base(hub, folder):
+    assert find_base("Qwen/Qwen3.5-9B", random_weights=True).shape.hidden == 4096 and not hub
+    assert find_base("some/base", random_weights=True).digest().startswith("random:")
+    (folder / "config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(ModelError, match="gpt2"):
+        find_base("some/base")
+    assert not any(name.endswith(".safetensors") for _, names in hub for name in names)
+
+
+def test_a_hub_failure_is_one_clear_message(hub):
+    with pytest.raises(ModelError, match=r"Cannot fetch the base other/base at revision v2 \(404 [^\n]*$"):
+        find_base("other/base", "v2")
+
+
+def test_the_digest_follows_the_weights_and_not_the_folder(original, folder):
+    assert find_base(str(folder)).digest() == find_base(str(original)).digest()
+    content = bytearray((folder / "model.safetensors").read_bytes())
+    content[-1] ^= 1
+    (folder / "model.safetensors").write_bytes(content)
+    assert find_base(str(folder)).digest() != find_base(str(original)).digest()

@@ -18,12 +18,14 @@ from transformers import AutoModelForCausalLM
 
 export, team = Path(sys.argv[1]), sys.argv[2] if len(sys.argv) > 2 else "faction_0"
 prompt = json.loads((export / "prompt.json").read_bytes())
+if json.loads((export / "export-verification.json").read_bytes())["format"] != "peft":
+    sys.exit("Only one format has the names that PEFT looks for. Export with --format peft --with-base.")
 adapter = export / "adapters" / team
 config = json.loads((adapter / "adapter_config.json").read_bytes())
 
 source = export / "base" if (export / "base").is_dir() else config["base_model_name_or_path"]
-if source is None or json.loads((export / "export-verification.json").read_bytes())["format"] != "peft":
-    sys.exit("Export again with --format peft --with-base.")
+if source is None:
+    sys.exit("This base is not on the hub. Export with --format peft --with-base.")
 base = AutoModelForCausalLM.from_pretrained(source, revision=config["revision"], dtype=torch.float32)
 decoder = PeftModel.from_pretrained(base, adapter).eval().get_base_model().model
 head = load_file(adapter / "pointer_head.safetensors")

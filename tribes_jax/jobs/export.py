@@ -1,6 +1,5 @@
 """The export job: from a run's checkpoint to a folder that can be published."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,6 @@ from tribes_jax import envs
 from tribes_jax.agents.banks import init_bank
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.build import build_agent
-from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.footprint import weight_bytes
 from tribes_jax.jobs.hardware import GIB, local_device
 from tribes_jax.jobs.presets import stored_config
@@ -42,7 +40,6 @@ def export(
     probes: bool = True,
     base_folder: str | None = None,
     loaded: LanguageModel | None = None,
-    say: Callable[[str], None] = print,
 ) -> dict[str, Any]:
     """Returns what export-verification.json says. `loaded` is the run's base, if the caller has it."""
     if is_foreign(source):
@@ -62,7 +59,7 @@ def export(
         agent = build_agent(config, base)
         records = {PROMPT: describe_prompt(world, agent)} | _history(source, stored.update)
         if probes:
-            model, dtype = (loaded, config.model.dtype) if loaded else _load(base, config, say)
+            model, dtype = (loaded, config.model.dtype) if loaded else load_for_scoring(base)
             records[PROBES] = describe_probes(world, agent, model, stored.banks, dtype)
         origin = Origin(base.shape, world.teams, stored.update, stored.config, stored.provenance)
         return write_export(folder, stored.banks, origin, form, records, base if with_base else None)
@@ -96,7 +93,7 @@ def _check_fit(stored: StoredBanks, base: Base) -> None:
         raise InputError(f"{stored.source} does not fit the shape of {base.name}. Give its base as --base.")
 
 
-def _load(base: Base, config: Config, say: Callable[[str], None]) -> tuple[LanguageModel, str]:
+def load_for_scoring(base: Base) -> tuple[LanguageModel, str]:
     """In float32 if that fits, since only then can another loader be held to a tight tolerance."""
     device, devices = local_device(), jax.local_devices()
     counts = [1] if device.platform == "cpu" else sorted({1, len(devices)})
@@ -104,10 +101,9 @@ def _load(base: Base, config: Config, say: Callable[[str], None]) -> tuple[Langu
         for mesh in (make_mesh(MeshSettings(model=count), devices[:count]) for count in counts):
             needed = weight_bytes(base.shape, dtype, mesh)
             if device.memory is None or needed <= _ROOM_FOR_WEIGHTS * device.memory:
-                say(f"Scoring the probe rows on {config.model.base}, in {dtype} ...")
                 return base.load(dtype, mesh), dtype
     raise InputError(
-        f"Scoring the probe rows needs the base, whose {needed / GIB:.0f} GiB are too much for a device here. "
+        f"The base's {needed / GIB:.0f} GiB are too much for a device here, so no row can be scored. "
         "Export where it was trained, or add --no-probes."
     )
 

@@ -100,8 +100,9 @@ class Start:
         if source:
             self.config = resume.fit_mesh(self._stored, self.config, self._devices.count)
 
-        from tribes_jax.jobs import build
+        from tribes_jax.jobs import build, plan
 
+        plan.check_memory(self.config, self._display.warn)
         config, base = build.resolve(self.config)
         self.config, world = config, envs.build(config.env)
         self._world = {"name": world.name, "version": world.version}

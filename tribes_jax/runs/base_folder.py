@@ -76,6 +76,14 @@ def transformers_config(shape: Shape) -> dict[str, Any]:
             "linear_value_head_dim": shape.delta_value_dim,
             "linear_conv_kernel_dim": shape.conv_width,
         }
+    if shape.experts:
+        config |= {
+            "num_experts": shape.experts,
+            "num_experts_per_tok": shape.active_experts,
+            "moe_intermediate_size": shape.expert_width,
+            "norm_topk_prob": shape.renormalise_routing,
+            "mlp_only_layers": list(shape.dense_layers),
+        }
     return config
 
 

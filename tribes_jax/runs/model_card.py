@@ -60,8 +60,8 @@ def _provenance(origin: Origin, verification: dict[str, Any]) -> dict[str, str]:
         "Base": _code(base["id"]) + (f" at revision {_code(base['revision'])}" if base["revision"] else ""),
         "Base's weights": _code(base["weight_digest"]),
         "World": f"{_code(world['name'])}, version {world['version']}",
-        "Training": f"{origin.update} updates of {config['rollout']['worlds']} worlds, seed {config['seed']}, "
-        f"in {config['model']['dtype']}",
+        "Training": f"to update {origin.update}, with {config['rollout']['worlds']} worlds in each, "
+        f"seed {config['seed']}, in {config['model']['dtype']}",
         "Adapters": f"rank {lora.rank}, alpha {lora.alpha:g}; with the heads, {verification['tensors']:,} "
         f"tensors and {verification['parameters']:,} parameters",
         "Prompt": f"the {_code(config['agent']['layout'])} layout",
@@ -87,7 +87,8 @@ def _loading(origin: Origin, form: str, on_hub: bool, *, with_base: bool) -> str
     base, team = origin.provenance["base"], origin.teams[0]
     parts = [
         "With tribes-jax, from this folder:",
-        "```sh\ntribes verify .\ntribes eval --checkpoint .\ntribes train --config config.json --warm-start .\n```",
+        "```sh\ntribes verify .\ntribes eval --checkpoint .\n"
+        "tribes train --config config.json --warm-start .\n```",
     ]
     if form == "peft" and (on_hub or with_base):
         source = (

@@ -40,6 +40,7 @@ _PACKED = (
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
 )
+_EXPERT = ("gate_proj", "up_proj", "down_proj")  # PEFT, too, fuses an expert's projections
 
 
 def write_snapshot(run: Path, update: int, banks: Arrays, shape: Shape, teams: Sequence[str]) -> None:
@@ -73,8 +74,8 @@ def write_adapters(folder: Path, tensors: Tensors, origin: Origin, *, vllm: bool
 def adapter_tensors(tensors: Tensors, team: str, origin: Origin, *, vllm: bool) -> Tensors:
     """One team's factors under the names that the loader looks for."""
     own = {name: tensor for name, tensor in _below(tensors, f"{team}.").items() if ".lora_" in name}
-    if vllm:
-        own |= _packing_zeros(own, origin)
+    groups = (_EXPERT,) * bool(origin.shape.experts) + _PACKED * vllm
+    own |= _packing_zeros(own, origin, groups)
     prefix = _LONG_PREFIX if vllm and is_wrapped(origin.shape) else _SHORT_PREFIX
     return {(prefix if name.startswith("layers.") else _ROOT) + name: tensor for name, tensor in own.items()}
 
@@ -120,13 +121,13 @@ def read_bank(folder: Path) -> tuple[Tensors, Origin]:
     return tensors, origin
 
 
-def _packing_zeros(own: Tensors, origin: Origin) -> Tensors:
-    """Factors that change nothing, for the projections that vLLM packs with an adapted one."""
+def _packing_zeros(own: Tensors, origin: Origin, groups: tuple[tuple[str, ...], ...]) -> Tensors:
+    """Factors that change nothing, for the projections that a loader packs with an adapted one."""
     sizes = {path: (found.outputs, found.inputs) for path, found in projections(origin.shape).items()}
     zeros, rank = {}, origin.lora.rank
     for name in own:
         parent, target = name.rsplit(".", 3)[0], _target(name)
-        for sibling in next((group for group in _PACKED if target in group), ()):
+        for sibling in next((group for group in groups if target in group), ()):
             if f"{parent}.{sibling}.lora_A.weight" not in own:
                 path = ".".join(part for part in parent.split(".")[2:] if not part.isdigit())
                 outputs, inputs = sizes[f"{path}.{sibling}"]

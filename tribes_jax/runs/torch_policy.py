@@ -1,4 +1,4 @@
-"""An export's policy in transformers and PEFT, to check it against JAX. Import it only with the torch extra."""
+"""An export's policy in transformers and PEFT, to check it against JAX. It needs the torch extra."""
 
 import contextlib
 import warnings
@@ -19,6 +19,7 @@ from tribes_jax.runs.peft import HEAD
 def load_base(folder: Path, dtype: str, *, wrapped: bool = False) -> Any:
     """On the CPU, which leaves the GPUs to JAX. `wrapped` gives the multimodal class that vLLM mirrors."""
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()  # it would recommend GPU kernels
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=getattr(torch, dtype), use_safetensors=True, trust_remote_code=False
     )
@@ -42,7 +43,7 @@ def load_base(folder: Path, dtype: str, *, wrapped: bool = False) -> Any:
 
 @contextlib.contextmanager
 def adapted(base: Any, folder: Path) -> Iterator[Any]:
-    """`base` under the adapter in `folder`. PEFT only warns of keys that it cannot place; this refuses them."""
+    """`base` under the adapter in `folder`. Keys that PEFT would only warn of are refused."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -81,6 +82,6 @@ def probabilities(
 
 
 @torch.no_grad()
-def hidden_states(base: Any, tokens: np.ndarray) -> np.ndarray:
-    """[batch, length] -> [batch, length, hidden]"""
-    return base.model(torch.tensor(tokens).long(), use_cache=False).last_hidden_state.float().numpy()
+def logits(base: Any, tokens: np.ndarray) -> np.ndarray:
+    """[batch, length] -> [batch, length, vocabulary]"""
+    return base(torch.tensor(tokens).long(), use_cache=False).logits.float().numpy()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,10 @@ from tribes_jax.runs.folder import is_run, open_run
 from tribes_jax.runs.manifest import MANIFEST, fault, read_manifest
 from tribes_jax.runs.peft import ADAPTER, ADAPTER_CONFIG, HEAD, STABLE, read_bank
 from tribes_jax.runs.tensor_files import AGAIN, Origin, Tensors, lora_settings, not_finite, read_stamped
+from tribes_models.adapters import read_adapter
+from tribes_models.pointer import init_head
 from tribes_models.shape import Shape
+from tribes_models.targets import HIDDEN_SIDE, shares_experts
 
 NATIVE = "adapters.safetensors"
 ADAPTERS = "adapters"
@@ -104,15 +107,13 @@ def read_export(path: Path) -> tuple[Tensors, Origin]:
 
 def banks_of(tensors: Tensors, origin: Origin, path: Path) -> Arrays:
     """What `read_export(path)` returned as banks, if every tensor is there and has its shape."""
-    like = jax.eval_shape(lambda: init_bank(jax.random.key(0), origin.shape, origin.lora))
-    like = jax.tree.map(lambda leaf: np.broadcast_to(np.float32(0), (len(origin.teams), *leaf.shape)), like)
-    expected = to_tensors(origin.shape, origin.teams, like)
+    expected = to_tensors(origin.shape, origin.teams, _zero_banks(origin.shape, origin.teams, origin.lora))
     for name in sorted(expected.keys() | tensors.keys(), key=lambda name: (name not in expected, name)):
         if name not in tensors:
             raise InputError(f"{path} lacks the tensor {name}, or has it under a wrong prefix. {AGAIN}")
         if name not in expected or tensors[name].shape != expected[name].shape:
             raise InputError(f"The tensor {name} in {path} does not fit its base and rank. {AGAIN}")
-    return from_tensors(origin.shape, origin.teams, tensors)
+    return from_tensors(origin.shape, origin.teams, tensors, origin.lora.share_experts)
 
 
 def fit_banks(
@@ -122,7 +123,7 @@ def fit_banks(
 
     Ranks and targets that the stored banks lack start fresh, with no effect yet.
     """
-    old, banks = stored.banks, _fresh_banks(shape, teams, lora, seed)
+    old, factors = stored.banks, _zero_banks(shape, teams, lora)["lora"]
     (count, _, hidden), source = old["head"]["key"]["weight"].shape, stored.source
     other_base = f"{source} was trained on a base of another shape. Give its base as --model.base."
     if hidden != shape.hidden:
@@ -133,36 +134,46 @@ def fit_banks(
         raise InputError(
             f"{source} has rank {stored.lora.rank}. Give --lora.rank {stored.lora.rank} or more."
         )
+    if lora.share_experts and not shares_experts(old["lora"]):
+        raise InputError(f"In {source} each expert has factors of its own. Give --lora.share-experts false.")
     rescale = stored.lora.alpha / stored.lora.rank / (lora.alpha / lora.rank)
     for path, factor in old["lora"].items():
         if (target := path.rpartition(".")[2]) not in lora.targets:
             raise InputError(f"{source} adapts {target}. Add it to --lora.targets.")
-        if path not in banks["lora"]:
+        padded = _padded(factor, lora.rank)
+        if path in HIDDEN_SIDE and not lora.share_experts and padded[HIDDEN_SIDE[path]].shape[-3] == 1:
+            padded[HIDDEN_SIDE[path]] = padded[HIDDEN_SIDE[path]].repeat(shape.experts, axis=-3)
+        if path not in factors or any(padded[side].shape != factors[path][side].shape for side in "ab"):
             raise InputError(other_base)
-        fresh, padded = banks["lora"][path], _padded(factor, lora.rank)
-        a, b = padded["a"], padded["b"]
-        if (a.shape, b.shape) != (fresh["a"].shape, fresh["b"].shape):
-            raise InputError(other_base)
-        # A rank that is zero on both sides would never get a gradient.
+        factors[path] = padded
+    generator = np.random.default_rng(seed)
+    for path, factor in factors.items():
+        a, b = factor["a"], factor["b"]
+        # A rank that is zero on both sides would never get a gradient, so its `a` starts as in a new run.
         unused = ~a.any(axis=-1, keepdims=True) & _unread(b, a)
-        banks["lora"][path] = {"a": np.where(unused, fresh["a"], a), "b": b * np.float32(rescale)}
-    return banks | {"head": old["head"]}
+        fresh = (2 * generator.random(a.shape, np.float32) - 1) * a.shape[-1] ** -0.5
+        factors[path] = {"a": np.where(unused, fresh, a), "b": b * np.float32(rescale)}
+    return {"lora": factors, "head": old["head"]}
 
 
 def _read_foreign(folder: Path, shape: Shape, teams: Sequence[str], seed: int) -> StoredBanks:
-    from tribes_models.adapters import read_adapter
-
     adapter = read_adapter(folder, shape)
     rank = max(factor["a"].shape[-2] for factor in adapter.factors.values())
     targets = tuple(dict.fromkeys(path.rpartition(".")[2] for path in adapter.factors))
     try:
-        lora = LoraSettings(rank=rank, alpha=adapter.scale * rank, targets=targets)
+        lora = LoraSettings(
+            rank=rank,
+            alpha=adapter.scale * rank,
+            targets=targets,
+            share_experts=shares_experts(adapter.factors),
+        )
     except InputError as error:
         raise InputError(f"The adapter in {folder} cannot be a bank: its {error}") from None
     factors = {path: _padded(factor, rank) for path, factor in adapter.factors.items()}
+    keys = jax.random.split(jax.random.key(seed), len(teams))
     banks = {
         "lora": jax.tree.map(lambda factor: np.stack([factor] * len(teams)), factors),
-        "head": _fresh_banks(shape, teams, replace(lora, rank=1), seed)["head"],
+        "head": jax.device_get(jax.vmap(lambda key: init_head(key, shape.hidden))(keys)),
     }
     note = (
         f"{folder} has no pointer head. Every team gets its adapter (rank {rank}) and a fresh head, "
@@ -171,9 +182,10 @@ def _read_foreign(folder: Path, shape: Shape, teams: Sequence[str], seed: int) -
     return StoredBanks(str(folder), banks, lora, None, None, None, (note,))
 
 
-def _fresh_banks(shape: Shape, teams: Sequence[str], lora: LoraSettings, seed: int) -> Arrays:
-    keys = jax.random.split(jax.random.key(seed), len(teams))
-    return jax.device_get(jax.jit(jax.vmap(lambda key: init_bank(key, shape, lora)))(keys))
+def _zero_banks(shape: Shape, teams: Sequence[str], lora: LoraSettings) -> Arrays:
+    """Read-only, and taking no memory."""
+    like = jax.eval_shape(lambda: init_bank(jax.random.key(0), shape, lora))
+    return jax.tree.map(lambda leaf: np.broadcast_to(np.float32(0), (len(teams), *leaf.shape)), like)
 
 
 def _padded(factor: dict[str, Any], rank: int) -> dict[str, np.ndarray]:

@@ -1,0 +1,61 @@
+"""`tribes plan`."""
+
+import argparse
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tribes_jax.cli.flags import Parser, parse_with_config
+from tribes_jax.jobs.devices import start_devices
+from tribes_jax.jobs.hardware import GIB, GPUS, local_device
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = Parser("plan", "Say whether a configuration fits some devices. It needs no weights and no GPU.")
+    parser.add_argument(
+        "--gpu",
+        type=lambda name: name.strip().lower(),
+        choices=GPUS,
+        help="Plan for --devices of these GPUs, and not for this machine.",
+    )
+    parser.add_argument(
+        "--gpu-memory",
+        type=_gibibytes,
+        metavar="GIB",
+        help="The memory of each GPU. Without --gpu, they are taken to be as quick as an H100.",
+    )
+    options, config = parse_with_config(parser, argv)
+    if options.gpu or options.gpu_memory:
+        import jax
+
+        jax.config.update("jax_platforms", "cpu")  # so that any GPU here is left alone
+        device = GPUS[options.gpu or "h100"]
+        if options.gpu_memory:
+            name = f"{options.gpu_memory:g} GiB {device.name if options.gpu else 'GPU'}"
+            device = replace(device, name=name, memory=round(options.gpu_memory * GIB))
+        count = options.devices or (config.mesh.data or 1) * config.mesh.model
+        print(f"Devices: {count} × {device.name} (planned for; none is used)")
+    else:
+        devices = start_devices(options.devices)
+        device, count = local_device(), devices.count
+        print(f"{devices}. To plan for others, add --gpu NAME --devices N.")
+
+    from tribes_jax.jobs.plan import make_plan
+    from tribes_jax.jobs.plan_report import describe
+
+    plan = make_plan(config, device, count)
+    print(describe(plan))
+    return 0 if plan.fits else 1
+
+
+def _gibibytes(text: str) -> float:
+    """A GPU's "80 GB" means GiB, so either unit may follow the number."""
+    try:
+        size = float(text.strip().lower().removesuffix("b").removesuffix("i").removesuffix("g"))
+    except ValueError:
+        size = math.nan
+    if not 0.5 <= size <= 100_000:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a size from 0.5 to 100000 GiB; give one such as 80"
+        )
+    return size

@@ -1,0 +1,77 @@
+"""The doctor's checks of a base's tokenizer."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from tribes_jax.agents.prompts import MARKERS, has_markers
+from tribes_jax.envs.protocol import Wording
+from tribes_jax.jobs.checks import Failed, Skipped, need_torch
+from tribes_models.base import Base
+from tribes_models.shape import read_json
+
+_NO_TOKENIZER = "With random weights, this base has only a stand-in for its tokenizer."
+
+
+def check_phrases(base: Base, wording: Wording, states: Sequence[np.ndarray]) -> str:
+    """Rows are joined from phrases that were tokenised apart, so they must still read as their text."""
+    if base.folder is None:
+        raise Skipped(_NO_TOKENIZER)
+    tokenizer = base.tokenizer()
+
+    def encode(text: str) -> tuple[int, ...]:
+        return tuple(tokenizer.encode(text, add_special_tokens=False).ids)
+
+    for texts in (*wording.phrases, *(question.options for question in wording.questions)):
+        seen: dict[tuple[int, ...], str] = {}
+        for text in texts:
+            if (other := seen.setdefault(encode(text), text)) != text:
+                raise Failed(
+                    f"The tokenizer gives {other!r} and {text!r} the same tokens, so no agent could tell "
+                    "them apart. Use the tokenizer.json that came with the base."
+                )
+    rows = [[texts[value] for texts, value in zip(wording.phrases, facts, strict=True)] for facts in states]
+    same = sum(sum(map(encode, row), ()) == encode("".join(row)) for row in rows)
+    return (
+        f"Every fact's phrases have distinct tokens. {same} of {len(rows)} states have the same tokens "
+        "phrase by phrase as in one piece."
+    )
+
+
+def check_markers(base: Base) -> str:
+    if base.folder is None:
+        raise Skipped(_NO_TOKENIZER)
+    tokenizer = base.tokenizer()
+    ids = {marker: tokenizer.token_to_id(marker) for marker in MARKERS}
+    if not has_markers(tokenizer):
+        missing = ", ".join(marker for marker, found in ids.items() if found is None)
+        raise Skipped(f"The tokenizer has no {missing}, so the kev layout uses plain text for its markers.")
+    if beyond := [marker for marker, found in ids.items() if found >= base.shape.vocabulary]:
+        raise Failed(f"The model has no embedding for {beyond[0]}. Use the base's own tokenizer.json.")
+    return f"The kev layout's {len(ids)} markers are single tokens: {', '.join(map(str, ids.values()))}."
+
+
+def check_chat_template(base: Base) -> str:
+    """The `choose` agent uses no template, but one that does not suit the tokenizer shows mixed-up files."""
+    if base.folder is None:
+        raise Skipped(_NO_TOKENIZER)
+    settings = base.folder / "tokenizer_config.json"
+    inline = settings.is_file() and read_json(settings).get("chat_template")
+    if not (inline or (base.folder / "chat_template.jinja").is_file()):
+        raise Skipped("The base's files have none, and the choose agent needs none.")
+    need_torch()
+    import transformers
+
+    theirs = transformers.AutoTokenizer.from_pretrained(base.folder, trust_remote_code=False)
+    turns = [("user", "Where is the stag?"), ("assistant", "To the north."), ("user", "Hunt it.")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    text = str(theirs.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+    if not re.search(".*".join(re.escape(content) for _, content in turns), text, re.DOTALL):
+        raise Failed("The chat template loses or reorders messages. Use the one that came with the base.")
+    tokenizer, marks = base.tokenizer(), sorted(set(re.findall(r"<\|\w+\|>", text)))
+    if unknown := [mark for mark in marks if tokenizer.token_to_id(mark) is None]:
+        raise Failed(
+            f"The chat template writes {unknown[0]}, which is no token. It belongs to another model."
+        )
+    return "It keeps every turn." + (f" Its marks are single tokens: {' '.join(marks)}" if marks else "")

@@ -1,0 +1,196 @@
+"""The plan job: whether a configuration fits some devices, and what to change if it does not."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+
+from tribes_jax.errors import InputError
+from tribes_jax.jobs.build import build_agent, check_rollout
+from tribes_jax.jobs.config import Config, flag
+from tribes_jax.jobs.footprint import Footprint, Workload
+from tribes_jax.jobs.hardware import (
+    GIB,
+    GPUS,
+    LARGEST_SHARE,
+    MEMORY_SHARE,
+    Device,
+    local_device,
+    memory_share,
+)
+from tribes_jax.jobs.presets import override
+from tribes_models.base import find_base
+from tribes_models.targets import targeted
+
+SKIP_CHECK = "TRIBES_SKIP_MEMORY_CHECK"
+MARGIN = 0.25  # how far a measured peak may lie from the estimate
+_COUNTS = (1, 2, 4, 8, 16, 32, 64)
+
+
+@dataclass(frozen=True)
+class Plan:
+    workload: Workload
+    device: Device
+    count: int
+    share: float  # of a GPU's memory that JAX takes
+    processes: int = 1
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.workload.footprint(self.count // self.processes)
+
+    @property
+    def limit(self) -> float:
+        memory = self.device.memory or math.inf
+        return memory if self.device.platform == "cpu" else memory * self.share
+
+    @property
+    def fits(self) -> bool:
+        return self.footprint.total <= self.limit
+
+    def changed(self, settings: dict[str, Any]) -> "Plan":
+        return replace(self, workload=replace(self.workload, config=override(self.workload.config, settings)))
+
+
+def make_plan(config: Config, device: Device, count: int, processes: int = 1) -> Plan:
+    """It fetches at most the base's config and tokenizer, and for a preset's base nothing."""
+    split = config.mesh.model
+    mesh = replace(config.mesh, data=config.mesh.data or max(1, count // split))
+    if (mesh.data or 1) * split != count:
+        raise InputError(
+            f"--mesh.data ({mesh.data}) times --mesh.model ({split}) must equal the number of devices "
+            f"({count}). Change them, or choose the number of devices with --devices."
+        )
+    base = find_base(config.model.base, config.model.revision, random_weights=True)
+    targeted(base.shape, config.lora.targets)
+    automatic = "float32" if device.platform == "cpu" else "bfloat16"
+    dtype = automatic if config.model.dtype == "auto" else config.model.dtype
+    config = replace(config, mesh=mesh, model=replace(config.model, dtype=dtype))
+    workload = Workload(config, base.shape, build_agent(config, base), device.platform)
+    check_rollout(config, workload.trainer.mesh)
+    return Plan(workload, device, count, memory_share(), processes)
+
+
+def check_memory(config: Config, warn: Callable[[str], None]) -> None:
+    """Refuse a run that clearly cannot fit the devices that JAX has started, and warn of a close one."""
+    if os.environ.get(SKIP_CHECK, "").strip().lower() not in ("", "0", "false", "no"):
+        return
+    plan = make_plan(config, local_device(), jax.device_count(), jax.process_count())
+    if plan.fits:
+        return
+    footprint, problem = plan.footprint, " ".join([verdict(plan), *advice(plan)])
+    if max(footprint.weights, footprint.total / (1 + MARGIN)) <= plan.limit:
+        warn(f"{problem} The estimate may be too high, so training goes ahead.")
+        return
+    raise InputError(f"{problem} `tribes plan` has the detail. To try all the same, set {SKIP_CHECK}=1.")
+
+
+def verdict(plan: Plan) -> str:
+    needs = f"about {plan.footprint.total / GIB:,.1f} GiB"
+    if plan.device.memory is None:
+        return f"This needs {needs}; how much memory there is could not be read."
+    room = f"{plan.limit / GIB:,.1f} GiB"
+    outcome = "fits" if plan.fits else "does not fit"
+    if plan.device.platform == "cpu":
+        return f"This {outcome}: it needs {needs} of the host's {room}."
+    return (
+        f"This {outcome} {plan.count} × {plan.device.name}: it needs {needs} on each, and JAX takes {room} "
+        f"({plan.share:.0%} of {plan.device.memory / GIB:,.0f})."
+    )
+
+
+def advice(plan: Plan) -> list[str]:
+    """Sentences. Each names settings that were planned in their turn, and fit."""
+    if same := remedy(plan):
+        return [f"It would fit with {_changes(plan, same)}."]
+    sentences = ["No setting of mesh, dtype or microbatch makes it fit."]
+    if smaller := remedy(plan, smaller_run=True):
+        sentences.append(f"A smaller run would fit, with {_changes(plan, smaller)}.")
+    own = [plan.device] if plan.device.platform != "cpu" else []
+    others = [GPUS[name] for name in ("h100", "h200", "b200") if not own or name not in own[0].name.lower()]
+    for device in own + others:
+        fitting = (remedy(moved) for count in _COUNTS if (moved := _moved(plan, device, count)))
+        if found := next(filter(None, fitting), None):
+            changes = _changes(plan, found)
+            sentences.append(f"It fits {found.count} × {device.name}{f' with {changes}' if changes else ''}.")
+    return sentences
+
+
+def remedy(plan: Plan, *, smaller_run: bool = False) -> Plan | None:
+    """The mildest change that fits the same devices. Only `smaller_run` alters what is learned."""
+    for start in _smaller_runs(plan) if smaller_run else [plan]:
+        meshes = list(_meshes(start))
+        # Memory that lies idle is free, small microbatches cost a little time, and tiny ones cost a lot.
+        for fewest in (math.inf, 16, 1):
+            for meshed in meshes:
+                if meshed.footprint.weights > max(meshed.limit, (plan.device.memory or 0) * LARGEST_SHARE):
+                    continue
+                if found := next((step for step in _savings(meshed, fewest) if step.fits), None):
+                    return found
+    return None
+
+
+def _meshes(plan: Plan) -> Iterator[Plan]:
+    config = plan.workload.config
+    yield plan
+    if plan.device.platform == "cpu":  # XLA widens bfloat16 there, and simulated devices share one memory
+        return
+    for model in range(config.mesh.model, plan.count + 1):
+        if plan.count % model == 0 and config.rollout.worlds % (plan.count // model) == 0:
+            mesh = {"mesh.model": model, "mesh.data": plan.count // model}
+            yield plan.changed(mesh | {"model.dtype": "bfloat16"})
+
+
+def _savings(plan: Plan, fewest: float) -> Iterator[Plan]:
+    """Ever thriftier plans, with microbatches of at least `fewest` decisions."""
+    yield plan
+    if plan.device.platform != "cpu":
+        yield (plan := replace(plan, share=max(plan.share, LARGEST_SHARE)))
+    sizes = {"optim.microbatch": plan.workload.trainer.learner.microbatch}
+    sizes["rollout.max_in_flight"] = plan.workload.in_flight
+    size = 2 ** (max(sizes.values()) - 1).bit_length() // 2
+    while size >= fewest:
+        yield (plan := plan.changed({name: size for name, now in sizes.items() if now > size}))
+        size //= 2
+    if fewest < math.inf:
+        yield plan.changed({"optim.remat": True})
+
+
+def _smaller_runs(plan: Plan) -> Iterator[Plan]:
+    """Halve the rollout or the rank, whichever takes more memory, until neither can be."""
+    while True:
+        config, footprint = plan.workload.config, plan.footprint
+        step = math.lcm(config.rollout.group_size, config.mesh.data or 1)
+        worlds, rank = config.rollout.worlds // 2 // step * step, config.lora.rank // 2
+        if worlds and (footprint.rollout >= footprint.optimizer or not rank):
+            plan = plan.changed({"rollout.worlds": worlds})
+        elif rank:
+            plan = plan.changed({"lora.rank": rank})
+        else:
+            return
+        yield plan
+
+
+def _moved(plan: Plan, device: Device, count: int) -> Plan | None:
+    """The same run on other GPUs, with the base split as little as its worlds allow."""
+    config = plan.workload.config
+    if device == plan.device and count <= plan.count:
+        return None
+    data = math.gcd(config.rollout.worlds, count)
+    workload = replace(plan.workload, platform=device.platform)
+    settings = {"mesh.data": data, "mesh.model": count // data, "model.dtype": "bfloat16"}
+    return Plan(workload, device, count, plan.share).changed(settings)
+
+
+def _changes(old: Plan, new: Plan) -> str:
+    before, after = old.workload.config.flat(), new.workload.config.flat()
+    words = [
+        flag(name) if value is True else f"{flag(name)} {value}"
+        for name, value in after.items()
+        if value != before[name]
+    ]
+    share = f"{MEMORY_SHARE}={new.share:g} in the environment" if new.share != old.share else ""
+    return " and ".join(filter(None, [" ".join(words), share]))

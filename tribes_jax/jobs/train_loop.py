@@ -53,6 +53,7 @@ class Loop:
         self.recorder.save()
         if config.eval_episodes and self.hosts.leads:
             self._summarise()
+        self.hosts.gather("done", True)  # at exit, JAX waits only minutes for the leader's summary
 
     def _update(self, update: int, state: "TrainState") -> "TrainState":
         import jax
@@ -127,6 +128,9 @@ class Loop:
         self.display.say(f"Compiling {what} ...")
         started = time.perf_counter()
         yield
+        # One process may find the program in its cache while another compiles for minutes. The first
+        # collective would give up waiting.
+        self.hosts.gather(f"compiled {what}", True)
         self.display.say(f"Compiled {what} in {duration(time.perf_counter() - started)}")
 
     @contextlib.contextmanager

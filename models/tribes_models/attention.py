@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from tribes_models.cudnn import SHORTEST_CUDNN_ROW, cudnn_attention
 from tribes_models.layers import LayerLora, Linear, RmsNorm
 from tribes_models.shape import Shape
 from tribes_models.slots import Scope
@@ -49,8 +50,9 @@ class Attention(nnx.Module):
         q = rotate(q, span.read(span.positions), shape)
         own = KeysValues(rotate(k, span.positions, shape), v)
 
-        if span.cudnn and past is None and span.read_at is None:
-            mixed = jax.nn.dot_product_attention(q, *own, is_causal=True, implementation="cudnn")
+        # cuDNN wants a copy of a shared cache for each row, so rows that continue one go without it.
+        if span.cudnn and past is None and span.read_at is None and length >= SHORTEST_CUDNN_ROW:
+            mixed = cudnn_attention(q, *own)
         else:
             mixed = attend(q, own, past, span)
         if self.gated:

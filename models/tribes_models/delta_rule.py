@@ -109,7 +109,9 @@ def _inverse(lower: jax.Array) -> jax.Array:
         return _eliminate(lower)
     half = -(-size // 2)
     lower = jnp.pad(lower, [(0, 0)] * (lower.ndim - 2) + [(0, size % 2)] * 2)
-    top, bottom = _inverse(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]))
+    # Stacked behind the heads, which may be split over devices and so must stay the first axis.
+    halves = jnp.stack([lower[..., :half, :half], lower[..., half:, half:]], axis=-3)
+    top, bottom = jnp.unstack(_inverse(halves), axis=-3)
     corner = -bottom @ lower[..., half:, :half] @ top
     return jnp.block([[top, jnp.zeros_like(top)], [corner, bottom]])[..., :size, :size]
 

@@ -5,6 +5,7 @@ import pytest
 
 from tests.small import assert_trees_close, perturbed, small_trainer
 from tribes_jax.agents.banks import from_tensors, init_bank, to_tensors
+from tribes_jax.rl.microbatches import at_fitting_length
 from tribes_models.lora import Lora
 
 
@@ -69,7 +70,7 @@ def test_the_padded_length_changes_nothing(trainer, bank):
         def score(length):
             return agent.log_probabilities(model, bank, agent.prefix(model, bank), facts, length)
 
-        return agent.at_fitting_length(facts, score), score(None)
+        return at_fitting_length(agent, facts, score), score(None)
 
     for pair in facts.reshape(6, 2, -1):
         np.testing.assert_allclose(*both(pair), atol=1e-4)

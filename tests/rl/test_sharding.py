@@ -21,12 +21,13 @@ def update_on(tmp_path_factory):
     def update_on(data, model):
         # With a rate of 0, Adam's moment mixes the gradients of both minibatches at the same weights.
         overrides = {"model.base": str(folder), "mesh.model": model, "optim.minibatches": 2, "optim.lr": 0}
+        overrides["agent.row_lengths"] = 2 if data == model == 2 else 1  # devices may then branch apart too
         trainer = small_trainer(overrides, devices=data * model)
         state = lively_state(trainer)
         trainer.compile(state)
         played = trainer.collect(trainer.model, state)
         after, metrics = trainer.learn(trainer.model, state, *played)
-        return trainer, jax.device_get(played[0]), first_gradients(after), jax.device_get(metrics)
+        return trainer, jax.device_get(played[0]), first_gradients(after), jax.tree.map(float, metrics)
 
     return update_on
 

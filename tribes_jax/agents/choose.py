@@ -1,10 +1,8 @@
 """The `choose` agent: a pointer head scores the options of each question."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +17,6 @@ from tribes_models.pointer import option_readouts, pointer_logits
 
 NO_SUCH_OPTION = -1e30  # finite, so that probability x log-probability is 0 there and not NaN
 LENGTH_STEP = 0.86  # from one padded length to the next shorter
-
-Result = TypeVar("Result")
 
 
 class Prefix(NamedTuple):
@@ -57,11 +53,6 @@ class ChooseAgent:
         choices = self._row_choices(facts.reshape(-1, facts.shape[-1]))
         longest = self.prompt.rows.lengths(choices).reshape(*facts.shape[:-1], -1).max(axis=-1)
         return (longest[..., None] > np.array(self.padded_lengths)).sum(axis=-1)
-
-    def at_fitting_length(self, facts: jax.Array, function: Callable[[int], Result]) -> Result:
-        """`function(length)` for the shortest padded length that all of `facts` fit in."""
-        branches = [partial(function, length) for length in self.padded_lengths]
-        return jax.lax.switch(self.length_classes(facts).max(), branches)
 
     def prefix(self, model: LanguageModel, bank: Bank, remat: bool = False) -> Prefix | None:
         prompt = self.prompt

@@ -49,3 +49,14 @@ def on_own_worlds(function: Callable, mesh: Mesh, in_specs: Any, out_specs: Any)
 def across_worlds(reduce: Callable, tree: Any, mesh: Mesh) -> Any:
     """`jax.lax.psum` or the like over `data`, inside `on_own_worlds`."""
     return tree if mesh.shape[DATA_AXIS] == 1 else reduce(tree, DATA_AXIS)
+
+
+def in_step(count: jax.Array) -> jax.Array:
+    """A loop's length or a branch's number inside `on_own_worlds`, raised to the highest where need be.
+
+    When the base is split, the compiler may move its data with operations that every device must join,
+    so all have to take the same path. When it is not, each device goes its own way.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    split_base = DATA_AXIS in mesh.manual_axes and MODEL_AXIS not in mesh.manual_axes
+    return jax.lax.pmax(count, DATA_AXIS) if split_base else count

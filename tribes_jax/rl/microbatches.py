@@ -1,11 +1,14 @@
 """Running the model on only the rows that matter, a fixed number at a time."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from tribes_jax.agents.choose import ChooseAgent
+from tribes_jax.rl.mesh import in_step
 from tribes_models.shape import Shape
 
 Carry = TypeVar("Carry")
@@ -33,7 +36,15 @@ def fold_microbatches(
         places = number * size + jnp.arange(size)
         return step(carry, order[start + jnp.minimum(places, count - 1)], places < count)
 
-    return jax.lax.fori_loop(0, (count + size - 1) // size, trip, carry)
+    return jax.lax.fori_loop(0, in_step((count + size - 1) // size), trip, carry)
+
+
+def at_fitting_length(agent: ChooseAgent, facts: jax.Array, function: Callable[[int], Carry]) -> Carry:
+    """`function(length)` for the shortest of the agent's padded lengths that all of `facts` fit in."""
+    branches = [partial(function, length) for length in agent.padded_lengths]
+    if len(branches) == 1:
+        return branches[0]()
+    return jax.lax.switch(in_step(agent.length_classes(facts).max()), branches)
 
 
 def default_microbatch(shape: Shape, tokens_per_decision: int, platform: str, learning: bool) -> int:

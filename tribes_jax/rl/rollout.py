@@ -11,7 +11,7 @@ from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.choose import ChooseAgent, chosen_log_probability
 from tribes_jax.envs.protocol import World
 from tribes_jax.rl.keys import EpisodeKeys, fold_each
-from tribes_jax.rl.microbatches import fold_microbatches
+from tribes_jax.rl.microbatches import at_fitting_length, fold_microbatches
 from tribes_models.decoder import LanguageModel
 
 
@@ -78,7 +78,7 @@ def model_policy(
             def answer(answers: Any, rows: jax.Array, real: jax.Array) -> Any:
                 own = flat_facts[rows]
                 score = partial(agent.log_probabilities, model, bank, prefix, own)
-                log_probabilities = agent.at_fitting_length(own, score)
+                log_probabilities = at_fitting_length(agent, own, score)
                 actions = agent.sample(log_probabilities, flat_uniforms[rows])
                 new = (actions.astype(jnp.uint8), chosen_log_probability(log_probabilities, actions))
                 rows = jnp.where(real, rows, worlds * units)

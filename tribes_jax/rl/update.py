@@ -14,7 +14,7 @@ from tribes_jax.agents.choose import ChooseAgent
 from tribes_jax.rl.keys import fold_each
 from tribes_jax.rl.losses import TERMS, clipped_policy_loss
 from tribes_jax.rl.mesh import across_worlds
-from tribes_jax.rl.microbatches import fold_microbatches
+from tribes_jax.rl.microbatches import at_fitting_length, fold_microbatches
 from tribes_jax.rl.rollout import Decisions
 from tribes_jax.rl.settings import LossSettings, OptimSettings
 from tribes_models.decoder import LanguageModel
@@ -121,7 +121,7 @@ class Learner:
                 return sums["loss"] / minibatch.total, sums
 
             differentiate = partial(jax.grad(loss, (0, 1), has_aux=True), bank, prefix)
-            return jax.tree.map(jnp.add, totals, agent.at_fitting_length(decisions.facts, differentiate))
+            return jax.tree.map(jnp.add, totals, at_fitting_length(agent, decisions.facts, differentiate))
 
         sums = dict.fromkeys((*TERMS, "tokens"), 0.0)
         zeros = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.float32), ((bank, prefix), sums))

@@ -1,6 +1,7 @@
 """A PEFT `adapter_config.json`: each module's rank and scale, and the settings that cannot be honoured."""
 
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +47,14 @@ class AdapterConfig:
 
     def may_target(self, name: str) -> bool:
         """False only if the targets are a list of names, none of which ends in `name`."""
+        return bool({name, "all-linear"} & self._last_names)
+
+    @cached_property
+    def _last_names(self) -> set[str]:
         modules, parameters = self.settings.get("target_modules"), self.settings.get("target_parameters")
         if not isinstance(modules, list) or not isinstance(parameters or [], list):
-            return True
-        listed = {str(own).removesuffix(".weight").rpartition(".")[2] for own in modules + (parameters or [])}
-        return bool({name, "all-linear"} & listed)
+            return {"all-linear"}
+        return {str(own).removesuffix(".weight").rpartition(".")[2] for own in modules + (parameters or [])}
 
     def transposes_fused_experts(self) -> bool:
         version = re.match(r"0\.(\d+)", str(self.settings.get("peft_version")))

@@ -50,7 +50,7 @@ def read_adapter(folder: str | os.PathLike[str], shape: Shape) -> Lora:
     ranks: dict[str, int] = {}
     for (_, path, _), updates in by_weight.items():
         ranks[path] = max(ranks.get(path, 0), sum(len(update.a) for update in updates))
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for path, rank in ranks.items():
         found = reader.available[path]
         for layer in found.layers:
@@ -84,6 +84,7 @@ class _Reader:
         """A and B, by the name that the module had in PyTorch."""
         sides: dict[str, dict[str, np.ndarray]] = {}
         spellings: dict[str, str] = {}
+        firsts: dict[str, np.ndarray] = {}
         with opened(self.path) as file:
             for key in file.keys():  # noqa: SIM118 (not a dict)
                 name, part = key.removeprefix(_PEFT_ROOT), file.get_slice(key)
@@ -97,6 +98,9 @@ class _Reader:
                 tensor = file.get_tensor(key).astype(np.float32, copy=False)
                 if not np.isfinite(tensor).all():
                     raise self._error(key, "has values that are not finite. Use an earlier checkpoint.")
+                # A factor that experts share is stored once for each. The copies would be most of its memory.
+                first = firsts.setdefault(re.sub(r"experts\.\d+", "experts", name), tensor)
+                tensor = first if np.array_equal(first, tensor) else tensor
                 # A file may hold each tensor under two prefixes, to suit two loaders.
                 module = spellings.setdefault(below_prefix(factor[1]), factor[1])
                 earlier = sides.setdefault(module, {}).setdefault(factor[2], tensor)

@@ -82,7 +82,8 @@ def factors_to_tensors(shape: Shape, factors: Factors) -> dict[str, np.ndarray]:
 
     Each expert has its own, like `layers.3.mlp.experts.7.up_proj.lora_A.weight`; a shared factor is repeated.
     """
-    available, tensors = projections(shape), {}
+    available = projections(shape)
+    tensors: dict[str, np.ndarray] = {}
     for path, factor in factors.items():
         found = available[path]
         for side in "ab":

@@ -97,7 +97,10 @@ def _fill(shape: Shape, dtype: str, mesh: Mesh | None, read: Read, title: str) -
             spec = describe(slot)
             if slot.layers is None or len(slot.layers) == 1 or _bytes(spec) <= HOST_BYTES:
                 return send(slot)
-            stack = jnp.zeros(spec.shape, spec.dtype, device=spec.sharding)
+            # Compiled, so that each device makes its own part and none makes a spare.
+            stack = jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=spec.sharding)(
+                spec.shape, spec.dtype
+            )
             for n, layer in enumerate(slot.layers):
                 # Waiting keeps the host from reading ahead of the devices.
                 stack = _write(stack, send(replace(slot, layers=(layer,))), n).block_until_ready()

@@ -29,7 +29,7 @@ def init_bank(key: jax.Array, shape: Shape, lora: LoraSettings) -> Bank:
 def to_tensors(shape: Shape, teams: Sequence[str], banks: Bank) -> dict[str, np.ndarray]:
     """Named like `faction_0.layers.3.mlp.up_proj.lora_A.weight` and `faction_0.head.query.bias`."""
     banks = jax.tree.map(np.asarray, banks)
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for index, team in enumerate(teams):
         bank = jax.tree.map(lambda stacked: stacked[index], banks)  # noqa: B023
         head = {f"head.{side}.{part}": bank["head"][side][part] for side, part in HEAD_PARTS}

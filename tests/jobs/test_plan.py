@@ -64,13 +64,13 @@ def test_it_loads_and_compiles_nothing(monkeypatch, capsys):
 
 def test_the_235b_does_not_fit_four_80_gb_gpus_and_all_that_is_offered_instead_does(capsys, monkeypatch):
     flags = ("--config", "tribes-0.8b", "--model.base", LARGE_QWEN, "--mesh.model", 4)
-    status, text = ask(capsys, *flags, "--gpu-memory", "80GB")
-    assert status == 1 and "does not fit 4 × 80 GiB GPU" in text
+    status, text = ask(capsys, *flags, "--gpu", "h100")
+    assert status == 1 and "does not fit 4 × H100" in text
     offers = re.findall(r"It fits (\d+) × ([HB]\d+)(.*)", text)
-    assert len(offers) == 3
+    assert len(offers) == 4 and "--lora.targets" in offers[-1][-1]
     for count, gpu, changes in offers:
         monkeypatch.setenv(MEMORY_SHARE, "0.95" if MEMORY_SHARE in changes else "0.75")
-        more = " ".join(re.findall(r"--[a-z.-]+(?: (?:bfloat16|\d+))?", changes)).split()
+        more = " ".join(re.findall(r"--[a-z.-]+(?: (?:bfloat16|\d+|._proj))*", changes)).split()
         assert ask(capsys, *flags, *more, "--gpu", gpu, "--devices", count)[0] == 0
 
 
@@ -97,7 +97,7 @@ def test_a_remedy_fits_and_leaves_what_is_learned_alone(base, count, memory, mic
 
 
 def test_a_rollout_that_is_too_large_is_told_to_shrink(capsys):
-    status, text = ask(capsys, "--rollout.worlds", 65_536, "--gpu-memory", 8)
+    status, text = ask(capsys, "--rollout.worlds", 65_536, "--gpu-memory", "8GB")
     assert status == 1 and re.search(r"A smaller run would fit, with .*--rollout\.worlds \d+", text)
 
 

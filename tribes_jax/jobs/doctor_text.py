@@ -47,7 +47,7 @@ def check_markers(base: Base) -> str:
     if not has_markers(tokenizer):
         missing = ", ".join(marker for marker, found in ids.items() if found is None)
         raise Skipped(f"The tokenizer has no {missing}, so the kev layout uses plain text for its markers.")
-    if beyond := [marker for marker, found in ids.items() if found >= base.shape.vocabulary]:
+    if beyond := [marker for marker, found in ids.items() if (found or 0) >= base.shape.vocabulary]:
         raise Failed(f"The model has no embedding for {beyond[0]}. Use the base's own tokenizer.json.")
     return f"The kev layout's {len(ids)} markers are single tokens: {', '.join(map(str, ids.values()))}."
 

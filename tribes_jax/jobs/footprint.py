@@ -103,6 +103,8 @@ class Workload:
         decisions = self.own_worlds * teams * world.team_size * world.ticks
         stored = decisions * (facts + len(prompt.option_counts) + 9)  # and alive, log-probability, reward
         weights, cache = _bytes(trainer.model), self._cache_bytes()
+        if self._value_bytes > jnp.dtype(self.config.model.dtype).itemsize:
+            weights *= 3
         acting = (
             weights,
             3 * teams * bank,
@@ -121,6 +123,11 @@ class Workload:
         parts = [round(part * (local_devices if on_cpu else 1)) for part in max(acting, learning, key=sum)]
         return Footprint._make([*parts, round(_RUNTIME["cpu" if on_cpu else "gpu"])])
 
+    @property
+    def _value_bytes(self) -> int:
+        """A CPU works in float32 whatever the dtype, on a widened copy of all the weights."""
+        return 4 if self.platform == "cpu" else jnp.dtype(self.config.model.dtype).itemsize
+
     def _activations(self, decisions: int, *, learning: bool) -> float:
         shape, prompt = self.shape, self.agent.prompt
         prefix, tokens = len(prompt.prefix), decisions * self.agent.tokens_per_decision
@@ -135,7 +142,7 @@ class Workload:
         sliced = self.layer_bytes / shape.repeats if shape.repeats > 1 else 0
         if not learning:
             return _ACTING_COPIES * working + sliced
-        kept = sum(map(self._kept_values, shape.layer_types)) * jnp.dtype(self.config.model.dtype).itemsize
+        kept = sum(map(self._kept_values, shape.layer_types)) * self._value_bytes
         return (prefix + tokens) * kept + _LEARNING_COPIES * working + sliced
 
     def _kept_values(self, kind: str) -> float:
@@ -157,7 +164,7 @@ class Workload:
     def _cache_bytes(self) -> float:
         """One bank's prefix."""
         shape, prefix, split = self.shape, len(self.agent.prompt.prefix), self.config.mesh.model
-        size = jnp.dtype(self.config.model.dtype).itemsize
+        size = self._value_bytes
         keys_values = 2 * prefix * shape.kv_heads * shape.head_dim * size
         state = 4 * shape.delta_value_heads * shape.delta_key_dim * shape.delta_value_dim
         history = (shape.conv_width - 1) * _conv_channels(shape) * size

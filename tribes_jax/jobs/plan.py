@@ -27,6 +27,7 @@ from tribes_models.targets import targeted
 
 SKIP_CHECK = "TRIBES_SKIP_MEMORY_CHECK"
 MARGIN = 0.25  # how far a measured peak may lie from the estimate
+_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 _COUNTS = (1, 2, 4, 8, 16, 32, 64)
 
 
@@ -111,12 +112,11 @@ def advice(plan: Plan) -> list[str]:
         sentences.append(f"A smaller run would fit, with {_changes(plan, smaller)}.")
     own = [plan.device] if plan.device.platform != "cpu" else []
     others = [GPUS[name] for name in ("h100", "h200", "b200") if not own or name not in own[0].name.lower()]
-    for device in own + others:
-        fitting = (remedy(moved) for count in _COUNTS if (moved := _moved(plan, device, count)))
-        if found := next(filter(None, fitting), None):
-            changes = _changes(plan, found)
-            sentences.append(f"It fits {found.count} × {device.name}{f' with {changes}' if changes else ''}.")
-    return sentences
+    offers = [_offer(plan, plan, device) for device in own + others]
+    if plan.workload.shape.experts:  # the banks are whole on every device, and the experts' are the bulk
+        attention = plan.changed({"lora.targets": _ATTENTION})
+        offers.append(_offer(plan, attention, (own + others)[0]))
+    return sentences + list(dict.fromkeys(filter(None, offers)))
 
 
 def remedy(plan: Plan, *, smaller_run: bool = False) -> Plan | None:
@@ -174,11 +174,18 @@ def _smaller_runs(plan: Plan) -> Iterator[Plan]:
         yield plan
 
 
-def _moved(plan: Plan, device: Device, count: int) -> Plan | None:
+def _offer(asked: Plan, plan: Plan, device: Device) -> str | None:
+    """The fewest of `device` that `plan` fits."""
+    fitting = (remedy(_moved(plan, device, count)) for count in _COUNTS)
+    if found := next(filter(None, fitting), None):
+        changes = _changes(asked, found)
+        return f"It fits {found.count} × {device.name}{f' with {changes}' if changes else ''}."
+    return None
+
+
+def _moved(plan: Plan, device: Device, count: int) -> Plan:
     """The same run on other GPUs, with the base split as little as its worlds allow."""
     config = plan.workload.config
-    if device == plan.device and count <= plan.count:
-        return None
     data = math.gcd(config.rollout.worlds, count)
     workload = replace(plan.workload, platform=device.platform)
     settings = {"mesh.data": data, "mesh.model": count // data, "model.dtype": "bfloat16"}
@@ -188,7 +195,9 @@ def _moved(plan: Plan, device: Device, count: int) -> Plan | None:
 def _changes(old: Plan, new: Plan) -> str:
     before, after = old.workload.config.flat(), new.workload.config.flat()
     words = [
-        flag(name) if value is True else f"{flag(name)} {value}"
+        flag(name)
+        if value is True
+        else f"{flag(name)} {' '.join(value) if isinstance(value, tuple) else value}"
         for name, value in after.items()
         if value != before[name]
     ]

@@ -38,7 +38,7 @@ def probabilities(agent: ChooseAgent, model: LanguageModel, banks: Bank, facts: 
     """[teams, rows, facts] -> [teams, rows, questions, most options]"""
 
     @jax.jit
-    def score(model: LanguageModel, bank: Bank, facts: np.ndarray) -> jax.Array:
+    def score(model: LanguageModel, bank: Bank, facts: jax.Array) -> jax.Array:
         return agent.log_probabilities(model, bank, agent.prefix(model, bank), facts)
 
     own_banks = (jax.tree.map(lambda leaf, n=n: leaf[n], banks) for n in range(len(facts)))

@@ -96,7 +96,8 @@ def read_export(path: Path) -> tuple[Tensors, Origin]:
         for name in read_manifest(path) if (path / MANIFEST).exists() else ():
             _check_listed(path / name)
         raise InputError(f"{path} holds no weights. Give a run folder, FOLDER@N, an export or a PEFT folder.")
-    origin, tensors = read_stamped(heads[0])[1], {}
+    origin = read_stamped(heads[0])[1]
+    tensors: Tensors = {}
     for team in origin.teams:
         bank, own = _read_listed_bank(parent / team)
         if (own.shape, own.lora) != (origin.shape, origin.lora):
@@ -196,8 +197,9 @@ def _padded(factor: dict[str, Any], rank: int) -> dict[str, np.ndarray]:
 
 def _unread(b: np.ndarray, a: np.ndarray) -> np.ndarray:
     """For each row of `a`, whether all of `b` that reads it is zero."""
-    unread = ~b.any(axis=-2)[..., None]
-    return unread.all(axis=tuple(n for n in range(a.ndim - 2) if a.shape[n] == 1), keepdims=True)
+    unread = np.all(b.mT == 0, axis=-1, keepdims=True)
+    shared = tuple(n for n in range(a.ndim - 2) if a.shape[n] == 1)
+    return np.asarray(unread.all(axis=shared, keepdims=True))
 
 
 def _read_listed_bank(folder: Path) -> tuple[Tensors, Origin]:

@@ -25,4 +25,6 @@ if __name__ == "__main__":
     if status:
         shutil.rmtree(folder)
     (folder / "run/.lock").unlink(missing_ok=True)
+    for note in folder.rglob("commit_success.txt"):  # Orbax writes the absolute path there
+        note.write_text(note.read_text().replace(f"{folder}/", ""))
     sys.exit(status)

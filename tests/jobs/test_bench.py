@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+from tests.small import small_trainer
+from tribes_jax.analysis.timing import layer_parameters, time_updates
+from tribes_jax.cli.main import main
+from tribes_models.published import PUBLISHED_SHAPES
+
+
+def test_a_token_meets_the_published_parameters_less_the_embedding_and_the_last_norm():
+    assert layer_parameters(PUBLISHED_SHAPES["Qwen/Qwen3.5-0.8B-Base"]) == 752_393_024 - 248_321 * 1024
+
+
+def test_the_rates_count_living_decisions_and_their_real_tokens():
+    trainer = small_trainer()
+    figures = time_updates(trainer, seed=0, repeats=1, peak_flops=1e11)
+    rollout, _ = trainer.collect(trainer.model, trainer.init(0))
+    facts = rollout.decisions.facts[rollout.alive]
+    tokens = int(trainer.agent.token_counts(facts).sum())
+    acting, learning, decisions, seconds, share = (
+        figures[name]["median"]
+        for name in (
+            *("acting_tokens_per_s", "learning_tokens_per_s"),
+            *("decisions_per_s", "update_seconds", "learning_share_of_peak"),
+        )
+    )
+    assert decisions * seconds == pytest.approx(len(facts))
+    assert tokens / acting + tokens / learning == pytest.approx(seconds)
+    assert share == pytest.approx(learning * 4 * layer_parameters(trainer.model.shape) / 1e11)
+
+
+@pytest.mark.slow
+def test_a_sweep_writes_its_points_and_a_plot(tmp_path, capfd):
+    sweep = ["--sweep-worlds", "1,4", "--sweep-devices", "1", "2", "--world-only", "--env.ticks", "4"]
+    assert main(["bench", *sweep, "--json", f"{tmp_path}/b.json", "--plot", f"{tmp_path}/b.png"]) == 0
+    _, one, two = points = json.loads((tmp_path / "b.json").read_text())["points"]
+    assert [(point["worlds"], point["devices"]) for point in points] == [(1, 1), (4, 1), (4, 2)]
+    speed_up = two["world_steps_per_s"]["median"] / one["world_steps_per_s"]["median"]
+    assert two["scaling_efficiency"] == pytest.approx(speed_up / 2)
+    assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
+    assert "Left out: 1 worlds" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--sweep-worlds", "0"], "--sweep-worlds"),
+        (["--devices", "2", "--sweep-devices"], "not both"),
+        (["--plot", "speed.gif"], ".png"),
+        (["--sweep-worlds", "1", "3", "--devices", "2"], "multiple"),
+    ],
+)
+def test_bad_input_gets_one_message(flags, cause, capsys):
+    assert main(["bench", *flags]) == 2
+    assert cause in capsys.readouterr().err

@@ -67,9 +67,9 @@ class GatedDeltaNet(nnx.Module):
         self, x: jax.Array, lora: LayerLora, past: Recurrence | None, span: Span
     ) -> tuple[jax.Array, Recurrence | None]:
         shape, (batch, length, _) = self.shape, x.shape
-        state, history = past or (None, (None,) * 3)
+        state, earlier = past or (None, (None,) * 3)
         (q, k, v), history = zip(
-            *(part(x, lora, old, span) for part, old in zip(self.qkv, history, strict=True)), strict=True
+            *(part(x, lora, old, span) for part, old in zip(self.qkv, earlier, strict=True)), strict=True
         )
         q, k = self._unit_heads(q) * shape.delta_key_dim**-0.5, self._unit_heads(k)
         v = v.reshape(batch, length, shape.delta_value_heads, -1)

@@ -15,6 +15,12 @@ from tribes_jax.jobs.hosts import Cluster
 _NVIDIA_FILES = ("/dev/nvidia0", "/dev/nvidiactl", "/usr/lib/wsl/lib/nvidia-smi")
 _CPU_COUNT_FLAG = "--xla_force_host_platform_device_count"
 _DETERMINISTIC_FLAGS = ("--xla_gpu_deterministic_ops=true", "--xla_gpu_autotune_level=0")
+# XLA aborts when a simulated device is 40 s late to a sum, which one microbatch of a large base can cause.
+_PATIENT_CPU_FLAGS = (
+    "--xla_cpu_collective_call_warn_stuck_timeout_seconds=3600",
+    "--xla_cpu_collective_call_terminate_timeout_seconds=86400",
+    "--xla_cpu_collective_timeout_seconds=86400",
+)
 
 
 @dataclass(frozen=True)
@@ -45,10 +51,9 @@ def start_devices(
     A CPU simulates `cpu_default` devices if neither `count` nor JAX's own variables give a number.
     """
     if deterministic:
-        flags = os.environ.get("XLA_FLAGS", "").split()
-        os.environ["XLA_FLAGS"] = " ".join(
-            flags + [item for item in _DETERMINISTIC_FLAGS if item not in flags]
-        )
+        _add_xla_flags(_DETERMINISTIC_FLAGS)
+    if (count or cpu_default or 1) > 1 and (_cpu_was_chosen() or not _has_nvidia_gpu()):
+        _add_xla_flags(_PATIENT_CPU_FLAGS)
     import jax
 
     _keep_compilations()
@@ -92,6 +97,13 @@ def _option(name: str) -> Any:
     import jax
 
     return jax.config.values[name]
+
+
+def _add_xla_flags(wanted: tuple[str, ...]) -> None:
+    """A flag that the user has set keeps its value."""
+    given = os.environ.get("XLA_FLAGS", "")
+    added = [item for item in wanted if item.partition("=")[0] not in given]
+    os.environ["XLA_FLAGS"] = " ".join([*given.split(), *added])
 
 
 def _ask_for(count: int) -> None:

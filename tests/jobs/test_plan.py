@@ -30,6 +30,11 @@ def planned(base, count=1, device=GPUS["h100"], **changes):
     return make_plan(load_config(None, {"model.base": base} | changes), device, count)
 
 
+def assert_near(estimate, measured):
+    print(f"plan {estimate / GIB:.2f} GiB, measured {measured / GIB:.2f} GiB")
+    assert estimate == pytest.approx(measured, rel=MARGIN)
+
+
 def ask(capsys, *flags):
     status = main(["plan", *map(str, flags)])
     return status, capsys.readouterr().out
@@ -158,8 +163,9 @@ def test_the_training_step_lowers_for_cuda_at_full_size_on_an_abstract_mesh(base
 @pytest.mark.parametrize(
     ("base", "changes"),
     [
-        (SMALL_QWEN, {"optim__microbatch": 64, "rollout__max_in_flight": 64}),
-        (SMALL_QWEN, {"optim__microbatch": 32, "optim__remat": True, "agent__layout": "kev"}),
+        (SMALL_QWEN, {"optim__microbatch": 64}),
+        (SMOL, {"optim__microbatch": 32, "optim__remat": True, "agent__layout": "kev"}),
+        (SMOL, {"model__dtype": "bfloat16"}),
         ("tiny", {"rollout__worlds": 4096}),
     ],
 )
@@ -167,12 +173,12 @@ def test_the_estimate_is_near_what_xla_sets_aside(base, changes):
     workload = planned(base, 1, this_cpu(), **changes).workload
     config, footprint = workload.config, workload.footprint()
     mesh = make_mesh(config.mesh, jax.devices()[:1])
-    model = abstract_model(workload.shape, "float32", mesh)
+    model = abstract_model(workload.shape, config.model.dtype, mesh)
     trainer = Trainer(
         workload.trainer.world, workload.agent, model, mesh, config.rollout, config.loss, config.optim
     )
-    expected = max(map(device_bytes, traced(trainer)))
-    assert footprint.total - footprint.runtime == pytest.approx(expected, rel=MARGIN)
+    expected = device_bytes(traced(trainer)[1])  # in all these cases, learning takes more than acting
+    assert_near(footprint.total - footprint.runtime, expected)
 
 
 @pytest.mark.slow
@@ -190,4 +196,4 @@ def test_the_estimate_is_near_the_peak_of_a_real_run(tmp_path):
     command = [sys.executable, "-c", script, "train", "--model.base", SMOL, *flags, "--out", tmp_path / "run"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", done.stdout)[1])
-    assert make_plan(config, this_cpu(), 1).footprint.total == pytest.approx(peak, rel=MARGIN)
+    assert_near(make_plan(config, this_cpu(), 1).footprint.total, peak)

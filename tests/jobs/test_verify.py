@@ -11,7 +11,10 @@ from tribes_jax.cli.main import main
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.export import export
 from tribes_jax.jobs.verify import verify
+from tribes_jax.runs import base_folder
 from tribes_jax.runs.manifest import write_manifest
+from tribes_models.base import find_base
+from tribes_models.published import PUBLISHED_SHAPES
 
 pytest.importorskip("peft")
 
@@ -68,6 +71,16 @@ def test_other_bases_and_settings_give_jax_probabilities_in_peft(tmp_path, famil
     base = save_base(torch_base(family), tmp_path / "base")
     make_run(tmp_path / "run", settings | {"model.base": str(base)})
     export(tmp_path / "run", tmp_path / "out", form)
+    assert_matches_jax_and_differs_from_the_base(tmp_path / "out")
+
+
+@pytest.mark.parametrize("with_base", [False, True])
+def test_a_presets_shape_with_random_weights_reaches_pytorch_too(tmp_path, monkeypatch, with_base):
+    monkeypatch.setitem(PUBLISHED_SHAPES, "maker/model", find_base("tiny").shape)
+    monkeypatch.setattr(base_folder, "_SHARD_BYTES", 2**15)
+    make_run(tmp_path / "run", {"model.base": "maker/model", "model.random_weights": True})
+    export(tmp_path / "run", tmp_path / "out", "peft", with_base=with_base)
+    assert read(tmp_path / "out" / ADAPTER_CONFIG)["base_model_name_or_path"] is None
     assert_matches_jax_and_differs_from_the_base(tmp_path / "out")
 
 

@@ -6,6 +6,7 @@ python -m benchmarks.compare [--only NAME ...] [--json FILE]
 import argparse
 import json
 import multiprocessing
+import os
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -15,7 +16,7 @@ from typing import Any
 from benchmarks import measures
 from tribes_jax.jobs.presets import load_config
 
-ON_GPU = shutil.which("nvidia-smi") is not None
+ON_GPU = shutil.which("nvidia-smi") is not None and os.environ.get("JAX_PLATFORMS") != "cpu"
 RANDOM = {"model.random_weights": True}
 # Nothing costs energy, so every unit lives to the end.
 NOBODY_DIES = {
@@ -34,6 +35,11 @@ def alone(function: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str,
 
 
 def beside(ours: dict[str, Any], **peers: dict[str, Any]) -> dict[str, Any]:
+    for name, peer in peers.items():
+        if peer.get("device", ours["device"]) != ours["device"]:
+            raise SystemExit(
+                f"We ran on {ours['device']} and {name} on {peer['device']}: that compares nothing."
+            )
     ratios = {f"times_{name}": ours["rate"] / peer["rate"] for name, peer in peers.items()}
     return ratios | {"ours": ours, **peers}
 
@@ -46,26 +52,23 @@ def same_tokens(preset: str, overrides: dict[str, Any], batches: list[int]) -> d
 
 
 def tiny_job() -> dict[str, Any]:
-    def peer(layout: str, microbatch: int) -> dict[str, Any]:
-        config = load_config("tribes-tiny", {"agent.layout": layout})
-        return alone(measures.torch_job, config, microbatch, True)
+    def peer(layout: str, microbatches: list[int]) -> dict[str, Any]:
+        return alone(measures.torch_job, load_config(None, {"agent.layout": layout}), microbatches, True)
 
-    return beside(
-        alone(measures.jax_job, load_config()), torch_kev=peer("kev", 64), torch_shared=peer("shared", 256)
-    )
+    ours = alone(measures.jax_job, load_config())
+    return beside(ours, torch_kev=peer("kev", [32, 128]), torch_shared=peer("shared", [128, 512]))
 
 
 def large_job() -> dict[str, Any]:
-    worlds, microbatch = (4, 64) if ON_GPU else (4, 16)
-    shared = load_config("tribes-0.8b", RANDOM | SMALL_JOB | {"rollout.worlds": worlds})
-    # With no prefix to spread over its decisions, one world gives the `kev` peer its full speed.
-    kev = {"agent.layout": "kev", "rollout.worlds": 1, "rollout.group_size": 1}
+    """On a CPU a single trial of the peer would take minutes, so it gets one microbatch size and runs eagerly."""
+    job = RANDOM | SMALL_JOB | {"rollout.worlds": 4}
+    # With no prefix to spread over its decisions, one world keeps a CPU as busy as four.
+    kev = {"agent.layout": "kev"} | ({} if ON_GPU else {"rollout.worlds": 1, "rollout.group_size": 1})
+    shared, kev_config = load_config("tribes-0.8b", job), load_config("tribes-0.8b", job | kev)
     return beside(
         alone(measures.jax_job, shared),
-        torch_kev=alone(
-            measures.torch_job, load_config("tribes-0.8b", RANDOM | SMALL_JOB | kev), microbatch // 4, False
-        ),
-        torch_shared=alone(measures.torch_job, shared, microbatch, False),
+        torch_kev=alone(measures.torch_job, kev_config, [16, 32] if ON_GPU else [4], ON_GPU),
+        torch_shared=alone(measures.torch_job, shared, [64, 128] if ON_GPU else [16], ON_GPU),
     )
 
 

@@ -30,6 +30,13 @@ def rate(work: Callable[[], float], warm_up: bool = True, seconds: float = 15) -
     return statistics.median(rates)
 
 
+def _one_device() -> str:
+    """As many as the peer has."""
+    from tribes_jax.jobs.devices import start_devices
+
+    return {"gpu": "cuda"}.get(platform := start_devices(1).platform, platform)
+
+
 def _tokens(rows: int, vocabulary: int) -> np.ndarray:
     return np.random.default_rng(0).integers(0, vocabulary, (rows, ROW_LENGTH))
 
@@ -43,6 +50,7 @@ def jax_tokens(config: Config, batches: list[int]) -> dict[str, Any]:
     from tribes_models.lora import Lora
     from tribes_models.targets import init_factors
 
+    device = _one_device()
     config, base = resolve_base(config)
     model, lora = base.load(config.model.dtype), config.lora
     factors = jax.jit(lambda key: init_factors(key, base.shape, lora.targets, lora.rank))(jax.random.key(0))
@@ -59,7 +67,13 @@ def jax_tokens(config: Config, batches: list[int]) -> dict[str, Any]:
     tried = {f"{config.model.dtype}, {rows} rows": speed(rows) for rows in batches}
     flops = max(tried.values()) * 4 * layer_parameters(base.shape)
     peak = matmul_peak(config.model.dtype)
-    return {"rate": max(tried.values()), "tried": tried, "matmul_peak": peak, "share_of_peak": flops / peak}
+    return {
+        "rate": max(tried.values()),
+        "tried": tried,
+        "matmul_peak": peak,
+        "share_of_peak": flops / peak,
+        "device": device,
+    }
 
 
 def torch_tokens(config: Config, batches: list[int]) -> dict[str, Any]:
@@ -68,7 +82,7 @@ def torch_tokens(config: Config, batches: list[int]) -> dict[str, Any]:
 
     from benchmarks.torch_policy import DEVICE
 
-    (eager,), dtype = _torch_policies(config, 1, compiled=False), _torch_dtype()
+    eager, dtype = _torch_policies(config)[0], _torch_dtype()
 
     def speed(policy: Any, rows: int) -> float:
         tokens = torch.as_tensor(_tokens(rows, policy.model.config.vocab_size), device=DEVICE)
@@ -85,42 +99,60 @@ def torch_tokens(config: Config, batches: list[int]) -> dict[str, Any]:
     speeds = {rows: speed(eager, rows) for rows in batches}
     best = max(speeds, key=speeds.__getitem__)
     tried = {f"{dtype}, {rows} rows": value for rows, value in speeds.items()}
-    for layer in eager.model.layers:
-        layer.compile()
-    tried[f"{dtype}, {best} rows, compiled"] = compiled = speed(eager, best)
-    return {"rate": max(tried.values()), "tried": tried, "compile_gain": compiled / speeds[best]}
+    eager.compile_layers(dynamic=False)
+    tried[f"{dtype}, {best} rows, compiled"] = speed(eager, best)
+    return {"rate": max(tried.values()), "tried": tried, "device": DEVICE}
 
 
 def jax_job(config: Config) -> dict[str, Any]:
     from tribes_jax.analysis.timing import matmul_peak, time_updates
     from tribes_jax.jobs.build import build_trainer, resolve
 
+    device = _one_device()
     config, base = resolve(config)
     repeats = 1 if base.random_weights else 3
     figures = time_updates(build_trainer(config, base), config.seed, repeats, matmul_peak(config.model.dtype))
-    return {"rate": figures["decisions_per_s"]["median"], **figures}
+    return {"rate": figures["decisions_per_s"]["median"], "device": device, **figures}
 
 
-def torch_job(config: Config, microbatch: int, compiled: bool) -> dict[str, Any]:
+def torch_job(config: Config, microbatches: list[int], try_compiling: bool) -> dict[str, Any]:
+    """Short trials choose the microbatch and whether to compile. The whole job is then timed that way."""
+    from torch._dynamo.utils import counters
+
+    from benchmarks.torch_policy import DEVICE
     from benchmarks.torch_trainer import TorchTrainer
 
-    def first_update(config: Config) -> int:
-        fresh = TorchTrainer(config, policies, microbatch)
-        return fresh.update()
-
     config = replace(config, optim=replace(config.optim, lr=0.0))  # every repeat is a run's first update
-    policies = _torch_policies(config, len(config.env.individual_weights), compiled)
-    if compiled:  # compilation is timed on neither side
-        first_update(replace(config, env=replace(config.env, ticks=min(config.env.ticks, 24))))
-    return {"rate": rate(lambda: first_update(config), warm_up=False), "compiled": compiled}
+    trial = replace(config, env=replace(config.env, ticks=3))
+
+    def speed(config: Config, policies: list[Any], microbatch: int) -> float:
+        while True:  # compilation is timed on neither side, so a timing that met any is taken again
+            graphs = counters["stats"]["unique_graphs"]
+            found = rate(lambda: TorchTrainer(config, policies, microbatch).update(), DEVICE != "cpu", 1)
+            if counters["stats"]["unique_graphs"] == graphs:
+                return found
+
+    policies, microbatch, tried = _torch_policies(config), microbatches[0], {}
+    if len(microbatches) > 1:
+        eager = {size: speed(trial, policies, size) for size in microbatches}
+        microbatch = max(eager, key=eager.__getitem__)
+        tried = {f"microbatch {size}": value for size, value in eager.items()}
+        if try_compiling:
+            compiled = _torch_policies(config)
+            for policy in compiled:
+                policy.compile_layers(dynamic=True)
+            tried["compiled"] = speed(trial, compiled, microbatch)
+            policies = compiled if tried["compiled"] > eager[microbatch] else policies
+    return {"rate": speed(config, policies, microbatch), "trials": tried, "device": DEVICE}
 
 
 def jax_world(config: Config) -> dict[str, Any]:
     from tribes_jax.analysis.timing import time_world
     from tribes_jax.rl.mesh import make_mesh
 
+    device = _one_device()
     figures = time_world(envs.build(config.env), config.rollout.worlds, make_mesh(config.mesh), repeats=3)
-    return {"rate": figures["world_steps_per_s"]["median"], **figures}
+    return {"rate": figures["world_steps_per_s"]["median"], "device": device, **figures}
 
 
 def python_world(config: Config) -> dict[str, Any]:
@@ -165,12 +197,13 @@ def _torch_dtype() -> Any:
     return max((torch.float32, torch.bfloat16), key=speed)
 
 
-def _torch_policies(config: Config, count: int, compiled: bool) -> list[Any]:
-    from benchmarks.torch_policy import TorchPolicy, load_base
+def _torch_policies(config: Config) -> list[Any]:
+    from benchmarks.torch_policy import TorchPolicy, load_base, tune_torch
     from tribes_jax.agents.prompts import build_prompt
     from tribes_models.base import find_base
 
     base = find_base(config.model.base, config.model.revision, random_weights=config.model.random_weights)
     prompt = build_prompt(config.agent.layout, envs.build(config.env).wording(), base.tokenizer())
+    tune_torch()
     model = load_base(base, _torch_dtype())
-    return [TorchPolicy(model, config.lora, prompt, compiled) for _ in range(count)]
+    return [TorchPolicy(model, config.lora, prompt) for _ in config.env.individual_weights]

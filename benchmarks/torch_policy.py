@@ -1,12 +1,14 @@
 """The `choose` policy in PyTorch: transformers' Qwen3.5, a PEFT adapter and a pointer head."""
 
 import copy
+import os
 from itertools import chain
 
 import peft
 import torch
 import transformers
 from safetensors.torch import load_file
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from tribes_jax.agents.prompts import Prompt
 from tribes_jax.agents.settings import LoraSettings
@@ -14,7 +16,19 @@ from tribes_models.base import Base
 from tribes_models.pointer import WIDTH
 from tribes_models.weights import published_slots, random_tensor
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = "cuda" if torch.cuda.is_available() and os.environ.get("JAX_PLATFORMS") != "cpu" else "cpu"
+
+
+def tune_torch() -> None:
+    """What transformers' and torch's defaults would cost the peer on this job."""
+    torch._dynamo.config.recompile_limit = 64  # all layers share one function, which has many variants
+    chunked = modeling_qwen3_5.torch_chunk_gated_delta_rule
+
+    def in_fitting_chunks(query, *others, **options):  # by default a short row is padded to 64 tokens
+        return chunked(query, *others, chunk_size=min(query.shape[1], 64), **options)
+
+    if DEVICE == "cpu":
+        modeling_qwen3_5.torch_chunk_gated_delta_rule = in_fitting_chunks
 
 
 def load_base(base: Base, dtype: torch.dtype) -> torch.nn.Module:
@@ -88,9 +102,7 @@ class LayerCache:
 class TorchPolicy(torch.nn.Module):
     """One bank. Banks share the base's tensors, so changing faction costs nothing."""
 
-    def __init__(
-        self, base: torch.nn.Module, lora: LoraSettings, prompt: Prompt, compiled: bool = False
-    ) -> None:
+    def __init__(self, base: torch.nn.Module, lora: LoraSettings, prompt: Prompt) -> None:
         super().__init__()
         view = copy.deepcopy(base, memo={id(weight): weight for weight in base.parameters()})
         config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.targets))
@@ -102,9 +114,10 @@ class TorchPolicy(torch.nn.Module):
             self.query.weight.mul_(0.01)
             self.query.bias.zero_()
         self.prompt = prompt
-        if compiled:
-            for layer in self.model.layers:
-                layer.compile()
+
+    def compile_layers(self, dynamic: bool) -> None:
+        for layer in self.model.layers:
+            layer.compile(dynamic=dynamic)
 
     def hidden(
         self, tokens: torch.Tensor, caches: list[LayerCache] | None = None, seen: int = 0

@@ -1,4 +1,7 @@
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -43,6 +46,21 @@ def test_each_seat_is_played_by_its_own_player_and_an_export_plays_as_its_run(ru
     assert [sum(counts.values()) == counts["wait"] for counts in acts] == [True, False, True, False]
     assert first["teams"] == same["teams"] != earlier["teams"]
     assert (first["seats"][1]["update"], earlier["seats"][1]["update"]) == (3, 2)
+
+
+@pytest.mark.parametrize("kind", ["run", "export"])
+def test_the_script_takes_its_devices_and_a_checkpoint_named_like_a_player(kind, run, tmp_path):
+    (tmp_path / "idle").symlink_to(run if kind == "run" else quick_export(run, tmp_path / "export"))
+    command = [
+        sys.executable,
+        Path(__file__).parents[2] / "eval.py",
+        "--checkpoint",
+        "idle",
+        "--devices",
+        "2",
+    ]
+    subprocess.run([*command, "--episodes", "2", "--out", "out.json"], cwd=tmp_path, check=True)
+    assert json.loads((tmp_path / "out.json").read_text())["seats"][0]["update"] == 3
 
 
 def test_results_depend_on_the_seed_but_not_on_chunks_or_devices(tmp_path, monkeypatch):

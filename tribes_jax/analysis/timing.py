@@ -37,6 +37,12 @@ def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
     return result, time.perf_counter() - started
 
 
+def _warm_up(program: Callable[..., Any], *arguments: Any) -> None:
+    """A GPU starts its libraries and links in a program's first run. A CPU has no such cost."""
+    if jax.default_backend() != "cpu":
+        timed(program, *arguments)
+
+
 def matmul_peak(dtype: str) -> float:
     """FLOP/s of one device, or of the whole CPU however many devices it simulates."""
     on_cpu, rates = jax.default_backend() == "cpu", []
@@ -78,6 +84,7 @@ def time_world(world: World, worlds: int, mesh: Mesh, repeats: int) -> dict[str,
         jax.jit(on_own_worlds(play, mesh, BY_WORLD, BY_WORLD)).lower(keys).compile
     )
     seconds = []
+    _warm_up(program, keys)
     for _ in range(repeats):
         (_, living), taken = timed(program, keys)
         seconds.append(taken)
@@ -94,6 +101,7 @@ def time_updates(trainer: Trainer, seed: int, repeats: int, peak_flops: float) -
     """A run's first update, again and again. Only real tokens count: no padding, prefix or recomputation."""
     state = trainer.init(seed)
     _, compile_seconds = timed(trainer.compile, state)
+    _warm_up(trainer.update, state)
     acting, learning = [], []
     for _ in range(repeats):
         played, seconds = timed(trainer.collect, trainer.model, state)

@@ -24,7 +24,7 @@ def main(argv: Sequence[str]) -> None:
 
     evaluate(
         config,
-        options.seats or options.checkpoint or options.policy,
+        options.seats or options.policy or _as_path(options.checkpoint),
         episodes=options.episodes,
         seed=options.seed,
         out=None if options.out is None else Path(options.out).expanduser(),
@@ -33,10 +33,17 @@ def main(argv: Sequence[str]) -> None:
     )
 
 
+def _as_path(source: str) -> str:
+    """So that a run folder named like a scripted player is not taken for one."""
+    return f"./{source}" if source.strip().isidentifier() else source
+
+
 def _trained_settings(options: argparse.Namespace) -> Config | None:
     """The world is by default the one that the checkpoint, or else the first trained seat, learned in."""
     if options.checkpoint and options.policy:
         raise InputError("Give --checkpoint or --policy, not both. To mix players, use --seats.")
+    if options.policy and options.seats:
+        raise InputError("Give --policy or --seats, not both.")
     if not (options.checkpoint or options.policy or options.seats):
         raise InputError("Say who plays: --checkpoint RUN, --policy NAME or --seats A B C D.")
     from tribes_jax.jobs.seats import first_trained_config

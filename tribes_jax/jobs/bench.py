@@ -1,10 +1,11 @@
 """The benchmark job: one configuration, at each number of worlds and of devices that is asked for."""
 
+import itertools
 import math
 import multiprocessing
 import resource
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
@@ -67,7 +68,11 @@ def bench(
     }
     for count, device_count in _grid(config, worlds, devices):
         point = _in_own_process(
-            _with_worlds(config, count, len(devices) > 1), device_count, repeats, world_only
+            _start_and_measure,
+            _with_worlds(config, count, len(devices) > 1),
+            device_count,
+            repeats,
+            world_only,
         )
         points.append(point | _scaling(point, points))
         _show(points[-1], config.model.random_weights)
@@ -108,19 +113,21 @@ def measure(config: Config, world_only: bool, repeats: int) -> Point:
 def _grid(
     config: Config, worlds: Sequence[int], devices: Sequence[int | None]
 ) -> list[tuple[int, int | None]]:
-    """In a sweep, the points whose worlds cannot be shared out evenly are left out."""
-    grid = [(count, device_count) for count in worlds for device_count in devices]
-    if len(grid) == 1:
-        return grid
-    model = config.mesh.model
-    fitting = [(count, n) for count, n in grid if n is None or (n % model == 0 and count % (n // model) == 0)]
-    if not fitting:
-        raise InputError(
-            "No number of worlds in this sweep is a multiple of its data devices. Give more worlds."
-        )
-    for count, device_count in sorted(set(grid) - set(fitting)):
-        print(f"Left out: {count} worlds do not divide over {device_count} devices.")
-    return fitting
+    """In a sweep, the points that this machine cannot run are left out."""
+    if len(worlds) == len(devices) == 1:
+        return [(worlds[0], devices[0])]
+    present, model, grid = _in_own_process(start_devices), config.mesh.model, []
+    for count, asked in itertools.product(worlds, devices):
+        used = asked or present.count
+        if present.platform != "cpu" and used > present.count:
+            print(f"Left out: {used} devices, since there are only {present.count}.")
+        elif used % model or count % (used // model):
+            print(f"Left out: {count} worlds do not divide over {used} devices.")
+        else:
+            grid.append((count, asked))
+    if not grid:
+        raise InputError("No point of this sweep can run: worlds must be a multiple of the data devices.")
+    return grid
 
 
 def _with_worlds(config: Config, worlds: int, any_mesh: bool) -> Config:
@@ -128,15 +135,14 @@ def _with_worlds(config: Config, worlds: int, any_mesh: bool) -> Config:
     return replace(config, rollout=rollout, mesh=replace(config.mesh, data=None) if any_mesh else config.mesh)
 
 
-def _in_own_process(config: Config, devices: int | None, repeats: int, world_only: bool) -> Point:
+def _in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
     """JAX fixes its devices once in a process, and a process's peak memory never comes down."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            return pool.submit(_start_and_measure, config, devices, repeats, world_only).result()
+            return pool.submit(function, *arguments).result()
         except BrokenProcessPool:
             raise RunError(
-                f"The measurement at {config.rollout.worlds} worlds was killed, most likely for want of "
-                "memory. `tribes plan` tells what fits."
+                "A measurement was killed, most likely for want of memory. `tribes plan` tells what fits."
             ) from None
 
 

@@ -13,7 +13,6 @@ from tribes_jax.jobs.outputs import check_report_path
 from tribes_jax.jobs.seats import PlayerLoader, evaluation_mesh, name_seats
 from tribes_jax.runs.files import write_json
 
-
 DEFAULT_EPISODES = 64  # for a run that trained with evaluation off
 
 
@@ -27,7 +26,7 @@ def evaluate(
     devices: int | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Play `config.env` with `seats`: one name for all teams, or one for each. A run seats its bank for that team."""
+    """`seats` is one name for all teams, or one for each. A run seats its own bank for that team."""
     world, overrides = envs.build(config.env), overrides or {}
     names = name_seats(world, seats)
     if out is not None:

@@ -20,6 +20,7 @@ from tribes_jax.jobs.config_values import nearest
 from tribes_jax.jobs.presets import override, stored_config
 from tribes_jax.rl.mesh import make_mesh, replicated
 from tribes_jax.rl.settings import MeshSettings
+from tribes_jax.runs.folder import is_run, open_run
 from tribes_jax.runs.weights import fit_banks, is_foreign, read_banks
 from tribes_models.decoder import LanguageModel
 
@@ -32,6 +33,8 @@ def first_trained_config(checkpoint: str | None, seats: Sequence[str]) -> Config
     scripted = {name for world in worlds for name in world.players}
     on_disk = (seat for seat in seats if _scripted_name(seat) not in scripted and _on_disk(seat))
     for source in [checkpoint] if checkpoint else on_disk:
+        if is_run(source):  # reading its checkpoint would start JAX before the devices are chosen
+            return stored_config(open_run(source).config(), source)
         if not is_foreign(source):
             return stored_config(read_banks(source).config or {}, source)
     return None

@@ -60,7 +60,7 @@ def tiny_job() -> dict[str, Any]:
 
 
 def large_job() -> dict[str, Any]:
-    """On a CPU a single trial of the peer would take minutes, so it gets one microbatch size and runs eagerly."""
+    """On a CPU one trial of the peer takes minutes, so it gets one microbatch size and runs eagerly."""
     job = RANDOM | SMALL_JOB | {"rollout.worlds": 4}
     # With no prefix to spread over its decisions, one world keeps a CPU as busy as four.
     kev = {"agent.layout": "kev"} | ({} if ON_GPU else {"rollout.worlds": 1, "rollout.group_size": 1})

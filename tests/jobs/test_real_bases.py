@@ -13,8 +13,10 @@ from safetensors.numpy import load_file
 from tribes_jax.cli.main import main
 from tribes_jax.runs.folder import open_run
 
-TWO_SMALL_UPDATES = "--updates 2 --rollout.worlds 2 --env.units 1 --env.ticks 2 --env.size 3 "
+TWO_SMALL_UPDATES = (
+    "--updates 2 --rollout.worlds 2 --env.units 1 --env.ticks 2 --env.size 3 "
     "--checkpoint.every 1 --eval.episodes 0"
+)
 
 
 def train_two_updates(folder, flags):

@@ -25,7 +25,9 @@ def tune_torch() -> None:
     chunked = modeling_qwen3_5.torch_chunk_gated_delta_rule
 
     def in_fitting_chunks(query, *others, **options):  # by default a short row is padded to 64 tokens
-        return chunked(query, *others, chunk_size=min(query.shape[1], 64), **options)
+        if query.shape[1] < 64:  # not `min`, whose symbolic form torch.compile cannot order
+            options["chunk_size"] = query.shape[1]
+        return chunked(query, *others, **options)
 
     if DEVICE == "cpu":
         modeling_qwen3_5.torch_chunk_gated_delta_rule = in_fitting_chunks

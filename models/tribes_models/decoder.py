@@ -178,7 +178,7 @@ class LanguageModel(nnx.Module):
         if self.shape.repeats == 1:
             return layer
         # A scan copies all that is kept into a stack and out again. Keeping only the projections' results
-        # takes a quarter of the memory, and redoing the cheap work between them is quicker than that copy.
+        # takes a third of the memory, and redoing the cheap work between them is quicker than that copy.
         return jax.checkpoint(layer, policy=jax.checkpoint_policies.save_only_these_names(PROJECTED))
 
     def _lora_by_place(self, lora: Lora | None) -> list[dict[str, Any]]:

@@ -117,7 +117,7 @@ def jax_job(config: Config) -> dict[str, Any]:
 
 def torch_job(config: Config, microbatches: list[int], try_compiling: bool) -> dict[str, Any]:
     """Short trials choose the microbatch and whether to compile. The whole job is then timed that way."""
-    from torch._dynamo.exc import ShortenTraceback as CompilerFailed
+    from torch._dynamo.exc import BackendCompilerFailed
     from torch._dynamo.utils import counters
 
     from benchmarks.torch_policy import DEVICE
@@ -145,7 +145,7 @@ def torch_job(config: Config, microbatches: list[int], try_compiling: bool) -> d
             try:
                 tried["compiled"] = speed(trial, compiled, microbatch)
                 policies = compiled if tried["compiled"] > eager[microbatch] else policies
-            except CompilerFailed as error:
+            except BackendCompilerFailed as error:
                 tried["compiled"] = f"failed: {str(error).splitlines()[0][:100]}"
     return {"rate": speed(config, policies, microbatch), "trials": tried, "device": DEVICE}
 

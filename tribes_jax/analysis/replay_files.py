@@ -1,0 +1,51 @@
+"""A replay's record as JSON, an HTML page or a GIF. The record is described in docs/replay.md."""
+
+import io
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from tribes_jax.analysis.replay import Viewer
+
+REPLAY_VERSION = 1
+SUFFIXES = (".html", ".gif", ".json")
+GENERATOR = "tribes replay"
+FRAME_MS, FIRST_FRAME_MS, LAST_FRAME_MS = 250, 1000, 2500
+
+# How each format names its generator: a JSON field, a meta tag, and a GIF's comment block.
+_SIGNATURE = re.compile(
+    rf'"generator":"{GENERATOR}"|<meta name="generator" content="{GENERATOR}">|!\xfe.{GENERATOR}'.encode(),
+    re.DOTALL,
+)
+_SIGNED_WITHIN = 1024  # bytes; a GIF's palette comes first, and takes up to 768
+
+
+def encode(record: dict[str, Any], viewer: Viewer, suffix: str) -> bytes:
+    if suffix.lower() == ".json":
+        return json.dumps(record, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+    if suffix.lower() == ".html":
+        return viewer.page(record).encode(errors="replace")  # a folder's name need not be valid Unicode
+    pictures, file = viewer.pictures(record), io.BytesIO()
+    next(pictures).save(
+        file,
+        "GIF",
+        save_all=True,
+        append_images=pictures,
+        duration=[FIRST_FRAME_MS, *[FRAME_MS] * (len(record["frames"]) - 2), LAST_FRAME_MS],
+        loop=0,
+        comment=GENERATOR,
+    )
+    return file.getvalue()
+
+
+def may_replace(path: Path) -> bool:
+    """Whether `path` is an empty file or an earlier replay."""
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            start = file.read(_SIGNED_WITHIN)
+    except OSError:
+        return False
+    return not start or bool(_SIGNATURE.search(start))

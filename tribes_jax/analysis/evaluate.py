@@ -1,6 +1,6 @@
 """Scores on held-out worlds, with any mix of models and scripted players in the seats."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.choose import ChooseAgent
-from tribes_jax.analysis.statistics import mean_interval
+from tribes_jax.analysis.statistics import ANY, SHARE, Interval, mean_interval
 from tribes_jax.envs.protocol import World
 from tribes_jax.rl.keys import EpisodeKeys, held_out_keys
 from tribes_jax.rl.mesh import BY_WORLD, DATA_AXIS, WHOLE, make_mesh, on_own_worlds, replicated
@@ -21,12 +21,55 @@ from tribes_models.decoder import LanguageModel
 
 EVALUATION_VERSION = 1
 UNITS_AT_ONCE = 16_384  # on one device; more episodes than that are played in chunks
+SHARE_SCORES = ("lifetime",)  # these lie between 0 and 1
 
 
 class ModelPlayer(NamedTuple):
     agent: ChooseAgent
     model: LanguageModel
     max_in_flight: int | None = None
+
+    def microbatch(self) -> int:
+        return self.max_in_flight or default_microbatch(
+            self.model.shape, self.agent.tokens_per_decision, jax.default_backend(), learning=False
+        )
+
+
+class HeldOut:
+    """`function(shared, keys, own)` on held-out worlds, a chunk at a time. It is compiled once.
+
+    `shared` is the same for all worlds. The leaves of `keys`, `own` and the result lead with [worlds].
+    """
+
+    def __init__(self, world: World, function: Callable, mesh: Mesh, episodes: int) -> None:
+        self.function, self.mesh, self.episodes = function, mesh, episodes
+        devices = mesh.shape[DATA_AXIS]
+        most = devices * max(1, UNITS_AT_ONCE // (len(world.teams) * world.team_size))
+        self._chunks = -(-episodes // most)
+        self._chunk = -(-episodes // (self._chunks * devices)) * devices
+        self._program: Any = None
+
+    def compile(self, shared: Any, own: Any = None) -> None:
+        if self._program is None:
+            program = jax.jit(self._play_chunk, out_shardings=replicated(self.mesh))
+            self._program = program.lower(*self._arguments(shared, 0, own, 0)).compile()
+
+    def run(self, shared: Any, seed: int, own: Any = None) -> Any:
+        self.compile(shared, own)
+        chunks = [
+            jax.device_get(self._program(*self._arguments(shared, seed, own, n))) for n in range(self._chunks)
+        ]
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[: self.episodes], *chunks)
+
+    def _arguments(self, shared: Any, seed: int, own: Any, chunk: int) -> tuple:
+        numbers = chunk * self._chunk + np.arange(self._chunk)
+        own = jax.tree.map(lambda leaf: leaf.take(numbers, axis=0, mode="clip"), own)
+        return shared, np.uint32(seed), np.int32(numbers[0]), own
+
+    def _play_chunk(self, shared: Any, seed: jax.Array, first: jax.Array, own: Any) -> Any:
+        keys = held_out_keys(seed, first + jnp.arange(self._chunk))
+        specs = (WHOLE, BY_WORLD, BY_WORLD)
+        return on_own_worlds(self.function, self.mesh, specs, BY_WORLD)(shared, keys, own)
 
 
 class Match:
@@ -41,38 +84,21 @@ class Match:
         episodes: int,
     ) -> None:
         self.world, self.seats, self.players, self.mesh, self.episodes = world, seats, players, mesh, episodes
-        devices = mesh.shape[DATA_AXIS]
-        most = devices * max(1, UNITS_AT_ONCE // (len(world.teams) * world.team_size))
-        self._chunks = -(-episodes // most)
-        self._chunk = -(-episodes // (self._chunks * devices)) * devices
-        self._program: Any = None
+        self._held_out = HeldOut(world, self._play_own, mesh, episodes)
 
     def compile(self, banks: Sequence[Any]) -> None:
-        if self._program is None:
-            program = jax.jit(self._play_chunk, out_shardings=replicated(self.mesh))
-            self._program = program.lower(*self._arguments(banks, 0, 0)).compile()
+        self._held_out.compile(self._weights(banks))
 
     def run(self, banks: Sequence[Any], seed: int = 0) -> dict[str, Any]:
         """`banks` has an entry for each of `players`. The result is what an evaluation file holds."""
-        self.compile(banks)
-        chunks = [
-            jax.device_get(self._program(*self._arguments(banks, seed, n))) for n in range(self._chunks)
-        ]
-        scores, answers = jax.tree.map(lambda *parts: np.concatenate(parts)[: self.episodes], *chunks)
+        scores, answers = self._held_out.run(self._weights(banks), seed)
         return summarise(self.world, scores, answers) | {"seed": seed}
 
-    def _arguments(self, banks: Sequence[Any], seed: int, chunk: int) -> tuple:
-        models = [player.model for player in self.players]
-        return models, list(banks), np.uint32(seed), np.int32(chunk * self._chunk)
+    def _weights(self, banks: Sequence[Any]) -> tuple[list, list]:
+        return [player.model for player in self.players], list(banks)
 
-    def _play_chunk(self, models: list, banks: list, seed: jax.Array, first: jax.Array) -> Any:
-        keys = held_out_keys(seed, first + jnp.arange(self._chunk))
-        return on_own_worlds(self._play_own, self.mesh, (WHOLE, WHOLE, BY_WORLD), BY_WORLD)(
-            models, banks, keys
-        )
-
-    def _play_own(self, models: list, banks: list, keys: EpisodeKeys) -> Any:
-        world = self.world
+    def _play_own(self, weights: tuple[list, list], keys: EpisodeKeys, _: None) -> Any:
+        world, (models, banks) = self.world, weights
         policies = {seat: self._policy(seat, models, banks) for seat in dict.fromkeys(self.seats)}
 
         def seated(keys: jax.Array, obs: Any) -> Decisions:
@@ -87,12 +113,9 @@ class Match:
     def _policy(self, seat: str | int, models: list, banks: list) -> Policy:
         if isinstance(seat, str):
             return scripted_policy(self.world, seat)
-        agent, _, max_in_flight = self.players[seat]
-        microbatch = max_in_flight or default_microbatch(
-            models[seat].shape, agent.tokens_per_decision, jax.default_backend(), learning=False
-        )
+        player = self.players[seat]
         teams = [team for team, taken_by in enumerate(self.seats) if taken_by == seat]
-        return model_policy(self.world, agent, models[seat], banks[seat], microbatch, teams)
+        return model_policy(self.world, player.agent, models[seat], banks[seat], player.microbatch(), teams)
 
 
 class Evaluator:
@@ -128,13 +151,17 @@ def play_and_count(world: World, policy: Policy, keys: EpisodeKeys) -> tuple[dic
     return scores, answers
 
 
+def score_interval(name: str, samples: np.ndarray) -> Interval:
+    return mean_interval(samples, SHARE if name in SHARE_SCORES else ANY)
+
+
 def summarise(world: World, scores: dict[str, np.ndarray], answers: list[np.ndarray]) -> dict[str, Any]:
     questions = world.wording().questions
     return {
         "format_version": EVALUATION_VERSION,
-        "metrics": {name: mean_interval(score.mean(axis=1)) for name, score in scores.items()},
+        "metrics": {name: score_interval(name, score.mean(axis=1)) for name, score in scores.items()},
         "teams": {
-            team: {name: mean_interval(score[:, n]) for name, score in scores.items()}
+            team: {name: score_interval(name, score[:, n]) for name, score in scores.items()}
             | {
                 "answers": {
                     question.name: dict(zip(question.options, counts[:, n].sum(axis=0).tolist(), strict=True))

@@ -1,19 +1,30 @@
 """The evaluation job."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
 from tribes_jax import envs
-from tribes_jax.analysis.evaluate import Match
+from tribes_jax.analysis.arena import Arena
+from tribes_jax.analysis.tribes import ledger
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.devices import start_devices
 from tribes_jax.jobs.display import RANDOM_MARK, interval
 from tribes_jax.jobs.outputs import check_report_path
 from tribes_jax.jobs.seats import PlayerLoader, evaluation_mesh, name_seats
+from tribes_jax.jobs.study_tables import table
 from tribes_jax.runs.files import write_json
 
 DEFAULT_EPISODES = 64  # for a run that trained with evaluation off
+# The means that are printed, and where each faction has them. Intervals and curves go only to the file.
+_DETAILS = {
+    "Share of units dead from": ("deaths",),
+    "Energy that a unit gained": ("energy", "sources"),
+    "Energy that a unit lost": ("energy", "sinks"),
+    "Social measures": ("social",),
+}
 
 
 def evaluate(
@@ -27,23 +38,20 @@ def evaluate(
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """`seats` is one name for all teams, or one for each. A run seats its own bank for that team."""
-    world, overrides = envs.build(config.env), overrides or {}
+    world: Any = envs.build(config.env)
+    overrides = overrides or {}
     names = name_seats(world, seats)
     if out is not None:
         check_report_path(out, "--out", "seats")
     print(start_devices(devices))
     mesh = evaluation_mesh(config, overrides)
-    loader = PlayerLoader(config, overrides, world, mesh)
-    sources = [name for name in dict.fromkeys(names) if name not in world.players]
-    players, banks, records = zip(*map(loader.load, sources), strict=True) if sources else ((), (), ())
-    for record in records:
-        print(*record["notes"], sep="\n", end="\n" * bool(record["notes"]))
-
-    seating: list[str | int] = [sources.index(name) if name in sources else name for name in names]
+    entrants, records = PlayerLoader(config, overrides, world, mesh).enter(names)
     episodes = episodes or config.eval_episodes or DEFAULT_EPISODES
-    result = Match(world, seating, players, mesh, episodes).run(banks, seed) | {
-        "seats": [records[seat] if isinstance(seat, int) else {"player": seat} for seat in seating],
-        "random_weights": any(record["random_weights"] for record in records),
+    found = Arena(world, entrants, mesh, episodes, ledger.measure).play(names, seed)
+    result = ledger.describe(world, found) | {
+        "seed": seed,
+        "seats": [records[name] for name in names],
+        "random_weights": any(record.get("random_weights") for record in records.values()),
         "env": config.to_json()["env"],
     }
     if out is not None:
@@ -65,3 +73,8 @@ def _show(result: Mapping[str, Any], names: Sequence[str]) -> None:
     for label, scores in rows.items():
         cells = (f"{name} {interval(scores[name])}" for name in result["metrics"])
         print(f"  {label:<{max(map(len, rows))}}  " + "  ".join(cells))
+    details = [result["all"], *result["teams"].values()]
+    for title, path in _DETAILS.items():
+        parts = [reduce(getitem, path, detail) for detail in details]
+        lines = ([f"  {name}", *(part[name]["mean"] for part in parts)] for name in parts[0])
+        print("", *table([title, "all", *result["teams"]], lines), sep="\n")

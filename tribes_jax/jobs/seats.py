@@ -11,8 +11,10 @@ from jax.sharding import Mesh
 
 from tribes_jax import envs
 from tribes_jax.agents.banks import Bank
+from tribes_jax.agents.choose import ChooseAgent
+from tribes_jax.analysis.arena import Entrant, Trained
 from tribes_jax.analysis.evaluate import ModelPlayer
-from tribes_jax.envs.protocol import World
+from tribes_jax.envs.protocol import Wording, World
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.build import build_agent, resolve_base
 from tribes_jax.jobs.config import Config
@@ -22,6 +24,7 @@ from tribes_jax.rl.mesh import make_mesh, replicated
 from tribes_jax.rl.settings import MeshSettings
 from tribes_jax.runs.folder import is_run, open_run
 from tribes_jax.runs.weights import fit_banks, is_foreign, read_banks
+from tribes_models.base import Base
 from tribes_models.decoder import LanguageModel
 
 # Flags that say how a model is run. They apply to every trained seat; the rest of its settings are its own.
@@ -70,7 +73,32 @@ class PlayerLoader:
         self.overrides = {
             name: value for name, value in overrides.items() if name.startswith(_PLAYER_SETTINGS)
         }
+        self.trained_in: dict[str, Any] = {}  # the `env` settings of each source that has its own
         self._models: dict[Any, LanguageModel] = {}
+        self._agents: dict[Any, ChooseAgent] = {}
+        self._loaded: dict[str, tuple[Config, Base]] = {}
+
+    def enter(self, names: Sequence[str]) -> tuple[dict[str, Entrant], dict[str, dict[str, Any]]]:
+        """Each of `names` ready to be seated, and what a result records about it. Prints their notes."""
+        entrants: dict[str, Entrant] = {}
+        records: dict[str, dict[str, Any]] = {}
+        for name in dict.fromkeys(names):
+            if name in self.world.players:
+                entrants[name], records[name] = name, {"player": name}
+            else:
+                player, banks, records[name] = self.load(name)
+                entrants[name] = Trained(player, banks)
+                for note in records[name]["notes"]:
+                    print(note)
+        return entrants, records
+
+    def agent(self, source: str, env: Any) -> ChooseAgent:
+        """How a loaded source reads the world of `env`. Sources that read it alike get the same object."""
+        own, base = self._loaded[source]
+        key = (own.model, own.agent, own.lora, env)
+        if key not in self._agents:
+            self._agents[key] = build_agent(replace(own, env=env), base)
+        return self._agents[key]
 
     def load(self, source: str) -> tuple[ModelPlayer, Bank, dict[str, Any]]:
         """The player, its banks, and what an evaluation records about it."""
@@ -82,6 +110,7 @@ class PlayerLoader:
                 raise InputError(
                     f"{source} was trained in {own.env.name}, and cannot play {self.world.name}."
                 )
+            self.trained_in[source] = own.env
         own, base = resolve_base(replace(own, env=self.config.env))
         stored = stored or read_banks(source, base.shape, self.world.teams)
         notes = list(stored.notes)
@@ -95,10 +124,13 @@ class PlayerLoader:
                 notes.append(
                     f"{source} learned in version {version} of this world, not {self.world.version}."
                 )
+        if source in self.trained_in and has_new_words(self.world, envs.build(self.trained_in[source])):
+            notes.append(f"These settings put words in the prompt that {source} never read in training.")
         banks = fit_banks(stored, base.shape, self.world.teams, stored.lora)
         if own.model not in self._models:
             self._models[own.model] = base.load(own.model.dtype, self.mesh)
-        agent = build_agent(replace(own, lora=stored.lora), base)
+        self._loaded[source] = replace(own, lora=stored.lora), base
+        agent = self.agent(source, self.config.env)
         record = {
             "source": source,
             "update": stored.update,
@@ -107,6 +139,14 @@ class PlayerLoader:
         }
         player = ModelPlayer(agent, self._models[own.model], own.rollout.max_in_flight)
         return player, jax.device_put(banks, replicated(self.mesh)), record
+
+
+def has_new_words(world: World, trained_in: World) -> bool:
+    def words(wording: Wording) -> set[str]:
+        options = (question.options for question in wording.questions)
+        return {text for texts in (wording.rules, *wording.phrases, *options) for text in texts}
+
+    return not words(world.wording()) <= words(trained_in.wording())
 
 
 def _scripted_name(seat: str) -> str:

@@ -1,5 +1,7 @@
 """One tick of Tribes, with no randomness of its own."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
@@ -9,10 +11,37 @@ from tribes_jax.envs.tribes.state import NO_MEAL, Act, State, factions
 from tribes_jax.envs.tribes.tables import count, lowest, read
 
 
+class Dealings(NamedTuple):
+    """[units] what each does to others, and they to it."""
+
+    gives: jax.Array  # bool: its gift went through
+    gifts: jax.Array  # how many it got
+    attacks: jax.Array  # bool: it attacked, and a stranger was there
+    outnumbers: jax.Array  # bool: its side has more units on the cell than all others
+    blows: jax.Array  # how many attacks hit it
+
+
+class Effects(NamedTuple):
+    """What the acts of a tick come to, before anything is summed. [units] unless it says otherwise."""
+
+    act: jax.Array
+    served: jax.Array  # bool: it got a berry
+    berries: jax.Array  # [2, cells] those left
+    from_stags: jax.Array  # energy
+    stag_alive: jax.Array  # [stags]
+    dealings: Dealings
+
+
 def ended(settings: TribesSettings, state: State) -> tuple[jax.Array, jax.Array]:
     """Whether all are dead, and whether time ran out on those who are not."""
     anyone = (state.energy > 0).any()
     return ~anyone, anyone & (state.tick >= settings.ticks)
+
+
+def effects(settings: TribesSettings, state: State, action: jax.Array, lot: jax.Array) -> Effects:
+    act = jnp.where(state.energy > 0, _option(action[:, 0], len(Act)), Act.WAIT.value)
+    eaten, hunted = _eat(settings, state, act, lot), _hunt(settings, state, act)
+    return Effects(act, *eaten, *hunted, _give_and_attack(settings, state, act, lot))
 
 
 def advance(
@@ -21,15 +50,15 @@ def advance(
     """The next state, and each unit's reward. A finished world stays as it is and pays nothing."""
     energy = state.energy.astype(jnp.int32)
     alive = energy > 0
-    act = jnp.where(alive, _option(action[:, 0], len(Act)), Act.WAIT.value)
+    act, served, berries, from_stags, stag_alive, dealings = effects(settings, state, action, draws.lot)
     say, remember = (_option(action[:, column], settings.symbols + 1).astype(jnp.int8) for column in (1, 2))
 
     colour = (act == Act.EAT_BLUE).astype(jnp.int8)
-    served, berries = _eat(settings, state, act, draws.lot)
     fed = colour != state.toxic
     from_berries = served * jnp.where(fed, settings.berry_gain, -settings.toxic_loss)
-    from_stags, stag_alive = _hunt(settings, state, act)
-    from_others = _give_and_attack(settings, state, act, draws.lot)
+    from_gifts = settings.gift * (dealings.gifts - dealings.gives)
+    spoils = dealings.attacks * jnp.where(dealings.outnumbers, settings.attack_gain, -settings.attack_loss)
+    from_others = from_gifts + spoils - settings.attack_damage * dealings.blows
 
     change = from_berries + from_stags + from_others - settings.living_cost
     new_energy = alive * jnp.clip(energy + change, 0, settings.max_energy)
@@ -94,8 +123,7 @@ def _hunt(settings: TribesSettings, state: State, act: jax.Array) -> tuple[jax.A
     return hunts * share * kills, state.stag_alive & ~killed
 
 
-def _give_and_attack(settings: TribesSettings, state: State, act: jax.Array, lot: jax.Array) -> jax.Array:
-    """[units] the energy that each gains or loses to other units."""
+def _give_and_attack(settings: TribesSettings, state: State, act: jax.Array, lot: jax.Array) -> Dealings:
     cells, cell, alive = settings.cells, state.cell, state.energy > 0
     energy = state.energy.astype(jnp.int32)
     strength = energy << LOT_BITS | lot  # no two are equal
@@ -109,15 +137,13 @@ def _give_and_attack(settings: TribesSettings, state: State, act: jax.Array, lot
     weakest = read(lowest(bands, band, alive, strength), band) == strength
     second = read(lowest(bands, band, alive & ~weakest, strength), band) == strength
     gifts = read(count(2 * bands, 2 * band + weakest, gives), 2 * band + second) * (weakest | second)
-    from_gifts = settings.gift * (gifts.astype(jnp.int32) - gives)
 
     # At most one band on a cell outnumbers all the rest, so a cell has at most one victim.
     attacks = (act == Act.ATTACK) & (strangers > 0)
     outnumbers = band_size > strangers
     victim = read(lowest(cells, cell, alive & ~outnumbers, strength), cell) == strength
     blows = read(count(cells, cell, attacks & outnumbers), cell) * victim
-    spoils = attacks * jnp.where(outnumbers, settings.attack_gain, -settings.attack_loss)
-    return from_gifts + spoils - settings.attack_damage * blows.astype(jnp.int32)
+    return Dealings(gives, gifts.astype(jnp.int32), attacks, outnumbers, blows.astype(jnp.int32))
 
 
 def _move(size: int, cell: jax.Array, act: jax.Array) -> jax.Array:

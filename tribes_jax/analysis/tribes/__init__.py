@@ -1,0 +1,1 @@
+"""Measures that only Tribes has."""

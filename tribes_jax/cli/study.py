@@ -1,0 +1,112 @@
+"""`tribes study KIND`."""
+
+import argparse
+import importlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tribes_jax.cli.flags import Parser, parse_with_config
+from tribes_jax.errors import InputError
+from tribes_jax.jobs.config import Config
+from tribes_jax.jobs.config_values import nearest
+
+MAX_PLAYERS = 16
+MAX_EPISODES = 16_384
+
+
+class Kind(NamedTuple):
+    module: str  # in tribes_jax.jobs, with a function named as the kind is
+    summary: str
+    fewest: int = 1  # players
+    most: int = MAX_PLAYERS
+    usual: tuple[str, ...] = ()  # the players when none are named
+    episodes: int = 64
+
+
+KINDS = {
+    "generalisation": Kind("study_generalisation", "Lifetime on other maps and under other rules."),
+    "cross-play": Kind("study_seatings", "Lifetime of each player beside each other one.", fewest=2),
+    "cooperation": Kind("study_cooperation", "Giving, raiding, hunting and restraint against the weight w."),
+    "schelling": Kind(
+        "study_seatings",
+        "What a cooperator and a defector get, by how many others cooperate.",
+        fewest=2,
+        most=2,
+        usual=("talker", "raider"),
+        episodes=256,
+    ),
+    "language": Kind("study_language", "What speech and memory are worth, and what symbols mean.", most=1),
+}
+ALIASES = {"generalization": "generalisation", "crossplay": "cross-play"}
+
+
+def main(argv: Sequence[str]) -> None:
+    if not argv or argv[0] in ("-h", "--help"):
+        return _print_help()
+    name = argv[0].strip().lower().replace("_", "-")
+    name = ALIASES.get(name, name)
+    if name not in KINDS:
+        raise InputError(
+            f"There is no study {argv[0][:100]!r}. Did you mean `tribes study {nearest(name, KINDS)}`? "
+            f"The kind comes first, and is one of: {', '.join(KINDS)}."
+        )
+    kind = KINDS[name]
+
+    def trained_settings(options: argparse.Namespace) -> Config | None:
+        """The world is by default the one that the first trained player learned in."""
+        if not kind.fewest <= len(options.players) <= kind.most:
+            wanted = f"{kind.most}" if kind.fewest == kind.most else f"{kind.fewest} to {kind.most}"
+            raise InputError(
+                f"`tribes study {name}` got {len(options.players)} players. "
+                f"Name {wanted} before the flags: runs, exports or scripted players."
+            )
+        if options.out is not None and not options.out.strip():
+            raise InputError("--out is empty. Give a folder.")
+        from tribes_jax.jobs.seats import first_trained_config
+
+        return first_trained_config(None, options.players)
+
+    options, config = parse_with_config(_parser(name, kind), argv[1:], stored=trained_settings)
+
+    from tribes_jax.jobs.study import Request
+
+    out = None if options.out is None else Path(os.path.expanduser(options.out))  # noqa: PTH111
+    request = Request(
+        config, options.players, options.episodes, options.seed, out, options.devices, options.overrides
+    )
+    job = getattr(importlib.import_module(f"tribes_jax.jobs.{kind.module}"), name.replace("-", "_"))
+    job(request, **({"vary": options.vary} if "vary" in options else {}))
+
+
+def _parser(name: str, kind: Kind) -> Parser:
+    parser = Parser(f"study {name}", kind.summary)
+    add = parser.add_argument
+    usual = (
+        f" The cooperator, then the defector; by default {' and '.join(kind.usual)}." if kind.usual else ""
+    )
+    player = "A run folder, FOLDER@N, an export, a PEFT folder or a scripted player's name."
+    add("players", nargs="*", default=list(kind.usual), metavar="PLAYER", help=player + usual)
+    add("--out", metavar="DIR", help="Write JSON, CSV and a PNG into this folder.")
+    if name == "generalisation":
+        add(
+            "--vary",
+            nargs="+",
+            action="append",
+            default=[],
+            metavar="KEY=VALUES",
+            help="Worlds to play in place of the usual ones, such as size=6,12. The keys of one --vary are "
+            "combined, and it can be repeated.",
+        )
+    parser.add_count("--episodes", "Worlds for each figure.", low=1, high=MAX_EPISODES, default=kind.episodes)
+    parser.add_count("--seed", "Chooses the held-out worlds.", low=0, high=2**32 - 1, default=0)
+    return parser
+
+
+def _print_help() -> None:
+    print("usage: tribes study KIND PLAYER... [--out DIR] [options]\n")
+    print("Test generalisation, cooperation or language on held-out worlds.\n")
+    for name, kind in KINDS.items():
+        print(f"  {name:<15} {kind.summary}")
+    print("\n`tribes study KIND --help` shows a study's options.")

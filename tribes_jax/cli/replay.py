@@ -41,6 +41,8 @@ def _trained_settings(options: argparse.Namespace) -> Config | None:
     """The world is by default the one that RUN, or else the first trained seat, learned in."""
     if not (options.run or options.seats):
         raise InputError("Say who plays: a RUN, a scripted player's name, or --seats A B C D.")
+    if options.run and options.run.lower().endswith(".json") and not Path(options.run).expanduser().is_dir():
+        raise InputError(f"{options.run} cannot play. Give the run or player, with --seed and --episode.")
     from tribes_jax.jobs.seats import first_trained_config
 
     if options.seats:

@@ -48,7 +48,7 @@ class Board {
 
   /** A mark as [x, y, radius] on the map, in cells. Small cells show no berries, so marks take their room. */
   spot([cell, x, y, radius]) {
-    const [spread, grown] = this.roomy ? [1, 1] : [1.3, 1.6];
+    const [spread, grown] = this.roomy ? [1, 1] : [this.look.spread, this.look.growth];
     const { size } = this.env;
     return [(cell % size) + 0.5 + x * spread, Math.floor(cell / size) + 0.5 + y * spread, radius * grown];
   }
@@ -113,7 +113,8 @@ class Board {
           this.drawBush(pen, x + cell * 0.11, y, cell, world.red[index], "red", safe);
           this.drawBush(pen, x + cell * 0.89, y, cell, world.blue[index], "blue", safe);
         } else if (!stags.has(index)) {
-          Object.assign(pen, { globalAlpha: (0.25 * world[safe][index]) / most, fillStyle: colours[safe] }).fill();
+          const globalAlpha = (this.look.fullTint * world[safe][index]) / most;
+          Object.assign(pen, { globalAlpha, fillStyle: colours[safe] }).fill();
           pen.globalAlpha = 1;
         }
       }
@@ -162,9 +163,10 @@ class Board {
     fillShape(pen, this.look.shapes[team], x, y, radius, colour);
     const said = this.look.symbols[world.said[unit]];
     if (said && radius * devicePixelRatio >= 4.5) {
-      const size = (1.4 * radius) / said.length ** 0.7;
+      const [scale, drop] = this.look.letters[team];
+      const size = (scale * radius) / said.length ** 0.7;
       Object.assign(pen, { font: `700 ${size}px sans-serif`, textAlign: "center", fillStyle: this.look.colours.page });
-      pen.fillText(said, x, y + size * 0.36);
+      pen.fillText(said, x, y + drop * radius + size * 0.36);
     }
   }
 }

@@ -52,7 +52,7 @@ class Inspector {
   meal(world, unit) {
     const [colour, age] = [world.meal_colour[unit], world.meal_age[unit]];
     if (!colour) return "none yet";
-    return `${colour}, ${world.meal_fed[unit] ? "safe" : "toxic"}, ${age ? `${counted(age, "tick")} ago` : "just now"}`;
+    return `${colour}, ${world.meal_fed[unit] ? "fed" : "poisoned"}, ${age ? `${counted(age, "tick")} ago` : "just now"}`;
   }
 
   heard(counts) {

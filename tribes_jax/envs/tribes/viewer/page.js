@@ -50,7 +50,9 @@ function show() {
   byId("zoom-in").disabled = board.span <= board.narrowest;
   byId("board").classList.toggle("zoomed", board.zoomed);
   byId("legend").classList.toggle("roomy", board.roomy);
-  document.querySelectorAll(".living").forEach((cell, team) => (cell.textContent = look.scenes[tick].living[team]));
+  for (const counts of [".living", "#tally b"]) {
+    document.querySelectorAll(counts).forEach((cell, team) => (cell.textContent = look.scenes[tick].living[team]));
+  }
   inspector.show(selected, tick);
   chart.draw(tick);
   drawBoard();

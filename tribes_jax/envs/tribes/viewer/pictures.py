@@ -14,7 +14,7 @@ from tribes_jax.envs.tribes.viewer.scene import COLOURS, FACTION_COLOURS, FACTIO
 MAP_PIXELS, LARGE_MAP_PIXELS, SMALLEST_CELL = 468, 640, 12
 MARGIN, PANEL = 12, 236
 FINE = 3  # drawn this many times too large and then shrunk, since Pillow does not smooth edges
-TINTS = (0.0, 0.07, 0.13, 0.19, 0.25)  # of a small cell, from no berries to a full bush
+TINTS = [scene.FULL_TINT * n / 4 for n in range(5)]  # of a small cell, from no berries to a full bush
 Points = Sequence[tuple[float, float]]
 
 
@@ -71,7 +71,7 @@ class Painter:
         self.cell = MAP_PIXELS // size
         self.roomy = self.cell >= scene.ROOMY_CELL
         if not self.roomy:
-            self.cell = min(max(LARGE_MAP_PIXELS // size, SMALLEST_CELL), scene.ROOMY_CELL - 1)
+            self.cell = min(max(LARGE_MAP_PIXELS // size, SMALLEST_CELL), scene.ROOMY_CELL)
         self.side = max(self.cell * size, MAP_PIXELS)
         self.left = self.side + 2 * MARGIN + 6  # of the panel
         self.colours = self._palette()
@@ -132,9 +132,14 @@ class Painter:
 
     def _place(self, mark: Mark) -> tuple[float, float, float]:
         x, y = self._corner(mark.cell)
-        side, grown = (self.cell - 2, 1) if self.roomy else (self.cell - 1, 1.6)
-        spread = side * min(grown, 1.3)
-        return x + side / 2 + mark.x * spread, y + side / 2 + mark.y * spread, mark.radius * side * grown
+        side, spread, grown = (
+            (self.cell - 2, 1, 1) if self.roomy else (self.cell - 1, scene.SPREAD, scene.GROWTH)
+        )
+        return (
+            x + side * (0.5 + mark.x * spread),
+            y + side * (0.5 + mark.y * spread),
+            mark.radius * side * grown,
+        )
 
     def _creatures(self, sheet: _Sheet, tick: int) -> None:
         world, now = self.record["frames"][tick]["world"], self.scenes[tick]
@@ -150,7 +155,8 @@ class Painter:
                 continue
             sheet.shape(FACTION_SHAPES[team], x, y, radius, FACTION_COLOURS[team])
             if (said := self.symbols[world["said"][unit]]) and radius >= 4.5:
-                sheet.text(x, y, said, 1.4 * radius / len(said) ** 0.7, COLOURS["page"], "mm", bold=True)
+                size, drop = (radius * part for part in scene.LETTERS[team])
+                sheet.text(x, y + drop, said, size / len(said) ** 0.7, COLOURS["page"], "mm", bold=True)
 
     def _status(self, sheet: _Sheet, tick: int) -> None:
         record, left, right = self.record, self.left, self.left + PANEL
@@ -201,7 +207,7 @@ class Painter:
                 sheet.box(x - (2.5 if level else 1), y - 7, 5 if level else 2, 14, COLOURS[colour])
             else:
                 sheet.berry(x, y, 4, COLOURS[colour], colour == toxic)
-        labels += ["safe berry", "toxic berry"] if self.roomy else ["safe berries", "none"]
+        labels += ["safe berry", "toxic berry"] if self.roomy else ["safe berries", "no safe berry"]
         for (x, y), label in zip(spots, labels, strict=True):
             sheet.text(x + 15, y, label, 11, muted)
 

@@ -27,7 +27,8 @@ def _polygon(corners: int, radius: float, turn: float = 0, drop: float = 0) -> l
 
 
 # Outlines of about unit radius, with y downwards. No two factions differ by colour alone.
-FACTION_SHAPES = (_polygon(24, 1), _polygon(4, 1.25, 0.5), _polygon(3, 1.36, drop=0.2), _polygon(4, 1.2))
+FACTION_SHAPES = (_polygon(24, 1), _polygon(4, 1.18, 0.5), _polygon(3, 1.36, drop=0.2), _polygon(4, 1.2))
+LETTERS = ((1.4, 0), (1.4, 0), (1.1, 0.24), (1.25, 0))  # in radii: a letter's size and drop in each shape
 BURST = [point for pair in zip(_polygon(10, 1.75), _polygon(10, 1.2, 0.5), strict=True) for point in pair]
 _HALF_STAG = [
     *((0.1, -0.12), (0.3, -0.42), (0.16, -0.82), (0.3, -0.86), (0.42, -0.54), (0.56, -0.66), (0.54, -1.05)),
@@ -38,6 +39,8 @@ STAG = _HALF_STAG + [(-x, y) for x, y in reversed(_HALF_STAG)]
 
 MOST_PIPS = 5  # with room for more berries than this, a cell shows bars
 ROOMY_CELL = 28  # pixels; a smaller cell shows its berries as tints, and leaves all its room to the units
+SPREAD, GROWTH = 1.15, 1.45  # of the places and the radii of marks, in such a cell
+FULL_TINT = 0.16  # faint, since a swap of colours changes the whole map at once
 _ROOM = (0.66, 0.88)  # the share of a cell's width and height between its berries
 _LARGEST_RADIUS = 0.21
 
@@ -90,7 +93,7 @@ def _scene(env: dict[str, Any], previous: dict[str, Any] | None, frame: dict[str
     for cell, crowd in crowds.items():
         for who, (x, y, radius) in zip(crowd, _places(len(crowd)), strict=True):
             if who is None:
-                stags.append(Mark(cell, x, y, round(radius * 1.3, 3)))
+                stags.append(Mark(cell, x, y, round(radius * 1.2, 3)))
             else:
                 vigour = 0.62 + 0.38 * energy[who] / env["max_energy"] if energy[who] else 0.8
                 units[who] = Mark(cell, x, y, round(radius * vigour, 3))

@@ -77,7 +77,7 @@ def record_episode(
 ) -> dict[str, Any]:
     """The `phrases`, `questions`, `scores` and `frames` of a record. A text seat is a scripted player."""
     wording = world.wording()
-    keys = jax.device_get(jax.jit(held_out_keys)(np.uint32(seed), np.int32([episode])))
+    keys = jax.device_get(jax.jit(held_out_keys)(np.uint32(seed), np.array([episode], np.int32)))
     scripted = [seat for seat in dict.fromkeys(seats) if isinstance(seat, str)]
 
     @jax.jit
@@ -99,7 +99,7 @@ def record_episode(
         before, alive = viewer.snapshot(state, now.obs), now.obs.alive
         state, now, score = jax.device_get(step(keys.world, tick, state, answers))
         decisions: list[Any] = [None] * len(alive)
-        for unit in np.flatnonzero(alive):
+        for unit in np.flatnonzero(alive).tolist():
             decisions[unit] = {
                 "facts": facts[unit].tolist(),
                 "answers": answers[unit].tolist(),

@@ -1,0 +1,133 @@
+"""A report's numbers as CSV."""
+
+import csv
+import io
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tribes_jax.analysis.curves import Group, Record, Section, Source
+
+Row = dict[str, Any]
+
+
+def tables(sections: Sequence[Section]) -> dict[str, bytes]:
+    """Each file's contents by name. A table with no rows is left out."""
+    makers = {
+        "runs.csv": _runs,
+        "held-out.csv": lambda section: _by_update(section, "held_out"),
+        "training.csv": lambda section: _by_update(section, "training"),
+        "groups.csv": _groups,
+        "comparisons.csv": _comparisons,
+        "scripted.csv": _scripted,
+    }
+    files = {}
+    for name, make in makers.items():
+        # Twice over the rows, since a long sweep's would not fit in memory as dicts.
+        header = list(dict.fromkeys(key for section in sections for row in make(section) for key in row))
+        if header:
+            rows = ({"world": section.title} | row for section in sections for row in make(section))
+            files[name] = _csv(["world", *header], rows)
+    return files
+
+
+def run_row(section: Section, group: Group, run: Record) -> Row:
+    score = run.evaluation.get("metrics", {}).get(section.metric, {})
+    return {
+        "group": group.label,
+        "run": run.name,
+        "seed": run.seed,
+        "update": run.update,
+        "target": run.target,
+        "finished": run.finished,
+        "counted": any(run in score.curve.runs for score in section.scores if score.group is group),
+        "random_weights": run.random_weights,
+        "seconds": float(run.training.known("seconds")[1].sum()),
+        "decisions": int(run.training.known("decisions")[1].sum()),
+        "metric": section.metric,
+        "evaluated_at": run.evaluation.get("update"),
+        "episodes": run.evaluation.get("episodes"),
+        **{end: score.get(end) for end in ("mean", "low", "high")},
+    }
+
+
+def _runs(section: Section) -> Iterator[Row]:
+    for group in section.groups:
+        for run in group.runs:
+            yield run_row(section, group, run) | {
+                f"setting/{name}": text for name, text in group.settings.items()
+            }
+
+
+def _by_update(section: Section, source: Source) -> Iterator[Row]:
+    for group in section.groups:
+        for run in group.runs:
+            updates, columns = getattr(run, source)
+            start = {"group": group.label, "run": run.name, "seed": run.seed}
+            start["random_weights"] = run.random_weights
+            for values in zip(
+                updates.tolist(), *(column.tolist() for column in columns.values()), strict=True
+            ):
+                yield start | dict(zip(("update", *columns), values, strict=True))
+
+
+def _groups(section: Section) -> Iterator[Row]:
+    for group in section.groups:
+        for name in (section.metric, *(f"{team}/{section.metric}" for team in section.teams)):
+            if curve := group.curve("held_out", name):
+                for update, (value, low, high) in zip(curve.updates.tolist(), curve.estimates(), strict=True):
+                    yield {
+                        "group": group.label,
+                        "metric": name,
+                        "update": update,
+                        "seeds": len(curve.runs),
+                        "finished": curve.finished,
+                        "random_weights": curve.runs[0].random_weights,
+                        "iqm": value,
+                        "low": low,
+                        "high": high,
+                    }
+
+
+def _comparisons(section: Section) -> Iterator[Row]:
+    for item in section.comparisons:
+        row: Row = {"metric": section.metric}
+        for side, group, update, count in zip("ab", item[:2], item.updates, item.seeds, strict=True):
+            row |= {f"group_{side}": group.label, f"update_{side}": update, f"seeds_{side}": count}
+        for name, (value, low, high) in (("difference", item.difference), ("improvement", item.improvement)):
+            row |= {name: value, f"{name}_low": low, f"{name}_high": high}
+        marked = item.first.runs[0].random_weights or item.second.runs[0].random_weights
+        yield row | {"p_value": item.p_value, "random_weights": marked}
+
+
+def _scripted(section: Section) -> Iterator[Row]:
+    for player, result in section.scripted.items():
+        teams = {f"{team}/": scores for team, scores in result["teams"].items()}
+        for prefix, scores in {"": result["metrics"], **teams}.items():
+            for name in (name for name in result["metrics"] if name in scores):
+                row = {"player": player, "metric": prefix + name, "episodes": result["episodes"]}
+                yield row | {end: scores[name][end] for end in ("mean", "low", "high")}
+
+
+def _csv(header: Sequence[str], rows: Iterable[Row]) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_cell, header))
+    writer.writerows([_cell(row.get(name)) for name in header] for row in rows)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, bool | np.bool_):
+        return "true" if value else "false"
+    if isinstance(value, float):
+        return (
+            (int(value) if value.is_integer() and abs(value) < 1e15 else value)
+            if math.isfinite(value)
+            else ""
+        )
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return "'" + value  # a spreadsheet would run it as a formula
+    return value

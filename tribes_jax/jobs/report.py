@@ -1,0 +1,137 @@
+"""The report job: from run folders to a page, with its pictures and tables beside it."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tribes_jax import envs
+from tribes_jax.analysis.curve_plots import draw
+from tribes_jax.analysis.curves import Section
+from tribes_jax.analysis.evaluate import scripted_scores
+from tribes_jax.analysis.report_page import page
+from tribes_jax.analysis.report_tables import tables
+from tribes_jax.errors import InputError
+from tribes_jax.jobs.config_values import build
+from tribes_jax.jobs.devices import start_devices
+from tribes_jax.jobs.display import RANDOM_MARK, interval
+from tribes_jax.jobs.outputs import check_report_path
+from tribes_jax.jobs.report_groups import by_world, make_section
+from tribes_jax.jobs.report_runs import Found, find_runs, read_run, some
+from tribes_jax.runs.files import now, read_json, write_bytes, write_json, writing
+
+REPORT_VERSION = 1
+PAGE, INDEX = "report.html", "report.json"
+_EPISODES = 64  # for the scripted players, where no run was evaluated
+_OUR_NAMES = re.compile(
+    r"report\.html|(curve|scores|teams|training)(-\d+)?\.png"
+    r"|(runs|held-out|training|groups|comparisons|scripted)\.csv",
+    re.IGNORECASE,
+)
+
+
+def report(names: Sequence[str], out: Path, *, metric: str | None = None, scripted: bool = True) -> None:
+    places, notes = find_runs(names)
+    runs = [read_run(place) for place in places]
+    begun = [run for run in runs if run.record.update or run.record.evaluation]
+    if not begun:
+        raise InputError(f"{places[0]} has no update or evaluation yet. Try again when it has.")
+    if waiting := [run.record.name for run in runs if run not in begun]:
+        notes.append(f"Left out, with no update or evaluation yet: {some(waiting)}.")
+    worlds = by_world(begun)
+    if len(worlds) > 1:
+        notes.append(f"The runs played {len(worlds)} different worlds, whose scores are not compared.")
+    sections = [make_section(title, part, metric) for title, part in worlds.items()]
+    earlier = _earlier_files(out)
+
+    if scripted:
+        # A trainer may be using the GPU, and JAX would by default take three quarters of its memory.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        _say(str(start_devices()))
+        for section, part in zip(sections, worlds.values(), strict=True):
+            _play_scripted(section, part)
+
+    created, files, pictures = now(), tables(sections), []
+    table_names = list(files)
+    for number, section in enumerate(sections, 1):
+        ending = f"-{number}.png" if len(sections) > 1 else ".png"
+        drawn = draw(section, _mark(any(run.random_weights for run in section.runs)))
+        pictures.append({kind: (kind + ending, picture) for kind, picture in drawn.items()})
+        files |= {name: picture.png for name, picture in pictures[-1].values()}
+    files[PAGE] = page(sections, pictures, table_names, notes, created)
+    index = {"format_version": REPORT_VERSION, "created": created, "runs": list(map(str, places))}
+    _write(out, files, earlier, index)
+
+    for section in sections:
+        _show(section)
+    for note in notes:
+        _say(f"note: {note}")
+    _say(f"Written to {out / PAGE}, with its pictures and tables beside it.")
+
+
+def _play_scripted(section: Section, runs: Sequence[Found]) -> None:
+    world = envs.build(build(runs[0].settings).env)
+    if world.version != runs[0].world_version:
+        section.notes.append(
+            f"No scripted players: these runs played version {runs[0].world_version} of the world, "
+            f"and this release has version {world.version}."
+        )
+    elif world.players:
+        episodes = max(run.episodes for run in runs) or _EPISODES
+        _say(f"Playing the scripted players in {section.title}, on {episodes:,} held-out worlds ...")
+        section.scripted = scripted_scores(world, episodes)
+
+
+def _earlier_files(out: Path) -> set[str]:
+    """What an earlier report wrote in `out`. Nothing else there may be replaced."""
+    if os.path.lexists(out) and not out.is_dir():
+        raise InputError(f"--out {out} is a file. Give a folder.")
+    index = out / INDEX
+    check_report_path(index, "--out", "report_files")
+    listed = (
+        read_json(index, REPORT_VERSION)["report_files"] if index.exists() and index.stat().st_size else []
+    )
+    ours = set(filter(_OUR_NAMES.fullmatch, map(str, listed if isinstance(listed, list) else ())))
+    for path in sorted(out.iterdir()):
+        if _OUR_NAMES.fullmatch(path.name) and (path.name not in ours or path.is_dir()):
+            raise InputError(
+                f"A report in {out} could overwrite {path}. Move it away, or give another --out."
+            )
+    return ours
+
+
+def _write(out: Path, files: Mapping[str, bytes], earlier: set[str], index: dict[str, Any]) -> None:
+    """The index names each file before it exists, so a report that was cut short can be made again."""
+    write_json(out / INDEX, index | {"report_files": sorted(earlier | files.keys())})
+    for name, data in files.items():
+        write_bytes(out / name, data)
+    for name in earlier - files.keys():
+        with writing(out / name):
+            (out / name).unlink(missing_ok=True)
+    write_json(out / INDEX, index | {"report_files": sorted(files)})
+
+
+def _show(section: Section) -> None:
+    what = f"last held-out {section.metric}, as the interquartile mean over seeds with its 95% interval"
+    _say(f"{section.title}: {what if section.scores else 'no held-out scores'}")
+    width = max((len(score.group.label) for score in section.scores), default=0)
+    for group, curve, update, (mean, low, high) in section.scores:
+        seeds = f"{len(curve.runs)} seed{'s' * (len(curve.runs) > 1)}"
+        state = ("" if curve.finished else ", unfinished") + _mark(curve.runs[0].random_weights)
+        score = interval({"mean": mean, "low": low, "high": high})
+        _say(f"  {group.label:<{width}}  {score}  {seeds} at update {update}{state}")
+    if ladder := section.ladder(section.metric):
+        _say("  Scripted: " + ", ".join(f"{player} {value:.3f}" for player, value in ladder.items()))
+    for note in section.notes:
+        _say(f"  note: {note}")
+
+
+def _mark(random_weights: bool) -> str:
+    return f"  {RANDOM_MARK}" if random_weights else ""
+
+
+def _say(text: str) -> None:
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), flush=True)

@@ -1,0 +1,226 @@
+"""The sweep job: each member in turn, in a process of its own, until all are finished."""
+
+import contextlib
+import multiprocessing
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tribes_jax.errors import InputError
+from tribes_jax.jobs import sweep_folder
+from tribes_jax.jobs.config import flag
+from tribes_jax.jobs.devices import start_devices
+from tribes_jax.jobs.outputs import check_writable
+from tribes_jax.jobs.sweep_folder import Progress, names_a_branch, progress
+from tribes_jax.jobs.sweep_grid import Member
+from tribes_jax.runs.errors import RunError
+from tribes_jax.runs.files import write_json
+from tribes_models.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How one start of a sweep goes. None of it is a setting of its members."""
+
+    out: Path
+    trainer: Sequence[str]  # the command that takes the flags of `tribes train`
+    shard: tuple[int, int] = (1, 1)  # I of N, counted from 1
+    devices: int | None = None
+    deterministic: bool = False
+    dry_run: bool = False
+
+
+def sweep(members: Sequence[Member], launch: Launch) -> bool:
+    """True if all of this shard's members are finished, or if nothing was to be trained."""
+    out, (index, shards) = launch.out, launch.shard
+    own = list(members[index - 1 :: shards])
+    sweep_folder.check_folder(out)
+    states = [progress(out, member) for member in own]
+    if own and not launch.dry_run:
+        check_writable(out / sweep_folder.MEMBERS, "--out")
+        pending = {
+            member.name for member, state in zip(own, states, strict=True) if state.stage != "finished"
+        }
+        own, versions = _check_in_own_process(own, pending, launch)
+        states = [progress(out, member, versions[member.config.env.name]) for member in own]
+    part = f"; shard {index}/{shards} has {len(own)}" if shards > 1 else ""
+    _say(f"The sweep in {out} has {len(members)} member{'s' * (len(members) != 1)}{part}.")
+    if len(seeds := {member.config.seed for member in members}) == 1 and (seed := seeds.pop()) > 1:
+        _say(f"Its only seed is {seed}. For {seed} seeds, give --seeds 0-{seed - 1}.")
+    _list({member.name: _describe(member, state) for member, state in zip(own, states, strict=True)})
+    if launch.dry_run or not own:
+        _say("Nothing was trained or written.")
+        return True
+
+    sweep_folder.add_members(out, members)
+    problems: dict[str, str] = {}
+    with _Trainers(launch) as trainers:
+        for number, member in enumerate(own, 1):
+            if problem := trainers.train(member, f"{number} of {len(own)}"):
+                problems[member.name] = problem
+            if trainers.paused:
+                break
+        return _summarise(own, problems, launch, paused=trainers.paused)
+
+
+class _Trainers:
+    """Starts one trainer at a time, and passes a signal on to it as a pause."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+        self.paused = False
+        self._child: subprocess.Popen | None = None
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> "_Trainers":
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not under nohup
+            numbers.append(signal.SIGHUP)
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                self._undo.callback(
+                    signal.signal, number, signal.signal(number, self._pause) or signal.SIG_DFL
+                )
+        self._settings = Path(self._undo.enter_context(tempfile.TemporaryDirectory()), "settings.json")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._undo.close()
+
+    def train(self, member: Member, place: str) -> str | None:
+        """What kept the member from finishing, unless it was a pause."""
+        launch = self.launch
+        with sweep_folder.claim(launch.out, member) as ours:
+            if not ours:
+                return "another sweep is training it"
+            try:
+                state = progress(launch.out, member)  # hours may have passed since the first look
+            except InputError as error:
+                return f"failed: {error}"
+            if state.stage == "finished":
+                return None
+            _say(f"\nMember {place}: {member.name}")
+            new = state.stage == "new"
+            write_json(self._settings, member.config.to_json() if new else state.changes)
+            flags = [f"{'--out' if new else '--resume'}={launch.out / member.name}"]
+            flags += [f"--config={self._settings}"] if new or state.changes else []
+            flags += [f"--devices={launch.devices}"] if launch.devices else []
+            flags += ["--deterministic"] if launch.deterministic else []
+            cause = self._run(flags)
+        return None if cause is None or self.paused else f"failed: {cause}"
+
+    def _run(self, flags: list[str]) -> str | None:
+        """Its output goes straight to ours. The last line of its errors is the cause of a failure."""
+        last = ""
+        command = [*self.launch.trainer, *flags]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace") as child:
+            self._child = child
+            if self.paused:  # the signal came before there was a child to pass it to
+                child.terminate()
+            for line in child.stderr or ():
+                last = line.strip() or last
+                with contextlib.suppress(OSError):
+                    sys.stderr.write(line)
+        self._child = None
+        if child.returncode < 0:
+            number = -child.returncode
+            hint = ", perhaps for want of memory" if number == signal.SIGKILL else ""
+            return f"it was killed by signal {number}{hint}"
+        return (last.removeprefix("error: ")[:500] or "it was stopped") if child.returncode else None
+
+    def _pause(self, _number: int, _frame: Any) -> None:
+        self.paused = True
+        if child := self._child:
+            child.terminate()
+
+
+def _check_in_own_process(
+    members: Sequence[Member], pending: set[str], launch: Launch
+) -> tuple[list[Member], dict[str, int]]:
+    """JAX never gives a GPU's memory back, so the process that starts the trainers must not start JAX."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(_check, members, pending, launch).result()
+        except BrokenProcessPool:
+            raise RunError("The check of the members was killed. Nothing was trained.") from None
+
+
+def _check(
+    members: Sequence[Member], pending: set[str], launch: Launch
+) -> tuple[list[Member], dict[str, int]]:
+    """All that training checks before it loads weights. Returns the members with any branch of their base
+    pinned to its commit, and the version of each world."""
+    _say(str(start_devices(launch.devices, deterministic=launch.deterministic)))
+
+    from tribes_jax import envs
+    from tribes_jax.jobs import build, plan
+
+    resolved, checked = {}, []
+    for member in members:
+        config, trains = replace(member.config, seed=0), member.name in pending
+        if config not in resolved or (trains and not resolved[config][1]):
+            try:
+                if trains:
+                    plan.check_memory(config, lambda _warning: None)  # its trainer will print it
+                    resolved[config] = build.resolve(config)[0], True
+                else:
+                    resolved[config] = (
+                        build.resolve_base(config)[0] if names_a_branch(config) else config,
+                        False,
+                    )
+            except (InputError, ModelError) as error:
+                raise InputError(f"Member {member.name}: {error}") from None
+        if names_a_branch(config):
+            model = replace(config.model, revision=resolved[config][0].model.revision)
+            member = replace(member, config=replace(member.config, model=model))
+        checked.append(member)
+    worlds = {member.config.env.name: member.config.env for member in members}
+    return checked, {name: envs.build(settings).version for name, settings in worlds.items()}
+
+
+def _summarise(members: Sequence[Member], problems: dict[str, str], launch: Launch, *, paused: bool) -> bool:
+    left = {}
+    for member in members:
+        try:
+            if (state := progress(launch.out, member)).stage != "finished":
+                left[member.name] = problems.get(member.name) or _describe(member, state)
+        except InputError as error:
+            left[member.name] = f"failed: {error}"
+    _say(f"\n{'Paused. ' * (paused and bool(left))}{len(members) - len(left)} of {len(members)} finished.")
+    _list(left)
+    if left:
+        _say("Give the same command again to go on with the rest.")
+    else:
+        folder = f"./{launch.out}" if str(launch.out).startswith("-") else str(launch.out)
+        _say(f"Compare them with:\n  {shlex.join(['tribes', 'report', folder, '--out', f'{folder}/report'])}")
+    return not left
+
+
+def _describe(member: Member, state: Progress) -> str:
+    if state.stage == "unfinished":
+        return f"at update {state.update} of {member.config.updates}"
+    if state.stage == "finished":
+        return "finished" + (f", with another {', '.join(map(flag, state.changes))}" if state.changes else "")
+    return "not started"
+
+
+def _list(states: dict[str, str]) -> None:
+    width = max(map(len, states), default=0)
+    for name, state in states.items():
+        _say(f"  {name:<{width}}  {state}")
+
+
+def _say(text: str) -> None:
+    """A closed pipe or a lost terminal never stops a sweep."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    with contextlib.suppress(OSError):
+        print(text.encode(encoding, "replace").decode(encoding), flush=True)

@@ -1,0 +1,233 @@
+"""From a sweep file and flags to the members of a sweep: a checked Config and a folder name for each."""
+
+import hashlib
+import itertools
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tribes_jax.errors import InputError
+from tribes_jax.jobs.config import Config, flag
+from tribes_jax.jobs.config_files import flatten, read_settings
+from tribes_jax.jobs.config_values import build, layer, nearest, normal_name, options, show
+from tribes_jax.jobs.presets import load_config
+from tribes_jax.jobs.run_history import comparable
+
+MAX_MEMBERS = 1000
+_LONGEST_NAME = 120
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str  # of its folder
+    config: Config
+    variant: str | None
+
+
+@dataclass
+class SweepFile:
+    """A settings file with three more keys, taken apart but not yet checked."""
+
+    source: str | None = None
+    extends: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    grid: dict[str, Any] = field(default_factory=dict)
+    variants: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+def read_sweep(path: Path) -> SweepFile:
+    values, sweep = read_settings(path), SweepFile(str(path))
+    if (extends := values.pop("extends", None)) is not None:
+        if not isinstance(extends, str):
+            raise InputError(f"{path}: extends is {extends!r}; it must be the name of one preset or file.")
+        beside = path.parent / os.path.expanduser(extends.strip())  # noqa: PTH111 (Path's may raise)
+        is_file = any(map(os.path.isfile, (beside, beside / "config.json")))
+        sweep.extends = str(beside) if is_file else extends
+    if "seeds" in values:
+        if "seed" in values or "grid.seed" in values:
+            raise InputError(f"{path} sets both seeds and seed. Keep one.")
+        sweep.grid["seed"] = values.pop("seeds")
+    sweep.variants = _variants(values.pop("variants", []), path)
+    for name, value in values.items():
+        section, _, rest = name.partition(".")
+        if section in ("variants", "variant"):
+            raise _bad_variants(path)
+        if name == "grid":
+            raise InputError(f"{path}: grid must be a table, with a line such as optim.lr = [1e-3, 3e-3].")
+        if section == "grid":
+            _add_axis(sweep.grid, rest, value, str(path))
+        else:
+            sweep.settings[name] = value
+    return sweep
+
+
+def grid_from_flags(axes: Sequence[Sequence[str]], seeds: Sequence[str] | None) -> dict[str, Any]:
+    """Each of `axes` is what followed one `--grid`: a setting and its values."""
+    grid: dict[str, Any] = {} if seeds is None else {"seed": list(seeds)}
+    for first, *rest in axes:
+        name, _, attached = first.partition("=")
+        words = [word for word in (attached, *rest) if word.strip(", ")]
+        _add_axis(grid, normal_name(name), words[0] if len(words) == 1 else words, "The command line")
+    return grid
+
+
+def plan_members(
+    sweep: SweepFile, preset: str | None, overrides: Mapping[str, Any], flag_grid: Mapping[str, Any]
+) -> list[Member]:
+    """Seed by seed, so that a sweep cut short has covered its grid. Flags win over all that the file says."""
+    if both := sorted(overrides.keys() & flag_grid.keys()):
+        raise InputError(f"{flag(both[0])} is both set and varied. Give it once.")
+    below = preset or sweep.extends
+    # As with --config, a file that extends nothing starts from the plain defaults.
+    start = Config() if sweep.source and below is None else load_config(below)
+    for name, value in sweep.settings.items():
+        known = options(start.env.name).get(name)
+        if known and not known.many and isinstance(value, list):
+            raise InputError(f"{sweep.source}: {name} has several values. To try each, move it to [grid].")
+    shared = layer(layer(start.flat(), sweep.settings, sweep.source), overrides)
+
+    # A flag narrows an axis to one value, so its members keep their folders.
+    narrowed = {name: [overrides[name]] for name in sweep.grid if name in overrides} | dict(flag_grid)
+    given = {name: (values, sweep.source) for name, values in sweep.grid.items()}
+    given |= {name: (values, None) for name, values in narrowed.items()}
+    if not given and not sweep.variants:
+        raise InputError(
+            "There is nothing to vary. Give --seeds or --grid, or a sweep file with seeds, [grid] or "
+            "[[variants]]. For one run, use `tribes train`."
+        )
+    given.setdefault("seed", ([shared["seed"]], None))
+    words = {name: _listed(name, values, shared) for name, (values, _) in sorted(given.items())}
+    if (count := math.prod(map(len, words.values())) * max(1, len(sweep.variants))) > MAX_MEMBERS:
+        raise _too_many(count)
+    axes = {name: _converted(name, values, shared, given[name][1]) for name, values in words.items()}
+    seeds = axes.pop("seed")
+
+    starts: dict[str | None, dict[str, Any]] = {} if sweep.variants else {None: shared}
+    for variant, settings in sweep.variants.items():
+        source = f"{sweep.source}, variant {variant}"
+        if varied := sorted(settings.keys() & given.keys()):
+            raise InputError(f"{source} sets {varied[0]}, which the sweep also varies. Keep one of the two.")
+        starts[variant] = layer(layer(shared, settings, source), overrides)
+    members = []
+    for seed, variant, *values in itertools.product(seeds, starts, *axes.values()):
+        point = dict(zip(axes, values, strict=True)) | {"seed": seed}
+        name = member_name(variant, point)
+        try:
+            members.append(Member(name, build(layer(starts[variant], point)), variant))
+        except InputError as error:
+            raise InputError(f"Member {name}: {error}") from None
+    _refuse_twins(members)
+    return members
+
+
+def member_name(variant: str | None, point: Mapping[str, Any]) -> str:
+    """`greedy_optim.lr=0.001_seed=0`. It needs no quoting, and stays the same when the grid grows."""
+    parts = [] if variant is None else [_safe(re.sub(r"[\s_]+", "-", variant.lower()))]
+    parts += [f"{flag(name)[2:]}={_safe(show(value).replace(' ', '+'))}" for name, value in point.items()]
+    name = "_".join(parts)
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[: _LONGEST_NAME - len(parts[-1]) - 10]}-{_digest(name)}_{parts[-1]}"
+    return name
+
+
+def _safe(text: str) -> str:
+    """Where anything is lost, letter case included, a digest keeps different texts apart."""
+    safe = re.sub(r"[^a-z0-9.+_]+", "-", text.lower())[-40:].strip("-.")
+    return safe if safe == text else f"{safe}-{_digest(text)}".lstrip("-")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
+
+
+def _add_axis(grid: dict[str, Any], name: str, values: Any, source: str) -> None:
+    name = "seed" if name == "seeds" else name
+    if name in grid:
+        raise InputError(f"{source} varies {name} twice. Give all its values in one place.")
+    grid[name] = values
+
+
+def _listed(name: str, values: Any, shared: Mapping[str, Any]) -> list[Any]:
+    known = options(shared["env.name"])
+    if name not in known:
+        raise InputError(
+            f"There is no setting {name[:100]!r} to vary. Did you mean {nearest(name, known)!r}?"
+        )
+    if name == "seed":
+        values = _seeds(values)
+    elif isinstance(values, str) and not known[name].many:
+        values = [word for word in re.split("[,;]", values) if word.strip()]
+    values = values if isinstance(values, list) else [values]
+    if not values:
+        raise InputError(f"The sweep varies {name} over no values. Give at least one.")
+    return [value.rstrip(", ") if isinstance(value, str) else value for value in values]
+
+
+def _seeds(values: Any) -> list[Any]:
+    """Numbers, and ranges such as `0-4`."""
+    seeds: list[Any] = []
+    for value in values if isinstance(values, list) else [values]:
+        for word in re.findall(r"[^\s,;]+", value) if isinstance(value, str) else [value]:
+            ends = re.fullmatch(r"(\d{1,18})(?:[-\N{EN DASH}]|\.\.)(\d{1,18})", str(word))
+            if ends and int(ends[1]) > int(ends[2]):
+                raise InputError(f"The seeds {word} run backwards. Write {ends[2]}-{ends[1]}.")
+            more = range(int(ends[1]), int(ends[2]) + 1) if ends else [word]
+            if len(seeds) + len(more) > MAX_MEMBERS:
+                raise _too_many(len(seeds) + len(more))
+            seeds += more
+    return seeds
+
+
+def _converted(name: str, values: list[Any], shared: Mapping[str, Any], source: str | None) -> list[Any]:
+    found = [layer(shared, {name: value}, source)[name] for value in values]
+    for number, value in enumerate(found):
+        if value in found[:number]:
+            raise InputError(f"The sweep gives {name} the value {show(value)} twice. Keep one.")
+    return found
+
+
+def _variants(entries: Any, path: Path) -> dict[str, dict[str, Any]]:
+    if not isinstance(entries, list) or not all(isinstance(entry, Mapping) for entry in entries):
+        raise _bad_variants(path)
+    variants: dict[str, dict[str, Any]] = {}
+    for entry in entries:
+        settings = flatten(entry, str(path))
+        given = settings.pop("name", None)
+        name = " ".join(str(given).split()) if isinstance(given, str | int | float) else ""
+        if not name or len(name) > 40 or not name.isprintable():
+            raise InputError(f'{path}: each variant needs a name of 1 to 40 characters, as in name = "calm".')
+        if name in variants:
+            raise InputError(f"{path} has two variants named {name!r}. Rename one.")
+        variants[name] = settings
+    return variants
+
+
+def _refuse_twins(members: Sequence[Member]) -> None:
+    names: dict[str, Member] = {}
+    settings: dict[tuple, Member] = {}
+    for member in members:
+        if (other := names.setdefault(member.name, member)) is not member:
+            raise InputError(
+                f"The variants {other.variant!r} and {member.variant!r} would share a folder. Rename one."
+            )
+        key = tuple(comparable(member.config.flat()).items())
+        if (other := settings.setdefault(key, member)) is not member:
+            raise InputError(f"{other.name} and {member.name} have the same settings. Change or remove one.")
+
+
+def _bad_variants(path: Path) -> InputError:
+    return InputError(
+        f'{path}: variants must be a list. Begin each with the lines [[variants]] and name = "...", '
+        "and put its settings below them."
+    )
+
+
+def _too_many(count: int) -> InputError:
+    return InputError(
+        f"The sweep has {count:,} members or more, and the limit is {MAX_MEMBERS:,}. "
+        "Give fewer values or seeds, or make it several sweeps."
+    )

@@ -178,6 +178,12 @@ def test_a_file_that_is_no_evaluation_is_not_overwritten(run):
     assert (run / "config.json").read_bytes() == before
 
 
+@pytest.mark.parametrize("key", ["seats", "metrics"])
+def test_a_file_with_only_part_of_an_evaluation_is_not_overwritten(key, tmp_path):
+    (tmp_path / "other.json").write_text(json.dumps({"format_version": 1, key: []}))
+    assert main(["eval", "--policy", "idle", "--out", str(tmp_path / "other.json")]) == 2
+
+
 def test_the_interval_is_students():
     samples = np.random.default_rng(0).random(7)
     low, high = scipy.stats.ttest_1samp(samples, 0).confidence_interval(0.95)

@@ -39,7 +39,7 @@ def draw_generalisation(figure: Figure, result: Result) -> None:
     figure.set_size_inches(9, 1.8 + len(worlds) * max(0.5, 0.08 * len(players)))
     axes = figure.subplots()
     _dots(axes, worlds, {name: _column(_where(rows, player=name), "lifetime") for name in players})
-    axes.set(xlabel="lifetime", xlim=(0, 1))
+    axes.set(xlabel="lifetime", xlim=(0, 1.02))
     _legend(figure, axes)
 
 
@@ -51,7 +51,7 @@ def draw_cross_play(figure: Figure, result: Result) -> None:
     axes = figure.subplots()
     image = axes.imshow(table, cmap="Blues")
     for (row, column), value in np.ndenumerate(table):
-        colour = "white" if image.norm(value) > 0.6 else "black"
+        colour = "white" if value > table.min() + 0.6 * np.ptp(table) else "black"
         axes.text(column, row, f"{value:.3f}", ha="center", va="center", color=colour)
     labels = [_short(name) for name in names]
     axes.set_xticks(range(len(names)), labels, rotation=30, ha="right")

@@ -42,7 +42,8 @@ def evaluate(
     overrides = overrides or {}
     names = name_seats(world, seats)
     if out is not None:
-        check_report_path(out, "--out", "seats")
+        for key in ("seats", "metrics"):  # a replay has the first, and a run's own evaluation the second
+            check_report_path(out, "--out", key)
     print(start_devices(devices))
     mesh = evaluation_mesh(config, overrides)
     entrants, records = PlayerLoader(config, overrides, world, mesh).enter(names)

@@ -87,7 +87,8 @@ class Study:
                 write_bytes(
                     path, to_csv([row | {"random_weights": self.random_weights} for row in found[name]])
                 )
-            write_bytes(picture, draw(result, self.title(f"{self.kind}, {request.episodes} worlds")))
+            subject = f" of {self.names[0]}" if len(self.names) == 1 else ""
+            write_bytes(picture, draw(result, self.title(f"{self.kind}{subject}, {request.episodes} worlds")))
             print(f"Written to {request.out}: {', '.join(path.name for path in (report, picture, *sheets))}")
         return result
 

@@ -20,7 +20,7 @@ def cooperation(request: Request) -> dict[str, Any]:
         choices = arena.play(study.alone(name), request.seed).totals
         # A weight matters only in training, so it is the run's own, and a scripted player has none.
         trained_in = study.loader.trained_in.get(name)
-        weights = trained_in.individual_weights if trained_in else [None] * len(teams)
+        weights: Any = trained_in.individual_weights if trained_in else [None] * len(teams)
         own = [
             {
                 "player": name,

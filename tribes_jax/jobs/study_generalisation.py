@@ -34,7 +34,7 @@ def generalisation(request: Request, vary: Sequence[Sequence[str]] = ()) -> dict
     # All prompts are built before any play, since a base may refuse one as too long.
     seated = {label: _entrants(study, env) for label, env in variants.items()}
     rows: Rows = []
-    unchanged = {}
+    unchanged: dict[str, np.ndarray] = {}
     for label, entrants in seated.items():
         world = envs.build(variants[label])
         arena = Arena(world, entrants, study.mesh, request.episodes)

@@ -41,7 +41,7 @@ def cross_play(request: Request) -> dict[str, Any]:
         "off_diagonal": mean_interval(others, SHARE),
         "gap": mean_interval(diagonal - others, (-1, 1)),
     }
-    table = {pair: mean_interval(lifetimes[pair], SHARE) for pair in product(names, repeat=2)}
+    table = {pair: mean_interval(lifetimes[pair], SHARE) for pair in product(names, names)}
     study.show(
         "Lifetime of the row's factions, beside those of the column:",
         ["", *names],

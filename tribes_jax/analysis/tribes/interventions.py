@@ -61,11 +61,11 @@ def intervene(world: Tribes, policy: Policy, intervention: Intervention) -> Poli
         return (1 + bits % world.settings.symbols).astype(jnp.uint8)
 
     def changed(keys: jax.Array, obs: Observation) -> Decisions:
-        forget = partial(jnp.where, intervention.wipe_meal)
+        forget = intervention.wipe_meal
         obs = obs._replace(
-            meal_colour=forget(NO_MEAL, obs.meal_colour),
-            meal_fed=forget(False, obs.meal_fed),
-            meal_age=forget(0, obs.meal_age),
+            meal_colour=jnp.where(forget, NO_MEAL, obs.meal_colour),
+            meal_fed=jnp.where(forget, False, obs.meal_fed),
+            meal_age=jnp.where(forget, 0, obs.meal_age),
         )
         act, say, remember = jnp.unstack(policy(keys, obs).actions, axis=-1)
         say = jnp.where(intervention.scramble & (say > 0), jax.vmap(noise)(keys), say)

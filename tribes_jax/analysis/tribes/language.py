@@ -32,7 +32,7 @@ SPEAKERS = ("kin", "strangers")
 PRIORS = ("as_heard", "uniform")
 LEAST_GAIN = 0.1  # a circumstance must be this much likelier under a symbol to be named as its meaning
 LEAST_WORLDS = 8  # and the symbol must be said in this many worlds
-LEAST_EFFECT = 0.01  # an act must gain this much probability to be named as a symbol's effect
+LEAST_EFFECT = 0.01  # an act must surely gain this much probability to be named as a symbol's effect
 
 Rows = list[dict[str, Any]]
 
@@ -50,7 +50,7 @@ def study(
     lifetimes = {}
     for name, intervention in INTERVENTIONS.items():
         found: Watched = arena.play([""] * len(world.teams), seed, intervention)
-        lifetimes[name] = found.scores["lifetime"].astype(np.float64)
+        lifetimes[name] = np.asarray(found.scores["lifetime"], np.float64)
         if name == "intact":
             intact = found
         played(name)
@@ -210,5 +210,5 @@ def _effect(gains: np.ndarray, listeners: np.ndarray) -> dict[str, Any]:
     """The act that gains most from kin saying the symbol instead of nothing. `gains` is [worlds, acts]."""
     best = int(gains.sum(axis=0).argmax())
     gain = ratio_interval(gains[:, best], listeners, (-1, 1))
-    named = gain["mean"] is not None and gain["mean"] >= LEAST_EFFECT
+    named = (gain["low"] or 0) > LEAST_EFFECT
     return {"effect": ACTS[best] if named else None, "effect_size": gain}

@@ -83,6 +83,12 @@ def test_files_as_editors_save_them(tmp_path):
     assert planned("a.json") == planned("b.toml") == planned("sweep.toml")
 
 
+def test_accents_give_one_folder_however_they_are_stored(tmp_path):
+    for file, name in (("a", "caf\u00e9"), ("b", "cafe\u0301")):
+        (tmp_path / file).write_text(json.dumps({"variants": [{"name": name}]}))
+    assert planned("a") == planned("b") and next(iter(planned("a"))).startswith("cafe-")
+
+
 def test_a_file_extends_its_neighbour(tmp_path):
     (tmp_path / "in").mkdir()
     (tmp_path / "in/base.toml").write_text("updates = 7")

@@ -184,8 +184,9 @@ def _draw_runs(
 ) -> None:
     """A run that the curve leaves out, or cuts short, is dotted."""
     for run in group.runs:
-        updates, values = _thinned(*getattr(run, source).known(name), source)
-        beyond = run not in curve.runs or getattr(run, source).known(name)[0][-1] > curve.updates[-1]
+        updates, values = getattr(run, source).known(name)
+        beyond = run not in curve.runs or updates[-1] > curve.updates[-1]
+        updates, values = _thinned(updates, values, source)
         if beyond:
             axes.plot(updates, values, ":", color=colour, linewidth=1.1)
         elif seed_lines:

@@ -1,6 +1,7 @@
 """The sweep job: each member in turn, in a process of its own, until all are finished."""
 
 import contextlib
+import functools
 import multiprocessing
 import shlex
 import signal
@@ -17,7 +18,7 @@ from typing import Any
 
 from tribes_jax.errors import InputError
 from tribes_jax.jobs import sweep_folder
-from tribes_jax.jobs.config import flag
+from tribes_jax.jobs.config import Config, flag
 from tribes_jax.jobs.devices import start_devices
 from tribes_jax.jobs.outputs import check_writable
 from tribes_jax.jobs.sweep_folder import Progress, names_a_branch, progress
@@ -164,25 +165,24 @@ def _check(
     from tribes_jax import envs
     from tribes_jax.jobs import build, plan
 
-    resolved, checked = {}, []
+    @functools.cache
+    def pinned_revision(config: Config, trains: bool) -> str | None:
+        if not trains:
+            return build.resolve_base(config)[1].revision
+        plan.check_memory(config, lambda _warning: None)  # its trainer will print it
+        return build.resolve(config)[1].revision
+
+    checked = []
     for member in members:
-        config, trains = replace(member.config, seed=0), member.name in pending
-        if config not in resolved or (trains and not resolved[config][1]):
+        config, trains = member.config, member.name in pending
+        if trains or names_a_branch(config):
             try:
-                if trains:
-                    plan.check_memory(config, lambda _warning: None)  # its trainer will print it
-                    resolved[config] = build.resolve(config)[0], True
-                else:
-                    resolved[config] = (
-                        build.resolve_base(config)[0] if names_a_branch(config) else config,
-                        False,
-                    )
+                revision = pinned_revision(replace(config, seed=0), trains)
             except (InputError, ModelError) as error:
                 raise InputError(f"Member {member.name}: {error}") from None
-        if names_a_branch(config):
-            model = replace(config.model, revision=resolved[config][0].model.revision)
-            member = replace(member, config=replace(member.config, model=model))
-        checked.append(member)
+            if names_a_branch(config):
+                config = replace(config, model=replace(config.model, revision=revision))
+        checked.append(replace(member, config=config))
     worlds = {member.config.env.name: member.config.env for member in members}
     return checked, {name: envs.build(settings).version for name, settings in worlds.items()}
 

@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -136,7 +137,8 @@ def member_name(variant: str | None, point: Mapping[str, Any]) -> str:
 
 def _safe(text: str) -> str:
     """Where anything is lost, letter case included, a digest keeps different texts apart."""
-    safe = re.sub(r"[^a-z0-9.+_]+", "-", text.lower())[-40:].strip("-.")
+    plain = "".join(char for char in unicodedata.normalize("NFKD", text) if not unicodedata.combining(char))
+    safe = re.sub(r"[^a-z0-9.+_]+", "-", plain.lower())[-40:].strip("-.")
     return safe if safe == text else f"{safe}-{_digest(text)}".lstrip("-")
 
 
@@ -198,8 +200,11 @@ def _variants(entries: Any, path: Path) -> dict[str, dict[str, Any]]:
         settings = flatten(entry, str(path))
         given = settings.pop("name", None)
         name = " ".join(str(given).split()) if isinstance(given, str | int | float) else ""
-        if not name or len(name) > 40 or not name.isprintable():
-            raise InputError(f'{path}: each variant needs a name of 1 to 40 characters, as in name = "calm".')
+        name = unicodedata.normalize("NFC", name)  # the same folder, however an editor stores accents
+        if not name or len(name) > 40 or any(unicodedata.category(char) in ("Cc", "Cs") for char in name):
+            raise InputError(
+                f'{path}: each variant needs a name of 1 to 40 visible characters, such as "calm".'
+            )
         if name in variants:
             raise InputError(f"{path} has two variants named {name!r}. Rename one.")
         variants[name] = settings

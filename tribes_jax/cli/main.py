@@ -14,6 +14,10 @@ from tribes_models.errors import ModelError
 COMMANDS = {
     "train": ("train", "Train agents, or go on with a run."),
     "eval": ("evaluate", "Score trained agents or scripted players on held-out worlds."),
+    "study": ("study", "Test generalisation, cooperation or language in trained agents."),
+    "replay": ("replay", "Watch an episode: an HTML page, a GIF or JSON."),
+    "report": ("report", "Draw learning curves, and compare runs over their seeds."),
+    "sweep": ("sweep", "Train a grid of settings and seeds."),
     "export": ("export", "Write a run's adapters for tribes-jax, PEFT or vLLM."),
     "verify": ("verify", "Check an export, and that PyTorch gives the same decisions."),
     "bench": ("bench", "Measure speed, compile time and memory."),

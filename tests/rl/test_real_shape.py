@@ -22,7 +22,14 @@ def abstract_trainer(mesh, overrides, platform="cpu", change_agent=lambda agent:
         change_agent(build_agent(config, base)),
     )
     trainer = Trainer(
-        envs.build(config.env), agent, model, mesh, config.rollout, config.loss, config.optim, platform
+        envs.build(config.env),
+        agent,
+        model,
+        mesh,
+        config.rollout,
+        config.loss,
+        config.optim,
+        platform=platform,
     )
     state = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=replicated(mesh)),

@@ -61,15 +61,22 @@ def test_standardising_leaves_a_team_with_no_units_or_no_signal_at_zero():
 )
 def test_worked_clipped_losses(ratio, advantage, gain, pushed):
     now = np.log([[[0.5, 0.5], [0.25, 0.75]]])  # the answers (0, 1) have probability 0.375
-    decisions = Decisions(np.array([[0, 1]]), None, np.log([0.375 / ratio]))
+    decisions = Decisions(np.array([[0, 1]]), None, np.log([[0.5 / ratio, 0.75]]))
 
     def loss(now, entropy):
-        return clipped_policy_loss(now, decisions, advantage, LossSettings(clip=0.2, entropy=entropy))[
-            "loss"
-        ][0]
+        return clipped_policy_loss(
+            now, decisions, np.array([advantage]), LossSettings(clip=0.2, entropy=entropy)
+        )["loss"][0]
 
     assert loss(now, 0.1) == pytest.approx(-gain - 0.1 * (0.693147 + 0.562335), abs=1e-5)
     assert jax.grad(loss)(now, 0).any() == pushed
+
+
+def test_with_an_advantage_for_each_question_each_is_clipped_apart():
+    now = np.log([[[0.5, 0.5], [0.25, 0.75]]])
+    decisions = Decisions(np.array([[0, 1]]), None, np.log([[0.5 / 1.5, 0.75 / 1.1]]))
+    terms = clipped_policy_loss(now, decisions, np.array([[2.0, -1.0]]), LossSettings(clip=0.2, entropy=0))
+    assert terms["loss"][0] == pytest.approx(-(1.2 * 2 - 1.1))
 
 
 def test_a_group_shares_its_world_but_not_its_sampling():

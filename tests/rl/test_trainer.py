@@ -39,12 +39,12 @@ def test_rescoring_a_fresh_rollout_gives_a_ratio_of_one(trainer, state, played):
         lambda bank, facts: agent.log_probabilities(model, bank, agent.prefix(model, bank), facts)
     )
     for index in range(4):
-        alive, (actions, facts, old), _ = jax.tree.map(
+        alive, (actions, facts, old), *_ = jax.tree.map(
             lambda leaf: leaf[:, :, 3 * index : 3 * index + 3].reshape(-1, *leaf.shape[3:]),  # noqa: B023
             rollout,
         )
         new = np.take_along_axis(score(team(state.banks, index), facts), actions[..., None].astype(int), -1)
-        np.testing.assert_allclose(np.exp(new.sum((1, 2)) - old)[alive], 1, atol=1e-4)
+        np.testing.assert_allclose(np.exp(new[..., 0] - old)[alive], 1, atol=1e-4)
     assert learn(trainer, state, played)[1]["sampler_drift"] < 1e-4
 
 

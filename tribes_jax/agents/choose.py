@@ -105,6 +105,10 @@ class ChooseAgent:
         passed = (cumulative <= uniforms[..., None] * cumulative[..., -1:]).sum(axis=-1)
         return jnp.minimum(passed, np.array(self.prompt.option_counts) - 1)
 
+    def sample_by_noise(self, log_probabilities: jax.Array, gumbels: jax.Array) -> jax.Array:
+        """The same distribution as `sample`. Units with the same `gumbels` agree as often as they can."""
+        return jnp.argmax(log_probabilities + gumbels, axis=-1)
+
     def token_counts(self, facts: jax.Array) -> jax.Array:
         """[decisions, facts] -> [decisions] real tokens, the prefix left out."""
         return self.prompt.rows.lengths(self._row_choices(facts)).reshape(len(facts), -1).sum(axis=1)
@@ -120,7 +124,7 @@ class ChooseAgent:
         return jnp.column_stack([*opening, jnp.repeat(facts.astype(jnp.int32), rows, axis=0), tails])
 
 
-def chosen_log_probability(log_probabilities: jax.Array, actions: jax.Array) -> jax.Array:
-    """A unit's answers count as one action: [decisions, questions, options] -> [decisions]."""
+def chosen_log_probabilities(log_probabilities: jax.Array, actions: jax.Array) -> jax.Array:
+    """[decisions, questions, options] -> [decisions, questions]"""
     chosen = actions[..., None] == jnp.arange(log_probabilities.shape[-1])
-    return jnp.where(chosen, log_probabilities, 0).sum(axis=(-2, -1))
+    return jnp.where(chosen, log_probabilities, 0).sum(axis=-1)

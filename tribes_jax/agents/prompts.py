@@ -1,6 +1,7 @@
 """The two prompt layouts, as token ids and the places where the pointer head reads."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -75,7 +76,7 @@ def build_prompt(layout: str, wording: Wording, tokenizer: Tokenizer) -> Prompt:
         return Prompt(tuple(prefix + encode(STATE)), rows, counts, np.array(places), decisions)
 
     state_mark, question_mark, option_start, option_end, decide_mark = (
-        [tokenizer.token_to_id(marker)] if has_markers(tokenizer) else encode(text)
+        [cast(int, tokenizer.token_to_id(marker))] if has_markers(tokenizer) else encode(text)
         for marker, text in MARKERS.items()
     )
     tails, places = [], []

@@ -27,6 +27,26 @@ class Wording(NamedTuple):
     questions: tuple[Question, ...]
 
 
+class Channel(NamedTuple):
+    """A question whose answer does nothing but change some facts of the next tick."""
+
+    question: int
+    facts: tuple[int, ...]  # value 0 of each stands for nothing
+    to_others: bool  # the facts are other units', as with speech; else the unit's own, as with a note
+
+
+class Hindsight(NamedTuple):
+    """What a critic may know beyond a unit's facts.
+
+    The first column is the world's secret: the same for all units, moved by no action, and a key to what
+    the facts are worth.
+    """
+
+    sizes: tuple[int, ...]  # [columns] how many values each takes
+    read: Callable[[Any], jax.Array]  # state -> [units, columns] uint8
+    channels: tuple[Channel, ...] = ()
+
+
 # (key, obs) -> [units, questions] int32
 Player = Callable[[jax.Array, Any], jax.Array]
 
@@ -56,3 +76,5 @@ class World(Protocol):
 
     def facts(self, obs: Any) -> jax.Array:
         """[units, facts] uint8: which of its phrases in `wording()` each fact takes."""
+
+    def hindsight(self) -> Hindsight: ...

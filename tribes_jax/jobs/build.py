@@ -75,4 +75,5 @@ def build_trainer(config: Config, base: Base, mesh: Mesh | None = None) -> Train
     mesh = make_mesh(config.mesh) if mesh is None else mesh
     model = base.load(config.model.dtype, mesh)
     agent = build_agent(config, base)
-    return Trainer(envs.build(config.env), agent, model, mesh, config.rollout, config.loss, config.optim)
+    settings = (config.rollout, config.loss, config.optim, config.critic)
+    return Trainer(envs.build(config.env), agent, model, mesh, *settings)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tribes_jax import envs
 from tribes_jax.agents.settings import AgentSettings, LoraSettings, ModelSettings
-from tribes_jax.rl.settings import LossSettings, MeshSettings, OptimSettings, RolloutSettings
+from tribes_jax.rl.settings import CriticSettings, LossSettings, MeshSettings, OptimSettings, RolloutSettings
 from tribes_jax.settings import Settings, setting
 
 CONFIG_VERSION = 1
@@ -69,6 +69,7 @@ class Config(Settings):
     agent: AgentSettings = field(default_factory=AgentSettings)
     rollout: RolloutSettings = field(default_factory=RolloutSettings)
     loss: LossSettings = field(default_factory=LossSettings)
+    critic: CriticSettings = field(default_factory=CriticSettings)
     optim: OptimSettings = field(default_factory=OptimSettings)
     mesh: MeshSettings = field(default_factory=MeshSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)

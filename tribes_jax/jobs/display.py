@@ -69,13 +69,13 @@ class Display:
             self._bar.update(self._bar.task_ids[0], completed=record["update"], description=speed)
 
     def evaluation(self, update: int, result: Mapping[str, Any], seconds: float) -> None:
-        name = _headline(result)
+        name = headline(result)
         score = result["metrics"][name]
         self.say(f"held out at update {update}: {name} {interval(score)}  {duration(seconds)}{self._mark}")
 
     def summary(self, episodes: int, agents: Mapping[str, Any], scripted: Mapping[str, Any]) -> None:
         """One table of the agents' and the scripted players' evaluations, best first."""
-        name = _headline(next(iter(agents.values())))
+        name = headline(next(iter(agents.values())))
         scores = {label: result["metrics"][name] for label, result in {**scripted, **agents}.items()}
         width = max(map(len, scores))
         self.say(f"Held-out {name} over {episodes} episodes, with its 95% interval:{self._mark}")
@@ -97,7 +97,7 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest:02d} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02d} min"
 
 
-def _headline(evaluation: Mapping[str, Any]) -> str:
+def headline(evaluation: Mapping[str, Any]) -> str:
     return next(name for name in (*_HEADLINES, *evaluation["metrics"]) if name in evaluation["metrics"])
 
 

@@ -31,6 +31,7 @@ _GRADIENT_COPIES = 8  # of one team's bank: its own state in flight, and the sum
 _CACHE_COPIES = 4  # of one prefix while learning: itself, its cotangent, their sum, and the pull-back
 _WORLD_COPIES = 4
 _LEARNING_BYTES = 28  # for each decision: returns, advantages and the order of minibatches
+_CRITIC_BYTES = 70  # for each decision: hindsight, a copy of the facts by team, values and advantages
 _ACTING_COPIES, _LEARNING_COPIES = 1.5, 4.0  # of a layer's float32 intermediates
 _RUNTIME = {"cpu": 1.0 * GIB, "gpu": 0.5 * GIB}  # Python, JAX and the compiler; or the kernels' work space
 
@@ -65,7 +66,7 @@ class Workload:
         config = self.config
         mesh: Any = AbstractMesh((config.mesh.data or 1, config.mesh.model), (DATA_AXIS, MODEL_AXIS))
         model = _abstract(self.shape, config.model.dtype, mesh)
-        settings = (config.rollout, config.loss, config.optim)
+        settings = (config.rollout, config.loss, config.optim, config.critic)
         return Trainer(envs.build(config.env), self.agent, model, mesh, *settings, platform=self.platform)
 
     @property
@@ -101,7 +102,9 @@ class Workload:
         bank = _bank_bytes(self.shape, self.config.lora)
         state, facts = _world_bytes(self.config.env)
         decisions = self.own_worlds * teams * world.team_size * world.ticks
-        stored = decisions * (facts + len(prompt.option_counts) + 9)  # and alive, log-probability, reward
+        # Beside the facts: each answer and its log-probability, then alive and the reward.
+        stored = decisions * (facts + 5 * len(prompt.option_counts) + 5)
+        stored += decisions * _CRITIC_BYTES * self.config.critic.enabled
         weights, cache = _bytes(trainer.model), self._cache_bytes()
         if self._value_bytes > jnp.dtype(self.config.model.dtype).itemsize:
             weights *= 3

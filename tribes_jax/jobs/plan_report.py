@@ -106,7 +106,7 @@ def _timing_lines(plan: Plan) -> list[str]:
         f"{duration(time.computing)}",
         f"  memory    {time.traffic / 1e9:,.1f} GB of weights and activations / "
         f"{device.bandwidth / 1e9:,.0f} GB/s = {duration(time.moving)}",
-        f"A run to update {config.updates:,} would take {duration(config.updates * seconds)}. This takes every unit "
-        "to live to the end and every row to be of full length,",
+        f"A run to update {config.updates:,} would take {duration(config.updates * seconds)}. "
+        "This takes every unit to live to the end and every row to be of full length,",
         "and leaves out compiling, evaluation, the world and traffic between devices.",
     ]

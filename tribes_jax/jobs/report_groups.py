@@ -6,7 +6,7 @@ from typing import Any
 from tribes_jax.analysis.curves import MOST_DRAWN, Group, Section
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.config_values import nearest, normal_name, show
-from tribes_jax.jobs.display import RANDOM_MARK, _headline
+from tribes_jax.jobs.display import RANDOM_MARK, headline
 from tribes_jax.jobs.report_runs import Found, some
 from tribes_jax.jobs.report_worlds import rules, team_captions
 from tribes_jax.jobs.run_history import shapes_learning
@@ -61,7 +61,7 @@ def _metric(runs: Sequence[Found], asked: str | None) -> str:
         raise InputError(f"{runs[0].record.name} has no update or evaluation yet. Try again when it has.")
     scores = dict.fromkeys(names)
     if asked is None:
-        return _headline({"metrics": scores})
+        return headline({"metrics": scores})
     for name in scores:
         if normal_name(name) == normal_name(asked):
             return name

@@ -22,6 +22,8 @@ LOCKED = (
     "lora.share_experts",
     "agent.kind",
     "agent.layout",
+    "critic.enabled",
+    "critic.width",
 )
 
 

@@ -37,12 +37,14 @@ def mixed_advantages(
     return jnp.where(living, mixed, 0).reshape(returns.shape)
 
 
-def standardise(advantages: jax.Array, alive: jax.Array, teams: int) -> tuple[jax.Array, jax.Array]:
-    """Mean 0 and spread 1 over each team's decisions; and the spread that each had, [teams]."""
+def standardise(
+    advantages: jax.Array, alive: jax.Array, teams: int, divisor: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """Mean 0 over each team's decisions, divided by `divisor` or their spread; and that number, [teams]."""
     by_team = (*advantages.shape[:2], teams, -1)
-    living, values = alive.reshape(by_team), advantages.reshape(by_team)
+    living, values = alive.reshape(by_team), jnp.where(alive, advantages, 0).reshape(by_team)
     centred = jnp.where(living, values - _mean(values, living, (0, 1, 3)), 0)
-    spread = jnp.sqrt(_mean(centred**2, living, (0, 1, 3)))
+    spread = jnp.sqrt(_mean(centred**2, living, (0, 1, 3))) if divisor is None else divisor[:, None]
     scaled = jnp.where(spread < SMALLEST_SPREAD, 0, centred / jnp.maximum(spread, SMALLEST_SPREAD))
     return scaled.reshape(advantages.shape), spread.reshape(teams)
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from tribes_jax.agents.banks import Bank
-from tribes_jax.agents.choose import ChooseAgent, chosen_log_probability
+from tribes_jax.agents.choose import ChooseAgent, chosen_log_probabilities
 from tribes_jax.envs.protocol import World
 from tribes_jax.rl.keys import EpisodeKeys, fold_each
 from tribes_jax.rl.microbatches import at_fitting_length, fold_microbatches
@@ -20,7 +20,7 @@ class Decisions(NamedTuple):
 
     actions: jax.Array  # [..., questions] uint8
     facts: jax.Array | None = None  # [..., facts] uint8
-    log_probabilities: jax.Array | None = None  # of the actions, all questions together
+    log_probabilities: jax.Array | None = None  # [..., questions] of the actions
 
 
 class Rollout(NamedTuple):
@@ -29,22 +29,26 @@ class Rollout(NamedTuple):
     alive: jax.Array  # the unit made this decision
     decisions: Decisions
     rewards: jax.Array
+    hindsight: jax.Array | None = None  # [..., columns] uint8, for a critic
 
 
 Policy = Callable[[jax.Array, Any], Decisions]  # ([worlds] keys, observations) -> decisions
 
 
-def play(world: World, policy: Policy, keys: EpisodeKeys) -> tuple[Rollout, dict[str, jax.Array]]:
+def play(
+    world: World, policy: Policy, keys: EpisodeKeys, with_hindsight: bool = False
+) -> tuple[Rollout, dict[str, jax.Array]]:
     """One episode in each world, and its scores, [worlds, teams]."""
 
     def tick(carry: tuple[Any, Any], number: jax.Array) -> tuple[tuple[Any, Any], Any]:
         state, before = carry
         decisions = policy(fold_each(keys.policy, number), before.obs)
+        hindsight = jax.vmap(world.hindsight().read)(state) if with_hindsight else None
         with jax.named_scope("world"):
             actions = decisions.actions.astype(jnp.int32)
             state, after = jax.vmap(world.step)(fold_each(keys.world, number), state, actions)
         return (state, after), (
-            Rollout(before.obs.alive, decisions, after.reward),
+            Rollout(before.obs.alive, decisions, after.reward, hindsight),
             jax.vmap(world.scores)(after),
         )
 
@@ -60,17 +64,26 @@ def model_policy(
     banks: Bank,
     microbatch: int,
     teams: Sequence[int] | None = None,
+    shared_noise: float | None = None,
 ) -> Policy:
-    """Each team's living units answer through that team's bank. Teams not in `teams` cost nothing."""
+    """Each team's living units answer through that team's bank. Teams not in `teams` cost nothing.
+
+    `shared_noise` is the chance that, for one question in one tick, all units of a world draw the same noise.
+    """
     prefixes = jax.lax.map(lambda bank: agent.prefix(model, bank), banks)
     team_count, questions = len(world.teams), len(agent.prompt.option_counts)
     seated = jnp.array([teams is None or team in teams for team in range(team_count)])
+    sample = agent.sample if shared_noise is None else agent.sample_by_noise
 
     def policy(keys: jax.Array, obs: Any) -> Decisions:
         worlds, units = obs.alive.shape
         facts = jax.vmap(world.facts)(obs)
-        uniforms = jax.vmap(lambda key: jax.random.uniform(key, (units, questions)))(keys)
-        flat_facts, flat_uniforms = facts.reshape(worlds * units, -1), uniforms.reshape(worlds * units, -1)
+        if shared_noise is None:
+            noise = jax.vmap(lambda key: jax.random.uniform(key, (units, questions)))(keys)
+        else:
+            shape = (units, questions, max(agent.prompt.option_counts))
+            noise = jax.vmap(lambda key: partly_shared_gumbels(key, shape, shared_noise))(keys)
+        flat_facts, noise = facts.reshape(worlds * units, -1), noise.reshape(-1, *noise.shape[2:])
 
         def answer_team(answers: Any, team: Any) -> tuple[Any, None]:
             bank, prefix, rows, deciding = team
@@ -79,8 +92,8 @@ def model_policy(
                 own = flat_facts[rows]
                 score = partial(agent.log_probabilities, model, bank, prefix, own)
                 log_probabilities = at_fitting_length(agent, own, score)
-                actions = agent.sample(log_probabilities, flat_uniforms[rows])
-                new = (actions.astype(jnp.uint8), chosen_log_probability(log_probabilities, actions))
+                actions = sample(log_probabilities, noise[rows])
+                new = (actions.astype(jnp.uint8), chosen_log_probabilities(log_probabilities, actions))
                 rows = jnp.where(real, rows, worlds * units)
                 return jax.tree.map(lambda all_, some: all_.at[rows].set(some, mode="drop"), answers, new)
 
@@ -93,11 +106,22 @@ def model_policy(
             jnp.arange(worlds * units).reshape(worlds, team_count, -1).swapaxes(0, 1).reshape(team_count, -1)
         )
         deciding = obs.alive.reshape(-1)[rows] & seated[:, None]
-        blank = (jnp.zeros((worlds * units, questions), jnp.uint8), jnp.zeros(worlds * units))
+        blank = (jnp.zeros((worlds * units, questions), jnp.uint8), jnp.zeros((worlds * units, questions)))
         (actions, log_probabilities), _ = jax.lax.scan(answer_team, blank, (banks, prefixes, rows, deciding))
-        return Decisions(actions.reshape(worlds, units, -1), facts, log_probabilities.reshape(worlds, units))
+        by_unit = (worlds, units, questions)
+        return Decisions(actions.reshape(by_unit), facts, log_probabilities.reshape(by_unit))
 
     return policy
+
+
+def partly_shared_gumbels(key: jax.Array, shape: tuple[int, int, int], chance: float) -> jax.Array:
+    """[units, questions, options]. Each unit alone still samples its policy exactly.
+
+    What pays only when several do it at once, such as a hunt, is then tried as often as each would try it.
+    """
+    noise_key, coin_key = jax.random.split(key)
+    gumbels = jax.random.gumbel(noise_key, shape)
+    return jnp.where(jax.random.uniform(coin_key, (shape[1], 1)) < chance, gumbels[:1], gumbels)
 
 
 def scripted_policy(world: World, name: str) -> Policy:

@@ -1,4 +1,4 @@
-"""The `rollout`, `loss`, `optim` and `mesh` sections."""
+"""The `rollout`, `loss`, `critic`, `optim` and `mesh` sections."""
 
 from dataclasses import dataclass
 
@@ -21,6 +21,13 @@ class RolloutSettings(Settings):
         low=1,
         high=65_536,
     )
+    shared_noise: float = setting(
+        0.0,
+        "Share of ticks in which a world's units sample with the same noise, and so explore together. "
+        "Evaluation never does.",
+        low=0,
+        high=1,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,6 +46,22 @@ class LossSettings(Settings):
     discount: float = setting(0.7, "Weight of a reward one tick later.", low=0, high=1)
     clip: float = setting(0.2, "How far a probability ratio may leave 1 and still be pushed.", low=0, high=10)
     entropy: float = setting(0.005, "Weight of the entropy bonus.", low=0, high=10)
+
+
+@dataclass(frozen=True)
+class CriticSettings(Settings):
+    """A learned baseline in place of the group's. It is no part of the policy, nor of an export."""
+
+    section = "critic"
+    enabled: bool = setting(False, "Train a critic for each team, and credit each question apart.")
+    trace: float = setting(
+        0.3, "The lambda of GAE: 0 trusts the critic after one tick, and 1 never does.", low=0, high=1
+    )
+    speech_scale: float = setting(
+        0.3, "Spread of the advantages of what is said, beside 1 for what is done.", low=0, high=100
+    )
+    width: int = setting(64, "Hidden width of the critic.", low=1, high=4096)
+    lr: float = setting(0.01, "The critic's learning rate.", low=0, high=1)
 
 
 @dataclass(frozen=True)

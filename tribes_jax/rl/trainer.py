@@ -11,12 +11,14 @@ from jax.sharding import Mesh
 from tribes_jax.agents.banks import Bank, init_bank
 from tribes_jax.agents.choose import ChooseAgent
 from tribes_jax.envs.protocol import World
+from tribes_jax.rl.credit import question_advantages, value_targets
+from tribes_jax.rl.critic import Critic, CriticState
 from tribes_jax.rl.keys import EpisodeKeys, numbered_keys, training_keys
 from tribes_jax.rl.mesh import BY_TICK_AND_WORLD, BY_WORLD, DATA_AXIS, WHOLE, on_own_worlds, replicated
 from tribes_jax.rl.microbatches import default_microbatch
 from tribes_jax.rl.returns import discounted_returns, mixed_advantages, standardise
 from tribes_jax.rl.rollout import Rollout, model_policy, play
-from tribes_jax.rl.settings import LossSettings, OptimSettings, RolloutSettings
+from tribes_jax.rl.settings import CriticSettings, LossSettings, OptimSettings, RolloutSettings
 from tribes_jax.rl.update import Learner
 from tribes_models.decoder import LanguageModel
 
@@ -31,6 +33,7 @@ class TrainState(NamedTuple):
     optimizer: optax.OptState  # likewise
     key: jax.Array  # key data; never changes
     update: jax.Array  # finished updates. With `key` it decides the next worlds: it is the data position
+    critic: CriticState | None = None
 
 
 class Trainer:
@@ -43,6 +46,7 @@ class Trainer:
         rollout: RolloutSettings,
         loss: LossSettings,
         optim: OptimSettings,
+        critic: CriticSettings | None = None,
         platform: str | None = None,
     ) -> None:
         """`platform` picks the default microbatches when a program is only lowered, for other devices."""
@@ -56,6 +60,7 @@ class Trainer:
         own_share = -(-most_decisions // (minibatches * mesh.shape[DATA_AXIS]))
         microbatch = min(optim.microbatch or default(learning=True), own_share)
         self.learner = Learner(agent, loss, optim, mesh, minibatches, microbatch)
+        self.critic = Critic(world, critic, mesh) if critic and critic.enabled else None
         self.collect: Any = jax.jit(self._collect)
         self.learn: Any = jax.jit(self._learn, out_shardings=replicated(mesh))
 
@@ -82,13 +87,16 @@ class Trainer:
         make_bank = partial(init_bank, shape=self.model.shape, lora=self.agent.lora)
         banks = jax.vmap(make_bank)(jax.random.split(bank_key, len(self.world.teams)))
         optimizer = jax.vmap(self.learner.optimizer.init)(banks)
-        return TrainState(banks, optimizer, jax.random.key_data(run_key), jnp.int32(0))
+        critic = (
+            self.critic.init(jax.random.fold_in(bank_key, len(self.world.teams))) if self.critic else None
+        )
+        return TrainState(banks, optimizer, jax.random.key_data(run_key), jnp.int32(0), critic)
 
     def _collect(self, model: LanguageModel, state: TrainState) -> tuple[Rollout, Scores]:
         def collect_own(model: LanguageModel, banks: Bank, keys: EpisodeKeys) -> tuple[Rollout, Scores]:
-            return play(
-                self.world, model_policy(self.world, self.agent, model, banks, self.max_in_flight), keys
-            )
+            shared = self.rollout.shared_noise or None
+            policy = model_policy(self.world, self.agent, model, banks, self.max_in_flight, None, shared)
+            return play(self.world, policy, keys, with_hindsight=self.critic is not None)
 
         keys = training_keys(_update_keys(state)[0], self.rollout.worlds, self.rollout.group_size)
         collect = on_own_worlds(
@@ -100,11 +108,10 @@ class Trainer:
         self, model: LanguageModel, state: TrainState, rollout: Rollout, scores: Scores
     ) -> tuple[TrainState, Metrics]:
         world, learner = self.world, self.learner
-        returns = discounted_returns(rollout.rewards, learner.loss.discount)
-        advantages = mixed_advantages(
-            returns, rollout.alive, world.individual_weights, self.rollout.group_size
-        )
-        advantages, spread = standardise(advantages, rollout.alive, len(world.teams))
+        if state.critic is None:
+            (advantages, spread), critic = self._against_group(rollout), None
+        else:
+            advantages, spread, critic = self._against_critic(rollout, state.critic)
 
         rate = learner.learning_rate(state.update)
         keys = numbered_keys(_update_keys(state)[1], jnp.arange(self.rollout.worlds))
@@ -112,7 +119,11 @@ class Trainer:
             learner.learn, self.mesh, (WHOLE, WHOLE, WHOLE, BY_TICK_AND_WORLD, BY_WORLD), WHOLE
         )
         (banks, optimizer), steps = learn(
-            model, (state.banks, state.optimizer), rate, (rollout.alive, rollout.decisions, advantages), keys
+            model,
+            (state.banks, state.optimizer),
+            rate,
+            (rollout.alive, rollout.decisions, advantages),
+            keys,
         )
 
         by_team = {name: score.mean(axis=0) for name, score in scores.items()} | {"advantage_spread": spread}
@@ -120,7 +131,35 @@ class Trainer:
         for name, values in by_team.items():
             metrics[name] = values.mean()
             metrics |= {f"{team}/{name}": value for team, value in zip(world.teams, values, strict=True)}
-        return TrainState(banks, optimizer, state.key, state.update + 1), metrics
+        return TrainState(banks, optimizer, state.key, state.update + 1, critic), metrics
+
+    def _against_group(self, rollout: Rollout) -> tuple[jax.Array, jax.Array]:
+        world, returns = self.world, discounted_returns(rollout.rewards, self.learner.loss.discount)
+        advantages = mixed_advantages(
+            returns, rollout.alive, world.individual_weights, self.rollout.group_size
+        )
+        return standardise(advantages, rollout.alive, len(world.teams))
+
+    def _against_critic(
+        self, rollout: Rollout, state: CriticState
+    ) -> tuple[jax.Array, jax.Array, CriticState]:
+        """The critic judges the rollout before it learns from it."""
+        critic, discount = self.critic, self.learner.loss.discount
+        assert critic is not None
+
+        def judge_and_fit(state: CriticState, rollout: Rollout) -> tuple[jax.Array, CriticState]:
+            seen: Any = (rollout.decisions.facts, rollout.hindsight)
+            values = jnp.where(rollout.alive[..., None], critic.values(state.weights, *seen), 0)
+            targets = value_targets(rollout.rewards, values[..., 0], discount)
+            return values, critic.fit(state, seen[0], seen[1], rollout.alive, targets)
+
+        values, state = on_own_worlds(
+            judge_and_fit, self.mesh, (WHOLE, BY_TICK_AND_WORLD), (BY_TICK_AND_WORLD, WHOLE)
+        )(state, rollout)
+        advantages, spread = question_advantages(
+            self.world, rollout.rewards, values, rollout.alive, discount, critic.settings
+        )
+        return advantages, spread, state
 
 
 def _update_keys(state: TrainState) -> jax.Array:

@@ -21,10 +21,10 @@ from tribes_models.decoder import LanguageModel
 
 
 class Minibatch(NamedTuple):
-    """This device's share of a minibatch is `order[start : start + count]`."""
+    """This device's share of a minibatch is `order[start : start + size]`."""
 
     start: jax.Array
-    count: jax.Array
+    size: jax.Array
     total: jax.Array  # over all devices
 
 
@@ -126,7 +126,7 @@ class Learner:
         sums = dict.fromkeys((*TERMS, "tokens"), 0.0)
         zeros = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.float32), ((bank, prefix), sums))
         (direct, cotangent), sums = fold_microbatches(
-            add_microbatch, zeros, order, minibatch.start, minibatch.count, self.microbatch
+            add_microbatch, zeros, order, minibatch.start, minibatch.size, self.microbatch
         )
         (through_prefix,) = pull_back(jax.tree.map(lambda x, like: x.astype(like.dtype), cotangent, prefix))
         return across_worlds(jax.lax.psum, (jax.tree.map(jnp.add, direct, through_prefix), sums), self.mesh)

@@ -30,6 +30,7 @@ VOICES = (" {one} says", " {many} say", " many {many} say")  # from a count of o
 KIN, STRANGERS = {"one": "ally", "many": "allies"}, {"one": "stranger", "many": "strangers"}
 MEAL_AGES = ("now", "lately", "earlier")
 MEAL_AGE_STARTS = (1, 5)  # ticks since the meal at which "lately" and "earlier" begin
+NOTE_FACT = 1 + 3 * len(DIRECTIONS)  # the heard symbols follow it
 
 RULES = (
     "You are one unit of a tribe of allies on a grid, among three tribes of strangers.",

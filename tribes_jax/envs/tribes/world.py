@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from tribes_jax.envs.protocol import Player, TimeStep, Wording
+from tribes_jax.envs.protocol import Hindsight, Player, TimeStep, Wording
 from tribes_jax.envs.tribes import chance, rules, text
+from tribes_jax.envs.tribes.hindsight import hindsight
 from tribes_jax.envs.tribes.observe import Observation, observe
 from tribes_jax.envs.tribes.players import players
 from tribes_jax.envs.tribes.settings import FACTIONS, TribesSettings
@@ -64,6 +65,9 @@ class Tribes:
 
     def facts(self, obs: Observation) -> jax.Array:
         return text.facts(self.settings, obs)
+
+    def hindsight(self) -> Hindsight:
+        return hindsight(self.settings)
 
     def _timestep(self, state: State, reward: jax.Array) -> TimeStep:
         return TimeStep(observe(self.settings, state), reward, *rules.ended(self.settings, state))

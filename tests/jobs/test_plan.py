@@ -48,6 +48,14 @@ def test_the_weights_are_the_published_counts(base, parameters):
     assert planned(base, model__dtype="float32").footprint.weights == 4 * parameters
 
 
+def test_a_critic_counts():
+    plain, narrow, wide = (
+        planned("tiny", critic__enabled=on, critic__width=width).footprint.optimizer
+        for on, width in ((False, 64), (True, 64), (True, 4096))
+    )
+    assert plain < narrow < plain + 0.01 * GIB and wide > 4 * 6 * 4 * 4096**2
+
+
 def test_it_loads_and_compiles_nothing(monkeypatch, capsys):
     monkeypatch.delattr(Base, "load")
     events = []

@@ -9,9 +9,10 @@ import pytest
 from tests.jobs.running import SMALL, contents, metrics, read, refusal, state, train, updates
 from tribes_jax.jobs import build
 from tribes_jax.jobs.config import Config
-from tribes_jax.jobs.presets import override
+from tribes_jax.jobs.presets import override, stored_config
 from tribes_jax.jobs.resume import fit_mesh
-from tribes_jax.runs.folder import adapter_snapshots, checkpoints
+from tribes_jax.jobs.run_history import stretches
+from tribes_jax.runs.folder import adapter_snapshots, checkpoints, open_run
 
 
 @pytest.fixture
@@ -55,6 +56,7 @@ def test_what_would_corrupt_the_run_is_refused_and_changes_nothing(run, capsys):
         (("--model.base", "other/base"), "--model.base would change from tiny to other/base"),
         (("--model.revision", "abc123"), "--model.revision would change"),
         (("--model.random-weights",), "--model.random-weights would change"),
+        (("--critic.enabled",), "--critic.enabled would change"),
         (("--seed", 1), "Add --out"),
         (("--updates", 5), "Give 6 or more"),
         (("--warm-start", run), "not both"),
@@ -79,6 +81,21 @@ def test_a_run_of_another_world_base_or_rank_is_refused(run, capsys, name, secti
     before = contents(run)
     assert cause in refusal(capsys, "--resume", run, "--updates", 8)
     assert contents(run) == before
+
+
+def test_a_critic_is_not_resumed_on_other_facts(run, capsys):
+    edit(run / "config.json", "critic", enabled=True)
+    flags = ("--env.max-energy", 34, "--env.max-berries", 3)  # its table would keep its length
+    assert "--env.max-energy, --env.max-berries" in refusal(capsys, "--resume", run, *flags)
+
+
+def test_a_fork_remembers_the_settings_that_its_parent_trained_with(run, tmp_path):
+    assert train("--resume", run, "--updates", 8, "--optim.lr", 0.5) == 0
+    assert train("--resume", run, "--out", tmp_path / "fork", "--updates", 9, "--optim.lr", 0.25) == 0
+    fork = open_run(tmp_path / "fork")
+    history = stretches(fork, stored_config(fork.config(), "fork"))
+    rates = [(stretch.after, stretch.settings["optim.lr"]) for stretch in history]
+    assert rates[0][0] == 0 and rates[0][1] < 0.25 and rates[1:] == [(6, 0.5), (8, 0.25)]
 
 
 def test_a_base_folder_may_move(stand_in, tmp_path):

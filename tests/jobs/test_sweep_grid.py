@@ -215,7 +215,7 @@ def test_a_dry_run_tells_how_far_each_member_is(capsys, tmp_path):
     [
         ({"optim.lr": 0.5}, {}, "its --optim.lr is 0.5"),
         ({"seed": 1}, {}, "its --seed is 1, not 0"),
-        ({"eval.episodes": 0}, {}, "its --eval.episodes is 0"),
+        ({"loss.clip": 0.5}, {}, "its --loss.clip is 0.5"),
         ({"updates": 6}, {}, "past --updates 4"),
         ({}, {"resumes": [{"update": 2, "changed": {"loss.clip": [9, 0.2]}}]}, "in part with --loss.clip 9"),
         ({}, {"forked_from": {"update": 2, "changed": {"seed": [7, 0]}}}, "in part with --seed 7"),

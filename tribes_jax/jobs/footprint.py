@@ -115,16 +115,26 @@ class Workload:
             (teams + 1) * cache,
             self._activations(self.in_flight, learning=False),
         )
-        learning = (
+        learning: tuple[float, ...] = (
             weights,
             (_STATE_COPIES * teams + _GRADIENT_COPIES) * bank,
             stored + _LEARNING_BYTES * decisions,
             _CACHE_COPIES * cache,
             self._activations(trainer.learner.microbatch, learning=True),
         )
+        learning = tuple(map(sum, zip(learning, self._critic_bytes(facts), strict=True)))
         on_cpu = self.platform == "cpu"
         parts = [round(part * (local_devices if on_cpu else 1)) for part in max(acting, learning, key=sum)]
         return Footprint._make([*parts, round(_RUNTIME["cpu" if on_cpu else "gpu"])])
+
+    def _critic_bytes(self, facts: int) -> tuple[int, ...]:
+        """What a critic adds to each part while learning. It works on one team and one tick at a time."""
+        critic = self.trainer.critic
+        if critic is None:
+            return (0,) * 5
+        weights = _bytes(jax.eval_shape(critic.init, jax.eval_shape(jax.random.key, 0)).weights)
+        work = 4 * critic.settings.width * facts * self.own_worlds * critic.world.team_size
+        return 0, _STATE_COPIES * weights, work, 0, 0
 
     @property
     def _value_bytes(self) -> int:

@@ -7,6 +7,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from tribes_jax import envs
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.config import Config, flag
 from tribes_jax.jobs.config_values import show
@@ -50,6 +51,12 @@ def check_settings(run: Run, old: Config, new: Config, *, fork: bool) -> None:
         if name in changed:
             was, now = map(show, changed[name])
             raise _refusal(run, flag(name), was, now, "Leave that setting out, or start a new run.")
+    if new.critic.enabled and _fact_sizes(old) != _fact_sizes(new):
+        names = ", ".join(flag(name) for name in changed if name.startswith("env."))
+        raise InputError(
+            f"Cannot resume {run}: its critic cannot read what units observe after this change of {names}. "
+            f"Keep its adapters with `--warm-start {shlex.quote(str(run))}`."
+        )
     if "seed" in changed and not fork:
         raise _refusal(run, "--seed", old.seed, new.seed, "Add --out to fork the run with the new seed.")
     if new.updates < (run.update or 0):
@@ -84,6 +91,10 @@ def fit_mesh(old: Config, new: Config, devices: int) -> Config:
     if data == old.mesh.data and data is not None and data * model != devices:
         data = None
     return dataclasses.replace(new, mesh=dataclasses.replace(new.mesh, model=model, data=data))
+
+
+def _fact_sizes(config: Config) -> list[int]:
+    return [len(phrases) for phrases in envs.build(config.env).wording().phrases]
 
 
 def _refusal(run: Run, what: str, old: Any, new: Any, cure: str) -> InputError:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.config import Config
 from tribes_jax.runs.folder import PROVENANCE, Run
+from tribes_jax.runs.provenance import later_starts
 
 # These say what is saved and how the work is laid out. They change a result by rounding at most.
 _MECHANICS = (
@@ -46,7 +47,7 @@ def stretches(run: Run, config: Config) -> list[Stretch]:
     provenance, settings = run.provenance(), comparable(config.flat())
     found: list[Stretch] = []
     try:
-        for start in reversed([*filter(None, [provenance["forked_from"]]), *provenance["resumes"]]):
+        for start in reversed(later_starts(provenance)):
             if not found or start["update"] < found[-1].after:
                 found.append(Stretch(int(start["update"]), settings))
             # A resume may find the base in another folder, but never with other weights.

@@ -13,7 +13,7 @@ from tribes_jax.errors import InputError
 from tribes_jax.jobs.config import Config, flag
 from tribes_jax.jobs.config_values import show
 from tribes_jax.jobs.presets import stored_config
-from tribes_jax.jobs.run_history import comparable, is_mechanical, shapes_learning, stretches
+from tribes_jax.jobs.run_history import comparable, shapes_learning, stretches
 from tribes_jax.jobs.sweep_grid import Member
 from tribes_jax.runs import folder as layout
 from tribes_jax.runs.files import PARTIAL, read_json, write_json, writing
@@ -91,7 +91,7 @@ def progress(out: Path, member: Member, world_version: int | None = None) -> Pro
     stored = stored_config(run.config(), str(folder / layout.CONFIG))
     changes = _changes(stored, config)
     for name, value in changes.items():
-        if not (is_mechanical(name) or name == "updates"):
+        if shapes_learning(name):
             raise refusal(f"its {flag(name)} is {show(stored.flat().get(name))}, not {show(value)}")
     *earlier, latest = stretches(run, stored)
     for stretch in earlier:

@@ -18,7 +18,7 @@ from tribes_jax.jobs.presets import stored_config
 from tribes_jax.runs.checkpoints import Arrays, arrays_to_state
 from tribes_jax.runs.files import write_json
 from tribes_jax.runs.folder import CONFIG, WARM_START, Run, open_run
-from tribes_jax.runs.provenance import new_provenance, with_resume
+from tribes_jax.runs.provenance import later_starts, new_provenance, with_resume
 from tribes_jax.runs.writer import RunWriter, fresh_folder
 
 if TYPE_CHECKING:
@@ -155,6 +155,7 @@ class Start:
                 "run": str(source.folder.resolve()),
                 "update": update,
                 "changed": changed,
+                "earlier": later_starts(source.provenance()),
             }
         if self._warm:
             say(f"Warm start from {self._launch.warm_start}: weights kept, optimizer and counters reset")

@@ -29,8 +29,9 @@ def question_advantages(
 ) -> tuple[jax.Array, jax.Array]:
     """Standardised advantages [..., questions], and the first question's spread, [teams].
 
-    `values` is what `Critic.values` gives, and 0 for the dead. Each question gets an estimate of the same
-    mixed return, without the terms that its answer cannot move and that would only be noise.
+    `values` is what `Critic.values` gives, and 0 for the dead. Each question gets an estimate of the mixed
+    return without the terms that its answer cannot move. Speech moves only the team's part, and is scaled
+    apart from it: there the weight w sets no step size, unless it is 1.
     """
     teams, size = len(world.teams), world.team_size
     weight = jnp.repeat(jnp.array(world.individual_weights), size)
@@ -44,7 +45,6 @@ def question_advantages(
     for number, channel in enumerate(world.hindsight().channels, start=1):
         gain = discount * _next_tick(values[..., 0] - values[..., number])
         if channel.to_others:
-            # At its weight in the mix a hearer's gain would be lost, so speech has a scale of its own.
             heard = (weight < 1) * (team_sum(gain) - gain)
             advantages[channel.question] = settings.speech_scale * standardise(heard, alive, teams)[0]
         else:

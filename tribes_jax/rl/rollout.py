@@ -118,6 +118,7 @@ def partly_shared_gumbels(key: jax.Array, shape: tuple[int, int, int], chance: f
     """[units, questions, options]. Each unit alone still samples its policy exactly.
 
     What pays only when several do it at once, such as a hunt, is then tried as often as each would try it.
+    The price is a bias: a unit is also credited with what the others' like choices did for it.
     """
     noise_key, coin_key = jax.random.split(key)
     gumbels = jax.random.gumbel(noise_key, shape)

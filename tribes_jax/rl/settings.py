@@ -24,7 +24,7 @@ class RolloutSettings(Settings):
     shared_noise: float = setting(
         0.0,
         "Share of ticks in which a world's units sample with the same noise, and so explore together. "
-        "Evaluation never does.",
+        "That biases learning toward what is good if all do it. Evaluation never shares noise.",
         low=0,
         high=1,
     )

@@ -58,3 +58,10 @@ def _git() -> dict[str, Any] | None:
         return {"commit": ask("rev-parse", "HEAD"), "dirty": bool(ask("status", "--porcelain", "-uno"))}
     except (OSError, subprocess.SubprocessError):
         return None
+
+
+def later_starts(provenance: dict[str, Any]) -> list[dict[str, Any]]:
+    """The `update` and `changed` of each fork and resume behind a run, its ancestors' too. Oldest first."""
+    fork = provenance["forked_from"]
+    starts = [*(fork.get("earlier", []) if fork else []), *filter(None, [fork]), *provenance["resumes"]]
+    return [{"update": start["update"], "changed": start["changed"]} for start in starts]

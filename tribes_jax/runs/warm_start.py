@@ -45,7 +45,7 @@ def read_warm_start(
         "update": stored.update,
         "banks_sha256": digest(stored.banks),
         "kept": ["banks"],
-        "reset": ["optimizer", "key", "update"],
+        "reset": ["optimizer", "critic", "key", "update"],
         "notes": notes,
         "config": stored.config,
         "provenance": stored.provenance,

@@ -34,6 +34,7 @@ def slope(choice: Choice, weights: Sequence[float]) -> Interval:
     own = np.array(weights)[teams]
     if len(set(own)) < 2:
         return mean_interval(np.zeros(0))
+    some = offered.any(axis=1)
     centred = own - own.mean()
-    rates = np.column_stack([ratio_samples(taken[:, team], offered[:, team]) for team in teams])
-    return mean_interval(rates[offered.any(axis=1)] @ centred / (centred @ centred))
+    rates = np.column_stack([ratio_samples(taken[some, team], offered[some, team]) for team in teams])
+    return mean_interval(rates @ centred / (centred @ centred))

@@ -108,12 +108,12 @@ class Hosts:
         self._put(f"{topic}/{self.index}", value)
         return [self._get(f"{topic}/{index}", seconds) for index in range(self.count)]
 
-    def announce(self, topic: str, text: str) -> None:
+    def announce(self, topic: str, value: Any) -> None:
         if self.count > 1:
             with contextlib.suppress(RuntimeError):  # the coordinator is gone, and the others with it
-                self._put(topic, text)
+                self._put(topic, value)
 
-    def heard(self, topic: str) -> str | None:
+    def heard(self, topic: str) -> Any:
         """What any process has announced under `topic`."""
         if self.count > 1:
             with contextlib.suppress(RuntimeError):

@@ -17,7 +17,7 @@ from typing import Any
 
 from tribes_jax.jobs.hosts import Hosts
 
-_PAUSE = "pause"
+_PAUSE = {"failure": None, "status": 1}
 
 
 class Watcher:
@@ -62,12 +62,13 @@ class Watcher:
         with self.shield:
             self._closed = True
 
-    def report_failure(self, message: str) -> None:
-        """Stop the other processes, which would otherwise wait for this one."""
-        self.hosts.announce("stop", f"process {self.hosts.index} stopped: {message}")
+    def report_failure(self, message: str, status: int) -> None:
+        """Stop the other processes, which would otherwise wait for this one. All exit with `status`."""
+        failure = f"process {self.hosts.index} stopped: {message}"
+        self.hosts.announce("stop", {"failure": failure, "status": status})
 
     def _watch(self, inbox: socket.socket, numbers: set[int]) -> None:
-        reason = None
+        reason: Any = None
         while reason is None and not self._closed:
             if select.select([inbox], [], [], 0.25)[0] and numbers & set(inbox.recv(64)):
                 reason = _PAUSE
@@ -78,11 +79,11 @@ class Watcher:
             if self._closed:
                 return
             try:
-                self._on_stop(None if reason == _PAUSE else reason)
+                self._on_stop(reason["failure"])
             except Exception:
                 traceback.print_exc()
             finally:
-                exit_now(1)
+                exit_now(reason["status"])
 
 
 def exit_now(status: int) -> None:

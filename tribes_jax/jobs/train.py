@@ -108,7 +108,8 @@ class _Job:
     def _fail(self, error: Exception) -> None:
         """Keep the error and the last finished update. The caller reports the error."""
         bad_input = isinstance(error, InputError | ModelError)
-        self.watcher.report_failure(str(error))
+        status = 2 if bad_input else 1
+        self.watcher.report_failure(str(error), status)
         self.display.stop()
         if bad_input or isinstance(error, RunError):
             self.log.write(f"error: {error}")
@@ -124,7 +125,7 @@ class _Job:
         if self.hosts.count > 1:
             self.hosts.part()
             # Runs before JAX's own farewell, which would wait minutes for processes that have gone.
-            atexit.register(exit_now, 2 if bad_input else 1)
+            atexit.register(exit_now, status)
 
     def _close(self, seconds_for_loggers: float) -> None:
         self.display.stop()

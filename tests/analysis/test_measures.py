@@ -35,8 +35,8 @@ def test_intervals_of_rates_and_slopes_cover_the_truth_though_worlds_differ():
     generator, weights = np.random.default_rng(0), np.array([0.1, 0.3, 0.7, 0.9])
     covered = []
     for _ in range(600):
-        offered = generator.integers(0, 200, (64, 4)) * (generator.random((64, 1)) < 0.6)
-        taken = generator.binomial(offered, 0.1 + 0.5 * weights + generator.uniform(-0.1, 0.1, (64, 4)))
+        offered = generator.integers(0, 200, (128, 4)) * (generator.random((128, 1)) < 0.5)
+        taken = generator.binomial(offered, 0.1 + 0.5 * weights + generator.uniform(-0.1, 0.1, (128, 4)))
         rate, trend = ratio_interval(taken[:, 0], offered[:, 0]), slope(Choice(offered, taken), weights)
         covered.append([rate["low"] < 0.15 < rate["high"], trend["low"] < 0.5 < trend["high"]])
     assert np.mean(covered, axis=0) == pytest.approx([0.95, 0.95], abs=0.03)

@@ -22,7 +22,7 @@ def weights_by_name(policy, team):
     }
 
 
-@pytest.mark.parametrize("layout", ["shared", "kev"])
+@pytest.mark.parametrize("layout", ["shared", pytest.param("kev", marks=pytest.mark.slow)])
 def test_pytorch_finds_the_same_gradients_for_the_same_rollout(layout):
     trainer = small_trainer({"agent.layout": layout})
     state, shape, teams = lively_state(trainer), trainer.model.shape, trainer.world.teams
@@ -37,12 +37,12 @@ def test_pytorch_finds_the_same_gradients_for_the_same_rollout(layout):
     for name, tensor in to_tensors(shape, teams, state.banks).items():
         weights[name].data = torch.tensor(tensor)
     peer = TorchTrainer(config, policies, microbatch=16)
-    alive, decisions, rewards = jax.device_get(played[0])
+    alive, (actions, facts, log_probabilities), rewards, _ = jax.device_get(played[0])
     advantages = peer.advantages(rewards, alive)
     for team, policy in enumerate(policies):
         places = [place for place in zip(*alive.nonzero(), strict=True) if place[2] // 3 == team]
         rows = [
-            Decision(at, *(leaf[at].tolist() for leaf in (decisions[1], decisions[0], decisions[2])))
+            Decision(at, *(leaf[at].tolist() for leaf in (facts, actions, log_probabilities.sum(-1))))
             for at in places
         ]
         peer.backward(policy, rows, advantages)

@@ -39,7 +39,7 @@ def one_device(update_on):
 
 @pytest.mark.parametrize(
     ("data", "model"),
-    [(4, 1), (2, 2), pytest.param(1, 4, marks=pytest.mark.slow)],
+    [(4, 1), pytest.param(2, 2, marks=pytest.mark.slow), pytest.param(1, 4, marks=pytest.mark.slow)],
 )
 def test_any_mesh_plays_the_same_worlds_and_finds_the_same_gradients(update_on, one_device, data, model):
     trainer, rollout, gradients, metrics = update_on(data, model)

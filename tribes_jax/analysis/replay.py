@@ -18,7 +18,6 @@ from tribes_jax.agents.prompts import Prompt
 from tribes_jax.analysis.evaluate import ModelPlayer
 from tribes_jax.envs.protocol import World
 from tribes_jax.rl.keys import fold_each, held_out_keys
-from tribes_jax.rl.microbatches import default_microbatch
 
 DECIMALS = 4  # of probabilities and rewards
 
@@ -45,9 +44,7 @@ class ModelSeat:
     def __init__(self, player: ModelPlayer, banks: Bank) -> None:
         agent, model = player.agent, player.model
         self._model, self._banks, self._prefixes = model, banks, dict[int, Any]()
-        self._microbatch = player.max_in_flight or default_microbatch(
-            model.shape, agent.tokens_per_decision, jax.default_backend(), learning=False
-        )
+        self._microbatch = player.microbatch()
 
         def own(banks: Bank, team: jax.Array) -> Bank:
             return jax.tree.map(lambda leaf: leaf[team], banks)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tribes_jax.analysis.curves import Group, Record, Section, Source
+from tribes_jax.analysis.spreadsheet import never_a_formula
 
 Row = dict[str, Any]
 
@@ -128,6 +129,4 @@ def _cell(value: Any) -> Any:
             if math.isfinite(value)
             else ""
         )
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return "'" + value  # a spreadsheet would run it as a formula
-    return value
+    return never_a_formula(value)

@@ -5,6 +5,8 @@ import io
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from tribes_jax.analysis.spreadsheet import never_a_formula
+
 Rows = list[dict[str, Any]]
 
 
@@ -36,10 +38,8 @@ def to_csv(rows: Rows) -> bytes:
                     (f"{name}_low", value["low"]),
                     (f"{name}_high", value["high"]),
                 )
-            elif isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-                yield name, f"'{value}"  # a spreadsheet would run it as a formula
             else:
-                yield name, value
+                yield name, never_a_formula(value)
 
     flat = [dict(columns(row)) for row in rows]
     text = io.StringIO()

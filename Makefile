@@ -47,5 +47,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.tests: .venv/.product
-	$(INSTALL) -e ".[test,torch,tensorboard,wandb$(CUDA:%=,%)]"
+	$(INSTALL) -e ".[test,torch,openai,tensorboard,wandb$(CUDA:%=,%)]"
 	touch $@

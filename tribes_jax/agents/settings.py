@@ -55,7 +55,11 @@ class AgentSettings(Settings):
     """How observations become actions."""
 
     section = "agent"
-    kind: str = setting("choose", "`choose` scores each question's options.", choices=("choose",))
+    kind: str = setting(
+        "choose",
+        "`choose` scores each question's options, `write` writes text, and `small` is no language model.",
+        choices=("choose", "write", "small"),
+    )
     layout: str = setting(
         "shared",
         "`shared` computes rules and options once for all units; `kev` gives each question a whole row.",

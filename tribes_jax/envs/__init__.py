@@ -6,29 +6,35 @@ import numbers
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from tribes_jax.envs.babyai.settings import BabyAISettings
+from tribes_jax.envs.babygrid.settings import BabyGridSettings
+from tribes_jax.envs.diplomacy.settings import DiplomacySettings
+from tribes_jax.envs.settings import WorldSettings
 from tribes_jax.envs.tribes.settings import TribesSettings
 from tribes_jax.errors import InputError
-from tribes_jax.settings import Settings
 
 if TYPE_CHECKING:
     from tribes_jax.envs.protocol import World
 
 __all__ = ["SETTINGS", "build", "make"]
 
-SETTINGS: dict[str, type[Settings]] = {"tribes": TribesSettings}
+SETTINGS: dict[str, type[WorldSettings]] = {
+    "tribes": TribesSettings,
+    "babyai": BabyAISettings,
+    "diplomacy": DiplomacySettings,
+    "babygrid": BabyGridSettings,
+}
 
 
-def build(settings: Settings) -> "World":
-    """The world that an instance of one of the `SETTINGS` classes describes."""
-    if isinstance(settings, TribesSettings):
-        from tribes_jax.envs.tribes.world import Tribes
-
-        return Tribes(settings)
-    known = ", ".join(kind.__name__ for kind in SETTINGS.values())
-    raise InputError(f"A {type(settings).__name__} describes no world; pass one of: {known}.")
+def build(settings: WorldSettings) -> "World":
+    """The game that an instance of one of the `SETTINGS` classes describes, as `choose` plays it."""
+    if not isinstance(settings, WorldSettings):
+        known = ", ".join(kind.__name__ for kind in SETTINGS.values())
+        raise InputError(f"A {type(settings).__name__} describes no world; pass one of: {known}.")
+    return settings.world()
 
 
-def make(name: str, **settings: Any) -> "World":
+def make(name: str, **settings: Any) -> Any:
     """A world by name, with any of its settings changed: `make("tribes", size=9)`."""
     kind = SETTINGS.get(str(name).strip().lower())
     if kind is None:
@@ -37,7 +43,7 @@ def make(name: str, **settings: Any) -> "World":
     for key in settings:
         if key not in defaults:
             raise InputError(f"The world {name!r} has no setting {key!r}. {_suggest(key, defaults)}")
-    return build(kind(**{key: _like(defaults[key], value, key) for key, value in settings.items()}))
+    return kind(**{key: _like(defaults[key], value, key) for key, value in settings.items()}).engine()
 
 
 def _suggest(wrong: str, names: Iterable[str]) -> str:
@@ -47,10 +53,14 @@ def _suggest(wrong: str, names: Iterable[str]) -> str:
 
 def _like(default: Any, value: Any, key: str) -> Any:
     """`value` in the plain Python type of `default`, so that NumPy numbers and lists serve too."""
+    if default is None:
+        return value
     if isinstance(default, tuple):
+        if isinstance(value, str) and all(isinstance(item, str) for item in default):
+            return (value,)
         if isinstance(value, str) or not isinstance(value, Iterable):
             raise InputError(f"The setting {key!r} is {value!r}; give a sequence such as {default}.")
-        return tuple(_like(default[0], item, key) for item in value)
+        return tuple(_like(default[0] if default else None, item, key) for item in value)
     accepted = {int: numbers.Integral, float: numbers.Real}.get(type(default), type(default))
     if not isinstance(value, accepted) or isinstance(value, bool) != isinstance(default, bool):
         wanted = {int: "a whole number", float: "a number"}.get(type(default), "a value")

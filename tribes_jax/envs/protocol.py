@@ -17,6 +17,13 @@ class Question(NamedTuple):
     name: str  # one word, which cues the answer in a prompt
     text: str
     options: tuple[str, ...]
+    # In place of fixed options, a menu in the unit's own state: for each entry, the fact whose phrase ends
+    # it. The entry is on offer unless that fact is 0, and the answer is the entry's place in this tuple.
+    menu: tuple[int, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.options or self.menu)
 
 
 class Wording(NamedTuple):
@@ -75,6 +82,6 @@ class World(Protocol):
     def wording(self) -> Wording: ...
 
     def facts(self, obs: Any) -> jax.Array:
-        """[units, facts] uint8: which of its phrases in `wording()` each fact takes."""
+        """[units, facts] uint8 or uint16: which of its phrases in `wording()` each fact takes."""
 
     def hindsight(self) -> Hindsight: ...

@@ -6,6 +6,7 @@ from typing import Any
 
 from tribes_jax import envs
 from tribes_jax.agents.settings import AgentSettings, LoraSettings, ModelSettings
+from tribes_jax.agents.small.settings import LearnerSettings
 from tribes_jax.rl.settings import CriticSettings, LossSettings, MeshSettings, OptimSettings, RolloutSettings
 from tribes_jax.settings import Settings, setting
 
@@ -44,6 +45,9 @@ class EvalSettings(Settings):
         low=0,
         high=1_000_000,
     )
+    rollouts_per_task: int = setting(
+        3, "Episodes on each held-out task, where those are a fixed set.", low=1, high=10_000
+    )
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,7 @@ class Config(Settings):
     loss: LossSettings = field(default_factory=LossSettings)
     critic: CriticSettings = field(default_factory=CriticSettings)
     optim: OptimSettings = field(default_factory=OptimSettings)
+    learner: LearnerSettings = field(default_factory=LearnerSettings)
     mesh: MeshSettings = field(default_factory=MeshSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     eval: EvalSettings = field(default_factory=EvalSettings)

@@ -1,18 +1,22 @@
 """The `env` section for Tribes: every number in its rules. This module does not import JAX."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from tribes_jax.envs.settings import WorldSettings
 from tribes_jax.errors import InputError
-from tribes_jax.settings import Settings, setting
+from tribes_jax.settings import setting
+
+if TYPE_CHECKING:
+    from tribes_jax.envs.protocol import World
 
 FACTIONS = 4
 
 
 @dataclass(frozen=True)
-class TribesSettings(Settings):
+class TribesSettings(WorldSettings):
     """Four factions that forage, hunt, talk and raid on a square map."""
 
-    section = "env"
     name: str = setting("tribes", "The world.", choices=("tribes",))
     size: int = setting(9, "Side of the square map, in cells.", low=2, high=1024)
     units: int = setting(20, "Units that each of the four factions starts with.", low=1, high=65_536)
@@ -95,3 +99,8 @@ class TribesSettings(Settings):
     @property
     def stags(self) -> int:
         return max(1, self.cells // self.cells_per_stag)
+
+    def world(self) -> "World":
+        from tribes_jax.envs.tribes.world import Tribes
+
+        return Tribes(self)

@@ -1,0 +1,78 @@
+"""What an agent that writes needs of a world. All of it runs on the host, between turns."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+LEARNER = 0  # the speaker that is trained
+
+
+class Message(NamedTuple):
+    role: str  # "system", "user" or "assistant"
+    content: str
+
+
+class Task(NamedTuple):
+    """The episodes of a group share a task, and with it their start and their luck."""
+
+    name: str
+    data: Mapping[str, Any]  # plain JSON: all that the world needs to set the task up
+
+
+class Cue(NamedTuple):
+    """A speaker's turn to write."""
+
+    speaker: int
+    messages: tuple[Message, ...]  # added to that speaker's chat first
+    menu: tuple[str, ...] = ()  # the legal replies, where a world can list them
+    fresh: bool = False  # the chat first goes back to the world's opening; never set for the learner
+
+
+class Reply(NamedTuple):
+    speaker: int
+    text: str
+    cut: bool = False  # it reached the cap on a reply's tokens
+
+
+class Outcome(NamedTuple):
+    rewards: Mapping[str, float]  # the parts of the learner's return, which is their sum
+    metrics: Mapping[str, float]  # the same names for every episode of a world
+    stop: str  # "game_done", "max_turns", "max_total_tokens" or "error"
+    error: str | None = None  # the world itself failed: the episode is counted, dropped and played again
+
+
+class Episode(Protocol):
+    task: Task
+    cues: Sequence[Cue]  # who has to write now, at most one for each speaker; empty once it is over
+
+    def scripted_reply(self, player: str) -> str:
+        """What one of the world's `players` would write for the learner's cue."""
+
+    def overflow(self, speaker: int) -> None:
+        """In place of a reply: that speaker's chat is full. If it is the learner's, the episode is over."""
+
+    def outcome(self) -> Outcome: ...
+
+
+class TextWorld(Protocol):
+    name: str
+    version: int
+    teams: tuple[str, ...]  # the one bank's name
+    scores: tuple[str, ...]  # what an evaluation reports, headline first: "reward" or names of metrics
+    players: tuple[str, ...]  # scripted writers, the best first
+    opening: tuple[Message, ...]  # every chat starts with these, so they are computed once
+    voices: tuple[str, ...]  # speaker n > 0 is the base under the frozen adapter in `voices[n - 1]`
+    benchmark_tasks: int | None  # how many held-out tasks there are, if they are a fixed set
+
+    def training_task(self, seed: int, position: int) -> Task:
+        """A pure function, so that a run's place in its data is one number."""
+
+    def held_out_task(self, seed: int, number: int) -> Task:
+        """Never a training task. With a fixed set, `number` is below `benchmark_tasks`."""
+
+    def start(self, tasks: Sequence[Task]) -> list[Episode]: ...
+
+    def advance(self, episodes: Sequence[Episode], replies: Sequence[Sequence[Reply]]) -> None:
+        """Answer all the cues of each episode. Any number may come at once, and nothing compiles anew."""
+
+    def usage(self) -> Mapping[str, float]:
+        """Counts since the last call that belong to no one episode, such as calls to an endpoint."""

@@ -1,0 +1,59 @@
+"""What differs between the kinds of agent, as the jobs see it. Each kind has a module here.
+
+A module offers `prepare(config, warn) -> Training`, and `evaluate`, which is the job behind `tribes eval`.
+"""
+
+import importlib
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Protocol
+
+from tribes_jax.jobs.config import Config
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
+    from tribes_jax.agents.banks import Bank
+    from tribes_jax.rl.trainer import TrainState
+    from tribes_models.base import Base
+
+
+class Trainer(Protocol):
+    mesh: "Mesh"
+
+    def init(self, seed: int) -> "TrainState": ...
+
+    def compile(self, state: "TrainState") -> None: ...
+
+    def update(self, state: "TrainState") -> tuple["TrainState", Mapping[str, Any]]:
+        """The metrics are scalars, with loss, decisions, env_steps, tokens, steps and skipped_steps."""
+
+
+class Training(Protocol):
+    """One run's world, agent and trainer. `prepare` has checked all it can without reading any weights."""
+
+    config: Config  # resolved
+    world: Any  # has a name, a version and teams
+    base: "Base | None"
+    size: str  # what an update plays, such as "16 in each update"
+    evaluates: bool
+
+    def load(self) -> Trainer: ...
+
+    def compile_evaluation(self, state: "TrainState") -> None: ...
+
+    def evaluate(self, state: "TrainState") -> dict[str, Any]:
+        """What an evaluation file holds. Every process calls it."""
+
+    def baselines(self, evaluation: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        """The scripted players on the episodes of `evaluation`, by name."""
+
+    def write_records(self, folder: Path, update: int) -> None:
+        """On the leader, before an update's metrics are written: whatever else it leaves in the run."""
+
+    def write_snapshot(self, folder: Path, update: int, banks: "Bank") -> None: ...
+
+
+def kind_of(config: Config) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{config.agent.kind}")

@@ -1,13 +1,207 @@
 """The `env` section for Diplomacy. This module does not import JAX."""
 
+import re
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import urlsplit
 
 from tribes_jax.envs.settings import WorldSettings
+from tribes_jax.errors import InputError
 from tribes_jax.settings import setting
+
+if TYPE_CHECKING:
+    from tribes_jax.envs.protocol import World
+    from tribes_jax.envs.text_protocol import TextWorld
+
+POWER_NAMES = ("austria", "england", "france", "germany", "italy", "russia", "turkey")
+BOTS = ("hold", "random", "greedy", "dumbbot")
+WRITERS = ("base", "adapter", "endpoint")
+DEFAULT_OPPONENT = "dumbbot"
+
+
+class Opponent(NamedTuple):
+    kind: str  # one of BOTS or WRITERS
+    source: str = ""  # an adapter's folder, or an endpoint's model
 
 
 @dataclass(frozen=True)
 class DiplomacySettings(WorldSettings):
-    """Diplomacy."""
+    """Diplomacy on the standard map, as one power against six frozen ones."""
 
     name: str = setting("diplomacy", "The world.", choices=("diplomacy",))
+    power: str = setting("france", "The power that learns.", choices=POWER_NAMES)
+    opponents: tuple[str, ...] = setting(
+        (DEFAULT_OPPONENT,),
+        "Who plays the others: hold, random, greedy, dumbbot, base, adapter[:FOLDER] or endpoint[:MODEL], "
+        "for all of them, or as POWER=KIND for one.",
+    )
+    opponent_adapter: str | None = setting(None, "The run or PEFT folder that plays as `adapter`.")
+    phases: int = setting(
+        10, "Phases in an episode; movement, retreats and winter each count.", low=1, high=500
+    )
+    menu_size: int = setting(16, "Most orders that `choose` is offered for a unit.", low=2, high=255)
+
+    turns: int = setting(40, "Replies that a power may write in a phase.", low=1, high=1000)
+    messages_per_power: int = setting(
+        5, "Messages that a power may send to each recipient in a phase.", low=0, high=100
+    )
+    must_message: bool = setting(
+        True, "A movement phase cannot be finished before every living power has had a message."
+    )
+    brief: bool = setting(False, "Short prompts and tool results, for small models.")
+
+    center_reward: float = setting(1.0, "Reward for each centre gained in a phase.", low=-100, high=100)
+    lead_reward: float = setting(
+        0.2, "Reward after every phase for each centre beyond those at the start.", low=-100, high=100
+    )
+    message_reward: float = setting(
+        0.02, "Reward for a message delivered in a movement phase.", low=-100, high=100
+    )
+    late_message_reward: float = setting(
+        -0.05, "Reward for a message delivered in a retreat or winter phase.", low=-100, high=100
+    )
+    malformed_reward: float = setting(
+        -0.1, "Reward for a reply that tries to call a tool and has no readable call.", low=-100, high=100
+    )
+    overflow_reward: float = setting(
+        -0.5, "Reward for an episode that runs out of tokens.", low=-100, high=100
+    )
+
+    endpoint_url: str | None = setting(
+        None, "Base URL of the OpenAI-compatible API that plays as `endpoint`. Without it nothing is called."
+    )
+    endpoint_model: str | None = setting(None, "The model to ask for there.")
+    endpoint_key_variable: str | None = setting(
+        None,
+        "Name of the environment variable that holds the key; by default OPENROUTER_API_KEY for "
+        "openrouter.ai, and else OPENAI_API_KEY.",
+    )
+    endpoint_native_tools: bool = setting(
+        True, "Offer the tools by the API's function calling; if false, describe them in the prompt."
+    )
+    endpoint_max_tokens: int = setting(1024, "Most tokens in an endpoint's reply.", low=1, high=1_000_000)
+    endpoint_concurrency: int = setting(32, "Most calls in flight at once.", low=1, high=1000)
+    endpoint_deadline: float = setting(
+        120.0, "Seconds that one call may take, from first byte to last.", low=0.01, high=3600
+    )
+    endpoint_retries: int = setting(4, "Further tries after a failure that may pass.", low=0, high=20)
+    endpoint_max_calls: int = setting(
+        100_000, "The run saves and stops when it has made this many calls.", low=1, high=10**12
+    )
+    endpoint_max_spend: float | None = setting(
+        None, "The run saves and stops when it has spent this much, in dollars.", low=0, high=10**9
+    )
+    endpoint_prices: tuple[float, ...] = setting(
+        (),
+        "Dollars for a million prompt tokens, then reply tokens, if the endpoint reports no cost.",
+        low=0,
+        high=10**6,
+    )
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "power", self.power.strip().lower())
+        super().__post_init__()
+        self.seating()
+        self._check_endpoint()
+
+    @property
+    def power_index(self) -> int:
+        return POWER_NAMES.index(self.power)
+
+    @property
+    def start_centers(self) -> int:
+        return 4 if self.power == "russia" else 3
+
+    def phase_reward(self, before: Any, after: Any) -> dict[str, Any]:
+        """The parts of a processed phase's reward, from the learner's centre counts: numbers or arrays."""
+        return {
+            "centers_gained": self.center_reward * (after - before),
+            "centers_held": self.lead_reward * (after - self.start_centers),
+        }
+
+    def seating(self) -> dict[int, Opponent]:
+        """Who plays each of the six other powers, by its index in `POWER_NAMES`."""
+        named: dict[str, Opponent] = {}
+        for entry in self.opponents:
+            match = re.fullmatch(r"(?:([^=:]*)=)?([^:]*)(?::(.*))?", entry.strip(), re.DOTALL)
+            assert match is not None
+            power, kind = ((part or "").strip().lower() for part in match.group(1, 2))
+            if power and power not in POWER_NAMES:
+                raise self._bad_opponent(entry, f"the powers are {', '.join(POWER_NAMES)}")
+            if power == self.power:
+                raise self._bad_opponent(
+                    entry, f"that is the learner; leave it out or change {self.flag('power')}"
+                )
+            if power in named:
+                raise self._bad_opponent(entry, "give one kind for all, and POWER=KIND once for each other")
+            named[power] = self._opponent(entry, kind, (match[3] or "").strip())
+        others = named.get("", Opponent(DEFAULT_OPPONENT))
+        return {i: named.get(name, others) for i, name in enumerate(POWER_NAMES) if name != self.power}
+
+    def _opponent(self, entry: str, kind: str, source: str) -> Opponent:
+        if kind not in BOTS + WRITERS:
+            raise self._bad_opponent(entry, f"choose from {', '.join(BOTS + WRITERS)}")
+        fallback = {"adapter": "opponent_adapter", "endpoint": "endpoint_model"}.get(kind)
+        if fallback is None:
+            if source:
+                raise self._bad_opponent(entry, f"{kind} takes nothing after a colon")
+            return Opponent(kind)
+        source = source or getattr(self, fallback)
+        if not source:
+            raise self._bad_opponent(entry, f"say which {kind} with {self.flag(fallback)}")
+        return Opponent(kind, source)
+
+    def _bad_opponent(self, entry: str, cure: str) -> InputError:
+        return InputError(f"{self.flag('opponents')} has {entry[:100]!r}; {cure}.")
+
+    def _check_endpoint(self) -> None:
+        # Settings are stored with the run, so these messages never repeat what may be a key.
+        variable = self.endpoint_key_variable
+        if variable is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]{0,63}", variable):
+            raise InputError(
+                f"{self.flag('endpoint_key_variable')} takes the name of an environment variable, in "
+                "capitals, such as OPENROUTER_API_KEY. Put the key itself in that variable."
+            )
+        if self.endpoint_url is not None and not _plain_url(self.endpoint_url):
+            raise InputError(
+                f"{self.flag('endpoint_url')} must look like https://HOST/v1, with no password or query. "
+                "A key goes in the environment."
+            )
+        if len(self.endpoint_prices) not in (0, 2):
+            raise InputError(
+                f"{self.flag('endpoint_prices')} takes two numbers: for prompts, then for replies."
+            )
+
+    def engine(self) -> Any:
+        from tribes_jax.envs.diplomacy.game import Diplomacy
+
+        return Diplomacy(self)
+
+    def world(self) -> "World":
+        for opponent in self.seating().values():
+            if opponent.kind not in BOTS:
+                raise InputError(
+                    f"The opponent {opponent.kind} plays by writing, so it needs --agent.kind write. "
+                    f"With choose, {self.flag('opponents')} takes {', '.join(BOTS)}."
+                )
+        from tribes_jax.envs.diplomacy.choose_world import DiplomacyChoices
+
+        return DiplomacyChoices(self)
+
+    def text_world(self) -> "TextWorld":
+        from tribes_jax.envs.diplomacy.press.world import DiplomacyPress
+
+        return DiplomacyPress(self)
+
+
+def _plain_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return (
+            parts.scheme in ("http", "https")
+            and bool(parts.hostname)
+            and parts.port != 0
+            and not ("@" in parts.netloc or parts.query or parts.fragment or re.search(r"\s", url))
+        )
+    except ValueError:
+        return False

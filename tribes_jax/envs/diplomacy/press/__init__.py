@@ -1,0 +1,1 @@
+"""Diplomacy with press, played through 12 tools."""

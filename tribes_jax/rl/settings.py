@@ -1,9 +1,13 @@
-"""The `rollout`, `loss`, `critic`, `optim` and `mesh` sections."""
+"""The `rollout`, `loss`, `filter`, `schedule`, `intrinsic`, `critic`, `optim` and `mesh` sections."""
 
 from dataclasses import dataclass
 
 from tribes_jax.errors import InputError
 from tribes_jax.settings import Settings, setting
+
+POLICY_GRADIENTS = ("dppo", "importance", "clipped")
+OBJECTIVES = (*POLICY_GRADIENTS, "imitation", "none")
+_MOST_UPDATES = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,8 @@ class RolloutSettings(Settings):
     )
     max_in_flight: int | None = setting(
         None,
-        "Decisions in the model at once on a device while acting; by default sized to the base.",
+        "Decisions (with `write`: episodes) in the model at once on a device while acting; by default sized "
+        "to the base.",
         low=1,
         high=65_536,
     )
@@ -27,6 +32,9 @@ class RolloutSettings(Settings):
         "That biases learning toward what is good if all do it. Evaluation never shares noise.",
         low=0,
         high=1,
+    )
+    retries: int = setting(
+        3, "With `write`: times that an episode is played again when its world fails.", low=0, high=100
     )
 
     def __post_init__(self) -> None:
@@ -40,12 +48,119 @@ class RolloutSettings(Settings):
 
 @dataclass(frozen=True)
 class LossSettings(Settings):
-    """The clipped policy gradient."""
+    """What is minimised. `choose` reads the first three settings, and `write` reads `clip` and the rest."""
 
     section = "loss"
     discount: float = setting(0.7, "Weight of a reward one tick later.", low=0, high=1)
     clip: float = setting(0.2, "How far a probability ratio may leave 1 and still be pushed.", low=0, high=10)
     entropy: float = setting(0.005, "Weight of the entropy bonus.", low=0, high=10)
+    objective: str = setting(
+        "dppo",
+        "The loss on what is written: Prime-RL's default, Tinker's importance sampling, the clipped ratio, "
+        "imitation of a scripted player, or none, which leaves ECHO alone.",
+        choices=OBJECTIVES,
+    )
+    mask_high: float = setting(
+        0.2, "`dppo` stops raising a token whose probability has risen by more than this.", low=0, high=1
+    )
+    mask_low: float = setting(
+        0.2, "`dppo` stops lowering a token whose probability has fallen by more than this.", low=0, high=1
+    )
+    advantage_scale: float = setting(1.0, "Multiplies every advantage.", low=0, high=1000)
+    sampler_kl: float = setting(
+        0.001, "Weight in `dppo` of the squared log ratio to the sampler.", low=0, high=1000
+    )
+    base_kl: float = setting(0.0, "Weight of the KL to the base, on sampled tokens.", low=0, high=1000)
+    echo: float = setting(0.0, "Weight of ECHO, the cross-entropy of the world's replies.", low=0, high=1000)
+    echo_roles: tuple[str, ...] = setting(
+        ("user",), "The roles whose messages ECHO predicts.", choices=("user", "system")
+    )
+    teacher: str | None = setting(None, "The scripted player that is imitated; by default the world's best.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.objective == "none" and not self.echo:
+            raise InputError("--loss.objective none leaves nothing to learn. Give --loss.echo above 0.")
+
+
+@dataclass(frozen=True)
+class FilterSettings(Settings):
+    """Which episodes of the `write` agent are left out of an update."""
+
+    section = "filter"
+    zero_advantage: bool = setting(True, "Drop an episode whose reward is exactly its group's mean.")
+    repetition: bool = setting(False, "Drop an episode with a long run of nearly certain tokens.")
+    repetition_window: int = setting(3000, "Sampled tokens in such a run.", low=1, high=10_000_000)
+    repetition_probability: float = setting(0.99, "Each of them is likelier than this.", low=0, high=1)
+    gibberish: bool = setting(False, "Drop an episode that sampled a rare token against long odds.")
+    gibberish_token_id: int = setting(100_000, "Rare tokens have ids above this.", low=0, high=2**31 - 1)
+    gibberish_offset: float = setting(
+        2.0, "Long odds are this many nats below a uniform choice.", low=-100, high=100
+    )
+    refill: bool = setting(True, "Play more groups until --rollout.worlds episodes are left to train on.")
+    max_batches: int = setting(
+        10,
+        "An update plays at most this many times --rollout.worlds. If none is trainable, the run stops.",
+        low=1,
+        high=10_000,
+    )
+
+
+@dataclass(frozen=True)
+class ScheduleSettings(Settings):
+    """How the `write` agent's loss changes on the way: observe, imitate, follow `loss`, then switch."""
+
+    section = "schedule"
+    observe_updates: int = setting(
+        0, "The first updates only predict the world's replies.", low=0, high=_MOST_UPDATES
+    )
+    observe_player: str | None = setting(
+        None, "The scripted player that acts in those updates; by default the model does."
+    )
+    imitate_updates: int = setting(0, "The next updates imitate --loss.teacher.", low=0, high=_MOST_UPDATES)
+    switch_after: int | None = setting(
+        None, "The last update before the next two settings take over.", low=0, high=_MOST_UPDATES
+    )
+    then_objective: str | None = setting(
+        None, "--loss.objective after the switch; by default the same.", choices=OBJECTIVES
+    )
+    then_echo: float | None = setting(
+        None, "--loss.echo after the switch; by default the same.", low=0, high=1000
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        changes = self.then_objective is not None or self.then_echo is not None
+        if changes and self.switch_after is None:
+            raise InputError("The schedule does not say when to switch. Give --schedule.switch-after.")
+        if not changes and self.switch_after is not None:
+            raise InputError(
+                "--schedule.switch-after would change nothing. "
+                "Give --schedule.then-objective or --schedule.then-echo."
+            )
+        opening = self.observe_updates + self.imitate_updates
+        if self.switch_after is not None and self.switch_after < opening:
+            raise InputError(
+                f"--schedule.switch-after ({self.switch_after}) lies within the {opening} updates that "
+                f"observe and imitate. It counts from the run's start: give {opening} or more."
+            )
+
+
+@dataclass(frozen=True)
+class IntrinsicSettings(Settings):
+    """A reward for the `write` agent from its own predictions of the world's replies."""
+
+    section = "intrinsic"
+    signal: str = setting(
+        "none",
+        "`surprise` pays for replies that the model did not expect, and `progress` for those that one step "
+        "of learning makes likelier.",
+        choices=("none", "surprise", "progress"),
+    )
+    weight: float = setting(0.05, "Multiplies the signal, which lies between 0 and 1.", low=0, high=1e6)
+    anneal_updates: int = setting(
+        0, "Updates of reinforcement over which the weight falls to 0; 0 keeps it.", low=0, high=_MOST_UPDATES
+    )
 
 
 @dataclass(frozen=True)
@@ -70,22 +185,32 @@ class OptimSettings(Settings):
 
     section = "optim"
     lr: float = setting(3e-3, "Peak learning rate.", low=0, high=1)
+    warmup_updates: int = setting(
+        0, "Updates over which the rate rises in equal steps to its peak.", low=0, high=_MOST_UPDATES
+    )
     decay_updates: int = setting(
-        0, "Updates over which the rate falls by a cosine; 0 keeps it constant.", low=0, high=10_000_000
+        0, "Updates over which the rate falls by a cosine; 0 keeps it constant.", low=0, high=_MOST_UPDATES
     )
     final_lr_share: float = setting(0.1, "Share of the peak rate left after the decay.", low=0, high=1)
-    max_grad_norm: float = setting(1.0, "Each team's gradient is clipped to this norm.", low=1e-6, high=1e6)
+    beta1: float = setting(0.9, "Decay of Adam's mean gradient.", low=0, high=0.999999)
+    beta2: float = setting(0.999, "Decay of Adam's mean squared gradient.", low=0, high=0.999999)
+    eps: float = setting(1e-8, "Added to the root of that mean square.", low=1e-30, high=1)
+    weight_decay: float = setting(0.0, "AdamW's decay, which the learning rate multiplies.", low=0, high=100)
+    max_grad_norm: float | None = setting(
+        1.0, "Each team's gradient is clipped to this norm; `none` leaves it as it is.", low=1e-6, high=1e6
+    )
     minibatches: int | None = setting(
         None,
         "Optimizer steps in one pass over a rollout; by default one for each 1,024 decisions that a team "
-        "could make, and at most 32.",
+        "could make, and at most 32. With `write` the default is one.",
         low=1,
         high=4096,
     )
     epochs: int = setting(1, "Passes over each rollout.", low=1, high=64)
     microbatch: int | None = setting(
         None,
-        "Decisions in the model at once on a device while learning; by default sized to the base.",
+        "Decisions (with `write`: episodes) in the model at once on a device while learning; by default "
+        "sized to the base.",
         low=1,
         high=65_536,
     )

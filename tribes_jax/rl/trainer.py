@@ -34,6 +34,7 @@ class TrainState(NamedTuple):
     key: jax.Array  # key data; never changes
     update: jax.Array  # finished updates. With `key` it decides the next worlds: it is the data position
     critic: CriticState | None = None
+    position: jax.Array | None = None  # training tasks used so far, where updates differ in how many they use
 
 
 class Trainer:
@@ -113,7 +114,7 @@ class Trainer:
         else:
             advantages, spread, critic = self._against_critic(rollout, state.critic)
 
-        rate = learner.learning_rate(state.update)
+        rate = learner.optimizer.learning_rate(state.update)
         keys = numbered_keys(_update_keys(state)[1], jnp.arange(self.rollout.worlds))
         learn = on_own_worlds(
             learner.learn, self.mesh, (WHOLE, WHOLE, WHOLE, BY_TICK_AND_WORLD, BY_WORLD), WHOLE

@@ -15,6 +15,7 @@ from tribes_jax.rl.keys import fold_each
 from tribes_jax.rl.losses import TERMS, clipped_policy_loss
 from tribes_jax.rl.mesh import across_worlds
 from tribes_jax.rl.microbatches import at_fitting_length, fold_microbatches
+from tribes_jax.rl.optimizer import Optimizer
 from tribes_jax.rl.rollout import Decisions
 from tribes_jax.rl.settings import LossSettings, OptimSettings
 from tribes_models.decoder import LanguageModel
@@ -40,17 +41,8 @@ class Learner:
     microbatch: int
 
     @property
-    def optimizer(self) -> optax.GradientTransformation:
-        """Without the learning rate, which follows the update and not the count of steps."""
-        return optax.chain(optax.clip_by_global_norm(self.optim.max_grad_norm), optax.scale_by_adam())
-
-    def learning_rate(self, finished_updates: jax.Array) -> jax.Array:
-        optim = self.optim
-        if not optim.decay_updates:
-            return jnp.float32(optim.lr)
-        return jnp.asarray(
-            optax.cosine_decay_schedule(optim.lr, optim.decay_updates, optim.final_lr_share)(finished_updates)
-        )
+    def optimizer(self) -> Optimizer:
+        return Optimizer(self.optim)
 
     def learn(
         self,
@@ -71,7 +63,7 @@ class Learner:
 
             def step(own: Any, minibatch: Minibatch) -> tuple[Any, dict[str, jax.Array]]:
                 gradient, sums = self.gradient(model, own[0], rows, order, minibatch)
-                own, outcome = self.apply(own, gradient, rate, minibatch.total > 0)
+                own, outcome = self.optimizer.step(own, gradient, rate, minibatch.total > 0)
                 return own, sums | outcome | {"decisions": minibatch.total}
 
             return jax.lax.map(lambda team: jax.lax.scan(step, *team), (trained, minibatches))
@@ -130,15 +122,3 @@ class Learner:
         )
         (through_prefix,) = pull_back(jax.tree.map(lambda x, like: x.astype(like.dtype), cotangent, prefix))
         return across_worlds(jax.lax.psum, (jax.tree.map(jnp.add, direct, through_prefix), sums), self.mesh)
-
-    def apply(
-        self, own: tuple[Bank, optax.OptState], gradient: Bank, rate: jax.Array, has_decisions: jax.Array
-    ) -> tuple[tuple[Bank, optax.OptState], dict[str, jax.Array]]:
-        """An empty minibatch or a non-finite gradient leaves bank and optimizer exactly as they were."""
-        bank, optimizer_state = own
-        direction, next_state = self.optimizer.update(gradient, optimizer_state)
-        stepped = (jax.tree.map(lambda weight, step: weight - rate * step, bank, direction), next_state)
-        norm = optax.tree.norm(gradient)
-        taken = has_decisions & jnp.isfinite(norm)
-        own = jax.tree.map(lambda new, old: jnp.where(taken, new, old), stepped, own)
-        return own, {"grad_norm": norm, "taken": taken}

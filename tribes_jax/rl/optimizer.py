@@ -1,0 +1,53 @@
+"""The optimizer step that every kind of agent takes: AdamW on one bank, after optional clipping."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from tribes_jax.agents.banks import Bank
+from tribes_jax.rl.settings import OptimSettings
+
+Trained = tuple[Bank, optax.OptState]
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """Its state has one layout under all settings, so that a resume may change any of them."""
+
+    settings: OptimSettings
+
+    def init(self, bank: Bank) -> optax.OptState:
+        return self._direction().init(bank)
+
+    def learning_rate(self, finished_updates: jax.Array) -> jax.Array:
+        """It follows the update, and not the count of steps."""
+        optim = self.settings
+        rate = jnp.float32(optim.lr)
+        if optim.decay_updates:
+            decay = optax.cosine_decay_schedule(optim.lr, optim.decay_updates, optim.final_lr_share)
+            rate = jnp.asarray(decay(finished_updates))
+        if optim.warmup_updates:
+            rate *= jnp.minimum(1, (finished_updates + 1) / optim.warmup_updates)
+        return rate
+
+    def step(
+        self, own: Trained, gradient: Bank, rate: jax.Array, has_data: jax.Array | bool = True
+    ) -> tuple[Trained, dict[str, jax.Array]]:
+        """An empty minibatch or a non-finite gradient leaves bank and optimizer exactly as they were."""
+        bank, state = own
+        direction, next_state = self._direction().update(gradient, state)
+        if self.settings.weight_decay:
+            direction = optax.tree.add_scale(direction, self.settings.weight_decay, bank)
+        stepped = (jax.tree.map(lambda weight, step: weight - rate * step, bank, direction), next_state)
+        norm = optax.tree.norm(gradient)
+        taken = has_data & jnp.isfinite(norm)
+        own = jax.tree.map(lambda new, old: jnp.where(taken, new, old), stepped, own)
+        return own, {"grad_norm": norm, "taken": taken}
+
+    def _direction(self) -> optax.GradientTransformation:
+        optim = self.settings
+        norm = optim.max_grad_norm
+        clip = optax.identity() if norm is None else optax.clip_by_global_norm(norm)
+        return optax.chain(clip, optax.scale_by_adam(optim.beta1, optim.beta2, optim.eps))

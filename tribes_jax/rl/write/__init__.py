@@ -1,0 +1,1 @@
+"""Reinforcement learning for the agent that writes: groups of episodes, filters and objectives."""

@@ -7,17 +7,21 @@ from tribes_models.errors import ModelError
 from tribes_models.shape import read_json, read_shape
 
 EMBEDDED_NAME = "tiny"
-EMBEDDED_REVISION = "v1"
+EMBEDDED_REVISION = "v1"  # the default
+EMBEDDED_REVISIONS = ("v1", "v2")
 EMBEDDED_FOLDER = Path(__file__).parent / "embedded" / f"{EMBEDDED_NAME}-{EMBEDDED_REVISION}"
 INDEX = "model.safetensors.index.json"
+CHAT_FILES = ("chat_template.jinja", "generation_config.json", "special_tokens_map.json")
 
 
 def locate(base: str, revision: str | None = None, *, weights: bool = True) -> tuple[Path, str | None]:
     """The folder that holds `base`, downloaded if need be, and the exact revision that it is."""
     if base == EMBEDDED_NAME:
-        if revision not in (None, EMBEDDED_REVISION):
-            raise ModelError(f"The embedded base has no revision {revision!r}, only {EMBEDDED_REVISION!r}.")
-        return EMBEDDED_FOLDER, EMBEDDED_REVISION
+        revision = EMBEDDED_REVISION if revision is None else revision
+        if revision not in EMBEDDED_REVISIONS:
+            known = " and ".join(map(repr, EMBEDDED_REVISIONS))
+            raise ModelError(f"The embedded base has no revision {revision!r}, only {known}.")
+        return EMBEDDED_FOLDER.with_name(f"{EMBEDDED_NAME}-{revision}"), revision
     folder = Path(os.path.expanduser(base))  # noqa: PTH111 (Path's raises for an unknown user)
     if base and os.path.isdir(folder):  # noqa: PTH112 (Path's raises for a name that is too long)
         if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
@@ -29,7 +33,7 @@ def locate(base: str, revision: str | None = None, *, weights: bool = True) -> t
         raise ModelError(f"The base {base!r} is not a folder. Give `{EMBEDDED_NAME}`, a folder or a hub id.")
 
     # The config comes first, so that an unsupported base is refused before gigabytes are fetched.
-    folder = _download(base, revision, ["config.json", INDEX, "tokenizer*.json", "LICENSE*"])
+    folder = _download(base, revision, ["config.json", INDEX, "tokenizer*.json", "LICENSE*", *CHAT_FILES])
     read_shape(folder / "config.json")
     if weights:
         _download(base, folder.name, [path.relative_to(folder).as_posix() for path in weight_files(folder)])

@@ -13,7 +13,7 @@ from tribes_jax.agents.prompts import Prompt
 from tribes_jax.agents.settings import LoraSettings
 from tribes_models.decoder import Cache, LanguageModel
 from tribes_models.lora import Lora
-from tribes_models.pointer import option_readouts, pointer_logits
+from tribes_models.pointer import WIDTH, Head, option_readouts, pointer_logits
 
 NO_SUCH_OPTION = -1e30  # finite, so that probability x log-probability is 0 there and not NaN
 LENGTH_STEP = 0.86  # from one padded length to the next shorter
@@ -23,7 +23,7 @@ class Prefix(NamedTuple):
     """What one bank computes once for all its units."""
 
     cache: Cache
-    readouts: Any  # the pointer head's view of the options, [questions, most options, ...]
+    readouts: Any  # the pointer head's view of the options, [questions, most options, ...]; None with a menu
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,11 +61,15 @@ class ChooseAgent:
         options, cache = model.hidden(
             jnp.array([prompt.prefix]),
             lora=self._adapter(bank),
-            read_at=jnp.asarray(prompt.option_places.reshape(1, -1)),
+            read_at=jnp.zeros((1, 1), int)
+            if prompt.menu
+            else jnp.asarray(prompt.option_places.reshape(1, -1)),
             keep_cache=True,
             remat=remat,
         )
         assert cache is not None
+        if prompt.menu:
+            return Prefix(cache, None)
         return Prefix(cache, option_readouts(bank["head"], options.reshape(*prompt.option_places.shape, -1)))
 
     def log_probabilities(
@@ -79,31 +83,30 @@ class ChooseAgent:
     ) -> jax.Array:
         """[decisions, facts] -> [decisions, questions, most options]"""
         prompt, choices = self.prompt, self._row_choices(facts)
-        if prefix is None:
-            places = np.column_stack([prompt.option_places, prompt.decision_places])
-            places = np.tile(places, (len(facts), 1))
-        else:
-            places = prompt.decision_places
         hidden, _ = model.hidden(
             prompt.rows.assemble(choices, length),
             lora=self._adapter(bank),
             cache=None if prefix is None else prefix.cache,
-            read_at=prompt.rows.lengths(choices)[:, None] + places,
+            read_at=self._places(choices),
             remat=remat,
         )
-        if prefix is None:
+        if prefix is None or prompt.menu:
             hidden = hidden.reshape(len(facts), len(prompt.option_counts), *hidden.shape[1:])
-            logits = pointer_logits(option_readouts(bank["head"], hidden[:, :, :-1]), hidden[:, :, -1])
+            logits = row_logits(bank["head"], hidden[:, :, :-1], hidden[:, :, -1])
         else:
             logits = pointer_logits(prefix.readouts, hidden)
-        exists = np.arange(logits.shape[-1]) < np.array(prompt.option_counts)[:, None]
+        if prompt.menu:
+            exists: Any = facts[:, None, np.array(prompt.menu)] != 0
+        else:
+            exists = np.arange(logits.shape[-1]) < np.array(prompt.option_counts)[:, None]
         return jax.nn.log_softmax(jnp.where(exists, logits / self.temperature, NO_SUCH_OPTION))
 
     def sample(self, log_probabilities: jax.Array, uniforms: jax.Array) -> jax.Array:
         """One option for each of [decisions, questions], by inverting the distribution at `uniforms`."""
         cumulative = jnp.cumsum(jnp.exp(log_probabilities), axis=-1)
         passed = (cumulative <= uniforms[..., None] * cumulative[..., -1:]).sum(axis=-1)
-        return jnp.minimum(passed, np.array(self.prompt.option_counts) - 1)
+        on_offer = log_probabilities > NO_SUCH_OPTION / 2
+        return jnp.minimum(passed, (on_offer * jnp.arange(on_offer.shape[-1])).max(axis=-1))
 
     def sample_by_noise(self, log_probabilities: jax.Array, gumbels: jax.Array) -> jax.Array:
         """The same distribution as `sample`. Units with the same `gumbels` agree as often as they can."""
@@ -116,12 +119,33 @@ class ChooseAgent:
     def _adapter(self, bank: Bank) -> Lora:
         return Lora(bank["lora"], self.lora.alpha / self.lora.rank)
 
+    def _places(self, choices: jax.Array) -> jax.Array:
+        """[rows, slots] -> [rows, reads]: any options that are in the row, and then its decisions."""
+        prompt = self.prompt
+        ends = jnp.cumsum(prompt.rows.phrase_lengths(choices), axis=1)
+        if prompt.menu:
+            slots = np.array(prompt.menu) + (0 if prompt.prefix else 1)
+            return jnp.maximum(ends[:, [*slots, -1]] - 1, 0)
+        if prompt.prefix:
+            return ends[:, -1:] + prompt.decision_places
+        places = np.column_stack([prompt.option_places, prompt.decision_places])
+        return ends[:, -1:] + np.tile(places, (len(choices) // len(places), 1))
+
     def _row_choices(self, facts: jax.Array) -> jax.Array:
         """[decisions, facts] -> [decisions x rows_per_decision, slots]"""
         rows = self.prompt.rows_per_decision
         tails = jnp.tile(jnp.arange(rows), len(facts))
         opening = [] if self.prompt.prefix else [jnp.zeros_like(tails)]
         return jnp.column_stack([*opening, jnp.repeat(facts.astype(jnp.int32), rows, axis=0), tails])
+
+
+def row_logits(head: Head, options: jax.Array, decisions: jax.Array) -> jax.Array:
+    """For options that serve one decision only. The decision goes through the head in their place."""
+    with jax.default_matmul_precision("highest"):
+        query = decisions.astype(jnp.float32) @ head["query"]["weight"].T + head["query"]["bias"]
+        # The key's bias is left out, since it moves all of a question's logits alike.
+        direction = query @ head["key"]["weight"] * WIDTH**-0.5
+        return jnp.einsum("...oh,...h->...o", options.astype(jnp.float32), direction)
 
 
 def chosen_log_probabilities(log_probabilities: jax.Array, actions: jax.Array) -> jax.Array:

@@ -22,12 +22,16 @@ class PhraseTable:
 
     def lengths(self, choices: jax.Array) -> jax.Array:
         """[rows, slots] -> [rows] tokens in each row."""
-        return jnp.asarray(self._lengths)[self._first_phrase + choices].sum(axis=-1)
+        return self.phrase_lengths(choices).sum(axis=-1)
+
+    def phrase_lengths(self, choices: jax.Array) -> jax.Array:
+        """[rows, slots] -> [rows, slots]"""
+        return jnp.asarray(self._lengths)[self._first_phrase + choices]
 
     def assemble(self, choices: jax.Array, length: int | None = None) -> jax.Array:
         """[rows, slots] -> [rows, length] tokens, with no gaps, and zeros after the row's end."""
         phrases = self._first_phrase + choices
-        ends = jnp.cumsum(jnp.asarray(self._lengths)[phrases], axis=1)  # within the row
+        ends = jnp.cumsum(self.phrase_lengths(choices), axis=1)  # within the row
         places = jnp.arange(length or self.longest_row)
         slot = (ends[:, None, :-1] <= places[:, None]).sum(axis=-1)  # [rows, places]
         shift = jnp.take_along_axis(jnp.asarray(self._ends)[phrases] - ends, slot, axis=1)

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from tribes_jax.agents.phrases import PhraseTable
 from tribes_jax.envs.protocol import Wording
+from tribes_jax.errors import InputError
 
 # Kev's markers, and the plain text that stands in for them with a tokenizer that lacks any of them.
 MARKERS = {
@@ -38,6 +39,9 @@ class Prompt:
     # [questions, most options]: places in the prefix if there is one, else counted from the row's end
     option_places: np.ndarray
     decision_places: np.ndarray  # [questions], counted from the row's end: -1 is its last token
+    menu: tuple[
+        int, ...
+    ] = ()  # in place of `option_places`: each entry is read where this fact's phrase ends
 
     @property
     def rows_per_decision(self) -> int:
@@ -54,10 +58,15 @@ def build_prompt(layout: str, wording: Wording, tokenizer: Tokenizer) -> Prompt:
 
     start = tokenizer.encode("").ids  # a beginning-of-text token, for the bases that expect one
     facts = [[encode(phrase) for phrase in phrases] for phrases in wording.phrases]
-    counts = tuple(len(question.options) for question in wording.questions)
+    counts = tuple(question.size for question in wording.questions)
+    menu = wording.questions[0].menu
+    if len(counts) > 1 and any(question.menu for question in wording.questions):
+        raise InputError("A world with a menu can ask no other question. Make them one.")
 
     def list_options(tokens: list[int], options: list[list[int]]) -> list[int]:
         """Append the options to `tokens`, and return where each ends, padded with the last."""
+        if not options:
+            return []
         places = len(tokens) - 1 + np.cumsum([len(option) for option in options])
         tokens += [token for option in options for token in option]
         return np.pad(places, (0, max(counts) - len(options)), mode="edge").tolist()
@@ -73,12 +82,22 @@ def build_prompt(layout: str, wording: Wording, tokenizer: Tokenizer) -> Prompt:
         tail = [token for cue in cues for token in cue]
         decisions = np.cumsum([len(cue) for cue in cues]) - len(tail) - 1
         rows = PhraseTable([*facts, [tail]])
-        return Prompt(tuple(prefix + encode(STATE)), rows, counts, np.array(places), decisions)
+        return Prompt(tuple(prefix + encode(STATE)), rows, counts, np.array(places, int), decisions, menu)
 
     state_mark, question_mark, option_start, option_end, decide_mark = (
         [cast(int, tokenizer.token_to_id(marker))] if has_markers(tokenizer) else encode(text)
         for marker, text in MARKERS.items()
     )
+    if menu:  # the question comes before the first entry, and markers go round each one that is on offer
+        width = (len(facts) - 1 - menu[0]) // (len(menu) - 1)
+        asked = question_mark + encode(wording.questions[0].text)
+        facts[menu[0] - width] = [phrase + asked for phrase in facts[menu[0] - width]]
+        for last in menu:
+            first = last - width + 1
+            facts[first][1:] = [option_start + phrase for phrase in facts[first][1:]]
+            facts[last][1:] = [phrase + option_end for phrase in facts[last][1:]]
+        rows = PhraseTable([[start + state_mark], *facts, [decide_mark]])
+        return Prompt((), rows, counts, np.zeros((1, 0), int), np.array([-1]), menu)
     tails, places = [], []
     for question in wording.questions:
         tail = question_mark + encode(question.text)

@@ -11,17 +11,17 @@ from jax.sharding import Mesh
 from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.choose import ChooseAgent
 from tribes_jax.analysis.statistics import ANY, SHARE, Interval, mean_interval
-from tribes_jax.envs.protocol import World
+from tribes_jax.envs.protocol import HasTasks, World
 from tribes_jax.rl.keys import EpisodeKeys, held_out_keys
 from tribes_jax.rl.mesh import BY_WORLD, DATA_AXIS, WHOLE, make_mesh, on_own_worlds, replicated
 from tribes_jax.rl.microbatches import default_microbatch
-from tribes_jax.rl.rollout import Decisions, Policy, model_policy, play, scripted_policy
+from tribes_jax.rl.rollout import Decisions, Policy, model_policy, play, scripted_policy, start_episodes
 from tribes_jax.rl.settings import MeshSettings
 from tribes_models.decoder import LanguageModel
 
 EVALUATION_VERSION = 1
 UNITS_AT_ONCE = 16_384  # on one device; more episodes than that are played in chunks
-SHARE_SCORES = ("lifetime",)  # these lie between 0 and 1
+SHARE_SCORES = ("lifetime", "progress", "success")  # these lie between 0 and 1
 
 
 class ModelPlayer(NamedTuple):
@@ -85,19 +85,20 @@ class Match:
     ) -> None:
         self.world, self.seats, self.players, self.mesh, self.episodes = world, seats, players, mesh, episodes
         self._held_out = HeldOut(world, self._play_own, mesh, episodes)
+        self._tasks = fixed_tasks(world, np.arange(episodes))
 
     def compile(self, banks: Sequence[Any]) -> None:
-        self._held_out.compile(self._weights(banks))
+        self._held_out.compile(self._weights(banks), self._tasks)
 
     def run(self, banks: Sequence[Any], seed: int = 0) -> dict[str, Any]:
         """`banks` has an entry for each of `players`. The result is what an evaluation file holds."""
-        scores, answers = self._held_out.run(self._weights(banks), seed)
-        return summarise(self.world, scores, answers) | {"seed": seed}
+        scores, answers, kinds = self._held_out.run(self._weights(banks), seed, self._tasks)
+        return summarise(self.world, scores, answers) | by_task(self.world, scores, kinds) | {"seed": seed}
 
     def _weights(self, banks: Sequence[Any]) -> tuple[list, list]:
         return [player.model for player in self.players], list(banks)
 
-    def _play_own(self, weights: tuple[list, list], keys: EpisodeKeys, _: None) -> Any:
+    def _play_own(self, weights: tuple[list, list], keys: EpisodeKeys, tasks: jax.Array | None) -> Any:
         world, (models, banks) = self.world, weights
         policies = {seat: self._policy(seat, models, banks) for seat in dict.fromkeys(self.seats)}
 
@@ -108,7 +109,9 @@ class Match:
             ]
             return Decisions(jnp.concatenate(teams, axis=1))
 
-        return play_and_count(world, seated, keys)
+        start = start_episodes(world, keys, tasks)
+        kinds = jax.vmap(world.task_index)(start[0]) if isinstance(world, HasTasks) else None
+        return *play_and_count(world, seated, keys, start), kinds
 
     def _policy(self, seat: str | int, models: list, banks: list) -> Policy:
         if isinstance(seat, str):
@@ -140,9 +143,22 @@ class Evaluator:
         return self._match.run([banks])
 
 
-def play_and_count(world: World, policy: Policy, keys: EpisodeKeys) -> tuple[dict, list[jax.Array]]:
+def episode_count(world: Any, episodes: int, rollouts_per_task: int) -> int:
+    """`episodes`, unless the held-out tasks are a fixed set."""
+    return (getattr(world, "benchmark_tasks", None) or 0) * rollouts_per_task or episodes
+
+
+def fixed_tasks(world: World, episodes: np.ndarray) -> np.ndarray | None:
+    """The task of each of these held-out episodes, if the tasks are a fixed set."""
+    count = world.benchmark_tasks if isinstance(world, HasTasks) else None
+    return (episodes % count).astype(np.int32) if count else None
+
+
+def play_and_count(
+    world: World, policy: Policy, keys: EpisodeKeys, start: Any = None
+) -> tuple[dict, list[jax.Array]]:
     """Scores [worlds, teams], and each question's counts of answers, [worlds, teams, options]."""
-    rollout, scores = play(world, policy, keys)
+    rollout, scores = play(world, policy, keys, start=start)
     answers = []
     for n, question in enumerate(world.wording().questions):
         chosen = rollout.decisions.actions[..., n, None] == jnp.arange(len(question.options))
@@ -166,12 +182,25 @@ def summarise(world: World, scores: dict[str, np.ndarray], answers: list[np.ndar
                 "answers": {
                     question.name: dict(zip(question.options, counts[:, n].sum(axis=0).tolist(), strict=True))
                     for question, counts in zip(questions, answers, strict=True)
+                    if question.options
                 }
             }
             for n, team in enumerate(world.teams)
         },
         "episodes": len(answers[0]),
     }
+
+
+def by_task(world: World, scores: dict[str, np.ndarray], kinds: np.ndarray | None) -> dict[str, Any]:
+    if not isinstance(world, HasTasks):
+        return {}
+    assert kinds is not None
+    tasks = {
+        world.task_names[kind]: {"episodes": int((kinds == kind).sum())}
+        | {name: score_interval(name, score[kinds == kind].mean(axis=1)) for name, score in scores.items()}
+        for kind in np.unique(kinds)
+    }
+    return {"tasks": tasks}
 
 
 class _AnyScriptedPlayer(Match):

@@ -5,6 +5,7 @@ the host, with the same keys and the same draws as `rl.rollout`.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import jax
@@ -15,9 +16,10 @@ from tokenizers import Tokenizer
 
 from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.prompts import Prompt
-from tribes_jax.analysis.evaluate import ModelPlayer
+from tribes_jax.analysis.evaluate import ModelPlayer, fixed_tasks
 from tribes_jax.envs.protocol import World
 from tribes_jax.rl.keys import fold_each, held_out_keys
+from tribes_jax.rl.rollout import start_episodes
 
 DECIMALS = 4  # of probabilities and rewards
 
@@ -88,7 +90,8 @@ def record_episode(
         state, timestep = world.step(fold_each(key_data, tick)[0], state, answers)
         return state, timestep, world.scores(timestep)
 
-    state, now = jax.device_get(jax.jit(lambda data: world.reset(fold_each(data, 0)[0]))(keys.world))
+    start = jax.jit(partial(start_episodes, world))(keys, fixed_tasks(world, np.array([episode])))
+    state, now = jax.tree.map(lambda leaf: leaf[0], jax.device_get(start))
     frames, scores = [], []
     for tick in range(1, world.ticks + 1):
         facts, uniforms, proposed = jax.device_get(look(keys.policy, tick, now.obs))
@@ -104,12 +107,11 @@ def record_episode(
             }
         for unit, rows in chances.items():
             decisions[unit]["probabilities"] = [
-                _rounded(row[: len(question.options)])
-                for row, question in zip(rows, wording.questions, strict=True)
+                _rounded(row[: question.size]) for row, question in zip(rows, wording.questions, strict=True)
             ]
         frames.append({"world": before, "decisions": decisions})
         scores.append(score)
-        if now.terminated:
+        if now.terminated or now.truncated:
             break
     frames.append({"world": viewer.snapshot(state, now.obs), "decisions": [None] * len(now.obs.alive)})
     return {

@@ -17,15 +17,19 @@ def main(argv: Sequence[str]) -> None:
     add("--seats", nargs="+", metavar="SEAT", help="For each team, a RUN or a scripted player's name.")
     add("--out", metavar="FILE", help="Write the whole evaluation to this JSON file.")
     parser.add_count("--episodes", "Episodes in all; by default --eval.episodes.", low=1, high=1_000_000)
+    parser.add_count(
+        "--rollouts-per-task", "In place of --episodes, where the tasks are a fixed set.", low=1, high=10_000
+    )
     parser.add_count("--seed", "Chooses the held-out worlds.", low=0, high=2**32 - 1, default=0)
     options, config = parse_with_config(parser, argv, stored=_trained_settings)
 
-    from tribes_jax.jobs.evaluate import evaluate
+    from tribes_jax.jobs.kinds import kind_of
 
-    evaluate(
+    kind_of(config).evaluate(
         config,
         options.seats or options.policy or _as_path(options.checkpoint),
         episodes=options.episodes,
+        rollouts_per_task=options.rollouts_per_task,
         seed=options.seed,
         out=None if options.out is None else Path(options.out).expanduser(),
         devices=options.devices,

@@ -1,7 +1,7 @@
 """What the trainer needs of a world."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 
@@ -19,6 +19,7 @@ class Question(NamedTuple):
     options: tuple[str, ...]
     # In place of fixed options, a menu in the unit's own state: for each entry, the fact whose phrase ends
     # it. The entry is on offer unless that fact is 0, and the answer is the entry's place in this tuple.
+    # Entries are the last facts, equally many each. A world with a menu asks no other question.
     menu: tuple[int, ...] = ()
 
     @property
@@ -85,3 +86,17 @@ class World(Protocol):
         """[units, facts] uint8 or uint16: which of its phrases in `wording()` each fact takes."""
 
     def hindsight(self) -> Hindsight: ...
+
+
+@runtime_checkable
+class HasTasks(Protocol):
+    """A `World` whose episodes are of named kinds, which an evaluation reports apart."""
+
+    task_names: tuple[str, ...]
+    benchmark_tasks: int | None  # how many held-out tasks there are, if they are a fixed set
+
+    def task_index(self, state: Any) -> jax.Array:
+        """[] int32: the episode's place in `task_names`."""
+
+    def reset_task(self, number: jax.Array) -> tuple[Any, TimeStep]:
+        """Start one of the fixed held-out tasks."""

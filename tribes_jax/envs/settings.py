@@ -1,7 +1,7 @@
 """What the `env` section of every world offers. JAX is imported only when something is built."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tribes_jax.errors import InputError
 from tribes_jax.settings import Settings, setting
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class WorldSettings(Settings):
     section = "env"
+    # The scripted players, for either agent. Such a name is never taken for a folder.
+    players: ClassVar[tuple[str, ...]] = ()
     name: str = setting("", "The world.")
 
     def engine(self) -> Any:

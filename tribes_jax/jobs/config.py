@@ -22,6 +22,9 @@ class CheckpointSettings(Settings):
     section = "checkpoint"
     every: int = setting(5, "Updates between checkpoints; 0 saves none on the way.", low=0, high=MAX_UPDATES)
     keep: int = setting(3, "How many of the newest checkpoints stay.", low=1, high=MAX_UPDATES)
+    pinned: tuple[int, ...] = setting(
+        (), "Updates whose checkpoint is always saved and never removed.", low=1, high=MAX_UPDATES
+    )
     adapters_every: int = setting(
         50,
         "Updates between PEFT snapshots, which all stay; 0 saves none on the way.",
@@ -58,6 +61,12 @@ class LogSettings(Settings):
     tensorboard: bool = setting(False, "Write TensorBoard events to the run's tensorboard/ folder.")
     wandb: bool = setting(False, "Send metrics to Weights & Biases.")
     wandb_project: str = setting("tribes-jax", "The Weights & Biases project.")
+    traces_every: int = setting(
+        1,
+        "Updates between the traces and sample episodes of an agent that writes; 0 saves none.",
+        low=0,
+        high=MAX_UPDATES,
+    )
 
 
 @dataclass(frozen=True)

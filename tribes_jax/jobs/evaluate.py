@@ -1,4 +1,4 @@
-"""The evaluation job."""
+"""The evaluation job, for the `choose` agent and the scripted players of its worlds."""
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
@@ -6,8 +6,11 @@ from operator import getitem
 from pathlib import Path
 from typing import Any
 
+from jax.sharding import Mesh
+
 from tribes_jax import envs
-from tribes_jax.analysis.arena import Arena
+from tribes_jax.analysis.arena import Arena, Entrant
+from tribes_jax.analysis.evaluate import Match, episode_count
 from tribes_jax.analysis.tribes import ledger
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.devices import start_devices
@@ -32,6 +35,7 @@ def evaluate(
     seats: str | Sequence[str],
     *,
     episodes: int | None = None,
+    rollouts_per_task: int | None = None,
     seed: int = 0,
     out: Path | None = None,
     devices: int | None = None,
@@ -41,15 +45,19 @@ def evaluate(
     world: Any = envs.build(config.env)
     overrides = overrides or {}
     names = name_seats(world, seats)
+    episodes = count_episodes(config, world, episodes, rollouts_per_task)
     if out is not None:
         for key in ("seats", "metrics"):  # a replay has the first, and a run's own evaluation the second
             check_report_path(out, "--out", key)
     print(start_devices(devices))
     mesh = evaluation_mesh(config, overrides)
     entrants, records = PlayerLoader(config, overrides, world, mesh).enter(names)
-    episodes = episodes or config.eval_episodes or DEFAULT_EPISODES
-    found = Arena(world, entrants, mesh, episodes, ledger.measure).play(names, seed)
-    result = ledger.describe(world, found) | {
+    if world.name == "tribes":
+        found = Arena(world, entrants, mesh, episodes, ledger.measure).play(names, seed)
+        result = ledger.describe(world, found)
+    else:
+        result = _plain_scores(world, [entrants[name] for name in names], mesh, episodes, seed)
+    result |= {
         "seed": seed,
         "seats": [records[name] for name in names],
         "random_weights": any(record.get("random_weights") for record in records.values()),
@@ -63,17 +71,40 @@ def evaluate(
     return result
 
 
+def count_episodes(config: Config, world: Any, episodes: int | None, rollouts_per_task: int | None) -> int:
+    """The episodes that the flags of `tribes eval` ask for."""
+    tasks = getattr(world, "benchmark_tasks", None)
+    if tasks and episodes:
+        raise InputError(f"These {tasks} held-out tasks are fixed. Give --rollouts-per-task, not --episodes.")
+    if rollouts_per_task and not tasks:
+        raise InputError("These held-out tasks are generated. Give --episodes, not --rollouts-per-task.")
+    episodes = episodes or config.eval_episodes or DEFAULT_EPISODES
+    return episode_count(world, episodes, rollouts_per_task or config.eval.rollouts_per_task)
+
+
+def _plain_scores(
+    world: Any, seated: Sequence[Entrant], mesh: Mesh, episodes: int, seed: int
+) -> dict[str, Any]:
+    trained = [entrant for entrant in seated if not isinstance(entrant, str)]
+    numbers = iter(range(len(trained)))
+    seats = [entrant if isinstance(entrant, str) else next(numbers) for entrant in seated]
+    match = Match(world, seats, [entrant.player for entrant in trained], mesh, episodes)
+    return match.run([entrant.banks for entrant in trained], seed)
+
+
 def _show(result: Mapping[str, Any], names: Sequence[str]) -> None:
     mark = f"  {RANDOM_MARK}" if result["random_weights"] else ""
     print(f"Held-out scores over {result['episodes']} episodes, with 95% intervals:{mark}")
     rows = {"all": result["metrics"]}
-    rows |= {
-        f"{team} ({name})": scores
-        for (team, scores), name in zip(result["teams"].items(), names, strict=True)
-    }
+    if len(names) > 1:
+        teams = zip(result["teams"].items(), names, strict=True)
+        rows |= {f"{team} ({name})": scores for (team, scores), name in teams}
+    rows |= result.get("tasks", {})
     for label, scores in rows.items():
         cells = (f"{name} {interval(scores[name])}" for name in result["metrics"])
         print(f"  {label:<{max(map(len, rows))}}  " + "  ".join(cells))
+    if "all" not in result:
+        return
     details = [result["all"], *result["teams"].values()]
     for title, path in _DETAILS.items():
         parts = [reduce(getitem, path, detail) for detail in details]

@@ -2,17 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Any
 
 from tribes_jax.jobs.config import Config
 from tribes_jax.runs.errors import RunError
 
-if TYPE_CHECKING:
-    from tribes_jax.rl.trainer import Trainer
-
 
 @contextlib.contextmanager
-def naming_memory_settings(stage: str, config: Config, trainer: "Trainer | None" = None) -> Iterator[None]:
+def naming_memory_settings(stage: str, config: Config, trainer: Any = None) -> Iterator[None]:
     """`stage` is loading (when there is no trainer yet), training or evaluating."""
     try:
         yield
@@ -20,7 +17,9 @@ def naming_memory_settings(stage: str, config: Config, trainer: "Trainer | None"
         text = str(error).lower()
         if not (isinstance(error, MemoryError) or "out of memory" in text or "resource_exhausted" in text):
             raise
-        if trainer is None:
+        if config.agent.kind == "small":
+            cure = "Lower the number of seeds or of conditions."
+        elif trainer is None:
             cure = (
                 "Split the base over more devices with --mesh.model, use --model.dtype bfloat16, "
                 f"or lower --lora.rank (now {config.lora.rank})."

@@ -61,7 +61,8 @@ class Recorder:
                 self._collect()
                 raise NonFinite(self._skipped_in_a_row, good=update - self._skipped_in_a_row)
             adapters = due(update, settings.adapters_every)
-            if (adapters or due(update, settings.every)) and not self._skipped_in_a_row:
+            wanted = adapters or due(update, settings.every) or update in settings.pinned
+            if wanted and not self._skipped_in_a_row:
                 self._queue_save(adapters=adapters)
 
     def save(self) -> None:
@@ -125,7 +126,7 @@ class Recorder:
             save_checkpoint(path, arrays, together=together)
         if self._writer:
             self._writer.mark_latest(update)
-            self._writer.keep_newest(self._settings.keep)
+            self._writer.keep_newest(self._settings.keep, self._settings.pinned)
             if adapters:
                 self._write_adapters(update, arrays["banks"])
 

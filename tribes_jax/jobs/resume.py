@@ -65,13 +65,13 @@ def check_settings(run: Run, old: Config, new: Config, *, fork: bool) -> None:
         )
 
 
-def check_provenance(run: Run, base: dict[str, Any], world: dict[str, Any]) -> None:
+def check_provenance(run: Run, base: dict[str, Any] | None, world: dict[str, Any]) -> None:
     """Refuse a base or a world that is not the one that the run was trained with."""
     stored = run.provenance()
-    if base["id"] == stored["base"]["id"] and base["revision"] != stored["base"]["revision"]:
+    if base and base["id"] == stored["base"]["id"] and base["revision"] != stored["base"]["revision"]:
         cure = "Leave --model.revision out, or start a new run."
         raise _refusal(run, "the base's revision", stored["base"]["revision"], base["revision"], cure)
-    if base["weight_digest"] != stored["base"]["weight_digest"]:
+    if base and base["weight_digest"] != stored["base"]["weight_digest"]:
         raise InputError(
             f"Cannot resume {run}: the weights of {base['id']} are not those that it was trained on "
             f"({stored['base']['id']}). Give the original as --model.base, or start a new run."

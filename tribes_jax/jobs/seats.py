@@ -32,8 +32,7 @@ _PLAYER_SETTINGS = ("model.", "agent.", "rollout.max_in_flight")
 
 
 def first_trained_config(checkpoint: str | None, seats: Sequence[str]) -> Config | None:
-    worlds = (envs.build(settings()) for settings in envs.SETTINGS.values())
-    scripted = {name for world in worlds for name in world.players}
+    scripted = {name for settings in envs.SETTINGS.values() for name in settings.players}
     on_disk = (seat for seat in seats if _scripted_name(seat) not in scripted and _on_disk(seat))
     for source in [checkpoint] if checkpoint else on_disk:
         if is_run(source):  # reading its checkpoint would start JAX before the devices are chosen

@@ -9,7 +9,7 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-from tribes_jax.errors import InputError
+from tribes_jax.errors import InputError, Stopped
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.display import Display, duration
 from tribes_jax.jobs.hosts import Hosts
@@ -65,18 +65,16 @@ class _Job:
         self.display.say(str(devices))
         with self.watcher.shield:
             folder = self.start.claim(hosts)
-        trainer, state = self.start.load(hosts)
+        training, trainer, state = self.start.load(hosts)
         config, arrays = self.start.config, state_to_arrays(state)
 
-        from tribes_jax.runs.peft import write_snapshot
-
-        snapshot = partial(write_snapshot, folder, shape=trainer.model.shape, teams=trainer.world.teams)
+        snapshot = partial(training.write_snapshot, folder)
         with self.watcher.shield:
             saved = hosts.decide("begin", partial(self._begin, folder, arrays))
             self.recorder = Recorder(
                 folder, self.start.writer, hosts, config.checkpoint, snapshot, arrays, saved=saved
             )
-        loop = Loop(config, trainer, folder, hosts, self.recorder, self.display, self.loggers)
+        loop = Loop(config, training, trainer, folder, hosts, self.recorder, self.display, self.loggers)
         loop.run(state, profile=self.launch.profile)
         return folder
 
@@ -111,7 +109,7 @@ class _Job:
         status = 2 if bad_input else 1
         self.watcher.report_failure(str(error), status)
         self.display.stop()
-        if bad_input or isinstance(error, RunError):
+        if bad_input or isinstance(error, RunError | Stopped):
             self.log.write(f"error: {error}")
         else:
             self.log.write("crash:\n" + "".join(traceback.format_exception(error)))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.display import Display, duration
 from tribes_jax.jobs.hosts import Hosts
+from tribes_jax.jobs.kinds import Trainer, Training
 from tribes_jax.jobs.loggers import Loggers
 from tribes_jax.jobs.memory import naming_memory_settings
 from tribes_jax.jobs.recorder import Recorder, due
@@ -19,20 +20,20 @@ from tribes_jax.runs.files import read_json, write_json
 from tribes_jax.runs.folder import evaluation_path, evaluations
 
 if TYPE_CHECKING:
-    from tribes_jax.analysis.evaluate import Evaluator
-    from tribes_jax.rl.trainer import Trainer, TrainState
+    from tribes_jax.rl.trainer import TrainState
 
 
 @dataclass
 class Loop:
     config: Config
-    trainer: "Trainer"
+    training: Training
+    trainer: Trainer
     folder: Path
     hosts: Hosts
     recorder: Recorder
     display: Display
     loggers: Loggers
-    _evaluator: "Evaluator | None" = None
+    _evaluation_compiled: bool = False
 
     def run(self, state: "TrainState", *, profile: bool) -> None:
         config, first = self.config, self.recorder.update
@@ -56,17 +57,20 @@ class Loop:
             self._evaluate_if_due(update, state)
         self.display.stop()
         self.recorder.save()
-        if config.eval_episodes and self.hosts.leads:
+        if self.training.evaluates and self.hosts.leads:
             self._summarise()
         self.hosts.gather("done", True)  # at exit, JAX waits only minutes for the leader's summary
 
     def _update(self, update: int, state: "TrainState") -> "TrainState":
         import jax
+        import numpy as np
 
         started = time.perf_counter()
         with naming_memory_settings("training", self.config, self.trainer):
             state, metrics = jax.block_until_ready(self.trainer.update(state))
-        record = {"update": update} | {name: value.item() for name, value in jax.device_get(metrics).items()}
+        record = {"update": update} | {
+            name: np.asarray(value).item() for name, value in jax.device_get(metrics).items()
+        }
         arrays = state_to_arrays(state)
         record["seconds"] = seconds = time.perf_counter() - started
         record |= {f"{name}_per_s": record[name] / seconds for name in ("decisions", "env_steps", "tokens")}
@@ -76,31 +80,24 @@ class Loop:
                 f"update {update} skipped {record['skipped_steps']:.0f} of {record['steps']:.0f} "
                 "optimizer steps, whose gradient was not finite."
             )
+        if self.hosts.leads:
+            self.training.write_records(self.folder, update)
         self.recorder.finish_update(arrays, record)
         self.display.update(record)
         self.loggers.log(update, record)
         return state
 
     def _evaluate_if_due(self, update: int, state: "TrainState") -> None:
-        config, trainer = self.config, self.trainer
-        if not (config.eval_episodes and (update in (0, config.updates) or due(update, config.eval.every))):
+        config, training = self.config, self.training
+        if not (training.evaluates and (update in (0, config.updates) or due(update, config.eval.every))):
             return
-        with naming_memory_settings("evaluating", config, trainer):
-            if self._evaluator is None:
-                from tribes_jax.analysis.evaluate import Evaluator
-
-                self._evaluator = Evaluator(
-                    trainer.world,
-                    trainer.agent,
-                    trainer.model,
-                    trainer.mesh,
-                    config.eval_episodes,
-                    config.rollout.max_in_flight,
-                )
+        with naming_memory_settings("evaluating", config, self.trainer):
+            if not self._evaluation_compiled:
                 with self._compiling("the evaluation"):
-                    self._evaluator.compile(state.banks)
+                    training.compile_evaluation(state)
+                self._evaluation_compiled = True
             started = time.perf_counter()
-            result = self._evaluator.run(state.banks)
+            result = training.evaluate(state)
         if self.hosts.leads:
             stamp = {
                 "update": update,
@@ -112,21 +109,18 @@ class Loop:
         self.loggers.log(update, {f"eval/{name}": score["mean"] for name, score in result["metrics"].items()})
 
     def _summarise(self) -> None:
-        from tribes_jax.analysis.evaluate import scripted_scores
-
-        config, agents = self.config, {}
-        played = (json.loads(json.dumps(config.to_json()["env"])), config.eval_episodes)
-        for update, path in evaluations(self.folder).items():
+        config, paths = self.config, evaluations(self.folder)
+        results = {update: read_json(paths[update]) for update in (0, config.updates) if update in paths}
+        last = results.get(config.updates)
+        if not last or last.get("env") != json.loads(json.dumps(config.to_json()["env"])):
+            return
+        agents = {
+            f"agents at update {update}": result
+            for update, result in results.items()
             # An earlier start may have played another game, or another number of episodes.
-            if (
-                update in (0, config.updates)
-                and (result := read_json(path))
-                and (result.get("env"), result.get("episodes")) == played
-            ):
-                agents[f"agents at update {update}"] = result
-        if agents:
-            scripted = scripted_scores(self.trainer.world, config.eval_episodes)
-            self.display.summary(config.eval_episodes, agents, scripted)
+            if all(result.get(key) == last.get(key) for key in ("env", "episodes"))
+        }
+        self.display.summary(last["episodes"], agents, self.training.baselines(last))
 
     @contextlib.contextmanager
     def _compiling(self, what: str) -> Iterator[None]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tribes_jax import envs
 from tribes_jax.errors import InputError
 from tribes_jax.jobs import resume
 from tribes_jax.jobs.config import Config, flag
@@ -13,6 +12,7 @@ from tribes_jax.jobs.config_values import show
 from tribes_jax.jobs.devices import Devices, start_devices
 from tribes_jax.jobs.display import RANDOM_MARK, Display
 from tribes_jax.jobs.hosts import Cluster, Hosts
+from tribes_jax.jobs.kinds import Trainer, Training, kind_of
 from tribes_jax.jobs.memory import naming_memory_settings
 from tribes_jax.jobs.presets import stored_config
 from tribes_jax.runs.checkpoints import Arrays, arrays_to_state
@@ -22,7 +22,7 @@ from tribes_jax.runs.provenance import later_starts, new_provenance, with_resume
 from tribes_jax.runs.writer import RunWriter, fresh_folder
 
 if TYPE_CHECKING:
-    from tribes_jax.rl.trainer import Trainer, TrainState
+    from tribes_jax.rl.trainer import TrainState
     from tribes_jax.runs.warm_start import WarmStart
 
 
@@ -93,20 +93,18 @@ class Start:
         self._source = self._source and Run(self._source.folder, update)
         return Path(folder)
 
-    def load(self, hosts: Hosts) -> tuple["Trainer", "TrainState"]:
+    def load(self, hosts: Hosts) -> tuple[Training, Trainer, "TrainState"]:
         """Check all that can be checked before the base's weights are read, then read them."""
         source = self._source
         arrays = source.arrays() if source and source.update is not None else None
         if source:
             self.config = resume.fit_mesh(self._stored, self.config, self._devices.count)
 
-        from tribes_jax.jobs import build, plan
-
-        plan.check_memory(self.config, self._display.warn)
-        config, base = build.resolve(self.config)
-        self.config, world = config, envs.build(config.env)
+        training: Training = kind_of(self.config).prepare(self.config, self._display.warn)
+        config = self.config = training.config
+        world, base = training.world, training.base
         self._world = {"name": world.name, "version": world.version}
-        self._base: dict[str, Any] = {
+        self._base: Any = base and {
             "id": base.name,
             "revision": base.revision,
             "weight_digest": hosts.decide("digest", base.digest),
@@ -117,21 +115,24 @@ class Start:
         if self._launch.warm_start is not None:
             from tribes_jax.runs.warm_start import read_warm_start
 
+            if base is None:
+                raise InputError("--warm-start takes adapters, and these learners have none. Use --resume.")
             wanted = (base.shape, world.teams, config.lora, config.seed, self._base["weight_digest"])
-            self._warm = read_warm_start(self._launch.warm_start, *wanted)
+            self._warm = read_warm_start(self._launch.warm_start, *wanted, head=config.agent.kind == "choose")
 
-        revision = f" at {base.revision[:12]}" if base.revision else ""
-        mark = f"  {RANDOM_MARK} Scores say nothing about the real model." if base.random_weights else ""
-        self._display.say(f"Base: {base.name}{revision}, {config.model.dtype}{mark}")
+        if base is not None:
+            revision = f" at {base.revision[:12]}" if base.revision else ""
+            mark = f"  {RANDOM_MARK} Scores say nothing about the real model." if base.random_weights else ""
+            self._display.say(f"Base: {base.name}{revision}, {config.model.dtype}{mark}")
         with naming_memory_settings("loading", config):
-            trainer = build.build_trainer(config, base)
+            trainer = training.load()
             state = self._first_state(trainer.init(config.seed), arrays)
         self._mesh = dict(trainer.mesh.shape)
         self._display.say(
-            f"World: {world.name}, {config.rollout.worlds} in each update, "
+            f"World: {world.name}, {training.size}, "
             f"on a {self._mesh['data']} × {self._mesh['model']} mesh (data × model)"
         )
-        return trainer, state
+        return training, trainer, state
 
     def begin(self, arrays: Arrays) -> dict[str, Any]:
         """On the leader: make the folder a run that stands at `arrays`, and return its provenance."""

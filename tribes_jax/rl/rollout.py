@@ -19,7 +19,7 @@ class Decisions(NamedTuple):
     """Leaves lead with [worlds, units]. Facts are kept, not tokens: they take a tenth of the room."""
 
     actions: jax.Array  # [..., questions] uint8
-    facts: jax.Array | None = None  # [..., facts] uint8
+    facts: jax.Array | None = None  # [..., facts] uint8 or uint16
     log_probabilities: jax.Array | None = None  # [..., questions] of the actions
 
 
@@ -35,10 +35,17 @@ class Rollout(NamedTuple):
 Policy = Callable[[jax.Array, Any], Decisions]  # ([worlds] keys, observations) -> decisions
 
 
+def start_episodes(world: Any, keys: EpisodeKeys, tasks: jax.Array | None = None) -> Any:
+    """States and first timesteps. `tasks` [worlds] numbers fixed held-out tasks."""
+    if tasks is None:
+        return jax.vmap(world.reset)(fold_each(keys.world, 0))
+    return jax.vmap(world.reset_task)(tasks)
+
+
 def play(
-    world: World, policy: Policy, keys: EpisodeKeys, with_hindsight: bool = False
+    world: World, policy: Policy, keys: EpisodeKeys, with_hindsight: bool = False, start: Any = None
 ) -> tuple[Rollout, dict[str, jax.Array]]:
-    """One episode in each world, and its scores, [worlds, teams]."""
+    """One episode in each world, and its scores, [worlds, teams]. `start` replaces the worlds' resets."""
 
     def tick(carry: tuple[Any, Any], number: jax.Array) -> tuple[tuple[Any, Any], Any]:
         state, before = carry
@@ -52,7 +59,8 @@ def play(
             jax.vmap(world.scores)(after),
         )
 
-    start = jax.vmap(world.reset)(fold_each(keys.world, 0))
+    if start is None:
+        start = start_episodes(world, keys)
     _, (rollout, scores) = jax.lax.scan(tick, start, jnp.arange(1, world.ticks + 1))
     return rollout, {name: score.sum(axis=0) for name, score in scores.items()}
 

@@ -17,6 +17,7 @@ FACTIONS = 4
 class TribesSettings(WorldSettings):
     """Four factions that forage, hunt, talk and raid on a square map."""
 
+    players = ("idle", "random", "forager", "rememberer", "talker", "steward", "hunter", "raider")
     name: str = setting("tribes", "The world.", choices=("tribes",))
     size: int = setting(9, "Side of the square map, in cells.", low=2, high=1024)
     units: int = setting(20, "Units that each of the four factions starts with.", low=1, high=65_536)

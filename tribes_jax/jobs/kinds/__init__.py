@@ -46,8 +46,8 @@ class Training(Protocol):
     def evaluate(self, state: "TrainState") -> dict[str, Any]:
         """What an evaluation file holds. Every process calls it."""
 
-    def baselines(self, evaluation: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-        """The scripted players on the episodes of `evaluation`, by name."""
+    def baselines(self, result: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        """The scripted players on the episodes of the evaluation `result`, by name."""
 
     def write_records(self, folder: Path, update: int) -> None:
         """On the leader, before an update's metrics are written: whatever else it leaves in the run."""

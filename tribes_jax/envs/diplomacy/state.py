@@ -1,0 +1,137 @@
+"""A position, an order and what became of it. This module does not import JAX.
+
+Everything is indexed by province. An *action* is integers of shape [provinces, 3]: for each province, the
+kind, source and target of the order given there.
+"""
+
+from enum import IntEnum, IntFlag
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tribes_jax.envs.diplomacy.board import HERE, HOME, NO_UNIT, NOBODY, POWERS
+
+Array = Any  # of JAX or of NumPy: what only reads a position serves both
+FIRST_YEAR = 1901
+
+
+class Phase(IntEnum):
+    SPRING_MOVES = 0
+    SPRING_RETREATS = 1
+    AUTUMN_MOVES = 2
+    AUTUMN_RETREATS = 3
+    WINTER = 4
+
+
+class Kind(IntEnum):
+    """The first column of an action. In a listed order, a column that means nothing is the own province."""
+
+    HOLD = 0  # in winter: keep this unit, or build nothing here
+    MOVE = 1  # target: a location
+    MOVE_VIA_CONVOY = 2  # target: a province
+    SUPPORT_HOLD = 3  # source and target: the province of the supported unit
+    SUPPORT_MOVE = 4  # source and target: provinces
+    CONVOY = 5  # source and target: provinces
+    RETREAT = 6  # target: a location
+    DISBAND = 7
+    BUILD_ARMY = 8
+    BUILD_FLEET = 9  # target: the location, which names the coast in St Petersburg
+
+
+class Result(IntFlag):
+    """What went wrong with an order. No flag means that it was carried out."""
+
+    ILLEGAL = 1  # or one build or disband too many
+    VOID = 2  # a support or convoy for something that was not ordered
+    NO_CONVOY = 4
+    BOUNCE = 8
+    CUT = 16
+    DISLODGED = 32
+    DISBAND = 64  # the unit was removed without having been ordered to disband
+
+
+class State(NamedTuple):
+    """A dislodged unit shares its province with the attacker, so it has a layer of its own."""
+
+    unit: Array  # [provinces] int8: NO_UNIT, ARMY or FLEET
+    owner: Array  # [provinces] int8: the unit's power, or NOBODY
+    location: Array  # [provinces] int8: the province itself, unless a fleet is on a named coast
+    centre: Array  # [provinces] int8: the power that owns this supply centre, or NOBODY
+    dislodged_unit: Array  # these three are as above
+    dislodged_owner: Array
+    dislodged_location: Array
+    retreats: Array  # [3, provinces] uint32: for a dislodged unit, the locations open to it, as bits
+    year: Array  # [] int32
+    phase: Array  # [] int32: a Phase
+    played: Array  # [] int32: phases so far
+    winner: Array  # [] int32: a power, or NOBODY
+
+
+class Report(NamedTuple):
+    """One phase, by the provinces in which the orders were given."""
+
+    orders: Array  # [provinces, 3] int32: the action as it was understood; an illegal order is a HOLD
+    results: Array  # [provinces] uint8: Result flags
+
+
+def empty_board(year: int = FIRST_YEAR, phase: int = Phase.SPRING_MOVES) -> State:
+    """No units and no centres owned, in fresh NumPy arrays."""
+
+    def layer() -> tuple[np.ndarray, ...]:
+        return np.full(len(HERE), NO_UNIT, np.int8), np.full(len(HERE), NOBODY, np.int8), HERE.astype(np.int8)
+
+    return State(
+        *layer(),  # type: ignore[call-arg]
+        np.full(len(HERE), NOBODY, np.int8),
+        *layer(),
+        np.zeros((3, len(HERE)), np.uint32),
+        *(np.int32(number) for number in (year, phase, 0, NOBODY)),
+    )
+
+
+def all_hold() -> np.ndarray:
+    """The action with no orders in it."""
+    return np.stack([np.zeros_like(HERE), HERE, HERE], axis=-1)
+
+
+def arrays_of(state: State) -> Any:
+    """`numpy` or `jax.numpy`, whichever holds the state."""
+    return state.unit.__array_namespace__()
+
+
+def is_movement(state: State) -> Array:
+    return (state.phase == Phase.SPRING_MOVES.value) | (state.phase == Phase.AUTUMN_MOVES.value)
+
+
+def is_winter(state: State) -> Array:
+    return state.phase == Phase.WINTER.value
+
+
+def count_by_power(owners: Array) -> Array:
+    """[powers] int32: how often each is named in `owners` [provinces]."""
+    return (owners == np.arange(len(POWERS), dtype=np.int8)[:, None]).sum(axis=-1, dtype=np.int32)
+
+
+def free_homes(state: State) -> Array:
+    """[provinces] the power that owns this empty home centre of its own, or NOBODY."""
+    return arrays_of(state).where((state.centre == HOME) & (state.unit == NO_UNIT), state.centre, NOBODY)
+
+
+def adjustments(state: State) -> Array:
+    """[powers] how many units each may build (above 0) or must disband (below 0), were it winter."""
+    surplus = count_by_power(state.centre) - count_by_power(state.owner)
+    return arrays_of(state).minimum(surplus, count_by_power(free_homes(state)))
+
+
+def orderers(state: State) -> Array:
+    """[provinces] int8: the power that gives an order here in this phase, or NOBODY.
+
+    Those are its units, its dislodged units, or in winter its build sites or the units that it may disband.
+    """
+    xp, due, homes = arrays_of(state), adjustments(state), free_homes(state)
+    winter = xp.where(state.unit == NO_UNIT, xp.where(due[homes] > 0, homes, NOBODY), NOBODY)
+    winter = xp.where((state.unit != NO_UNIT) & (due[state.owner] < 0), state.owner, winter)
+    power = xp.where(
+        is_movement(state), state.owner, xp.where(is_winter(state), winter, state.dislodged_owner)
+    )
+    return xp.where(state.winner == NOBODY, power, NOBODY)

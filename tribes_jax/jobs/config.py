@@ -7,7 +7,16 @@ from typing import Any
 from tribes_jax import envs
 from tribes_jax.agents.settings import AgentSettings, LoraSettings, ModelSettings
 from tribes_jax.agents.small.settings import LearnerSettings
-from tribes_jax.rl.settings import CriticSettings, LossSettings, MeshSettings, OptimSettings, RolloutSettings
+from tribes_jax.rl.settings import (
+    CriticSettings,
+    FilterSettings,
+    IntrinsicSettings,
+    LossSettings,
+    MeshSettings,
+    OptimSettings,
+    RolloutSettings,
+    ScheduleSettings,
+)
 from tribes_jax.settings import Settings, setting
 
 CONFIG_VERSION = 1
@@ -61,6 +70,8 @@ class LogSettings(Settings):
     tensorboard: bool = setting(False, "Write TensorBoard events to the run's tensorboard/ folder.")
     wandb: bool = setting(False, "Send metrics to Weights & Biases.")
     wandb_project: str = setting("tribes-jax", "The Weights & Biases project.")
+    update_kl: bool = setting(False, "With `write`: measure the KL across each update, for one more pass.")
+    base_kl: bool = setting(False, "With `write`: measure the KL to the base, for one more pass.")
     traces_every: int = setting(
         1,
         "Updates between the traces and sample episodes of an agent that writes; 0 saves none.",
@@ -82,6 +93,9 @@ class Config(Settings):
     agent: AgentSettings = field(default_factory=AgentSettings)
     rollout: RolloutSettings = field(default_factory=RolloutSettings)
     loss: LossSettings = field(default_factory=LossSettings)
+    filter: FilterSettings = field(default_factory=FilterSettings)
+    schedule: ScheduleSettings = field(default_factory=ScheduleSettings)
+    intrinsic: IntrinsicSettings = field(default_factory=IntrinsicSettings)
     critic: CriticSettings = field(default_factory=CriticSettings)
     optim: OptimSettings = field(default_factory=OptimSettings)
     learner: LearnerSettings = field(default_factory=LearnerSettings)

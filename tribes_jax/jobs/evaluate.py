@@ -12,6 +12,7 @@ from tribes_jax import envs
 from tribes_jax.analysis.arena import Arena, Entrant
 from tribes_jax.analysis.evaluate import Match, episode_count
 from tribes_jax.analysis.tribes import ledger
+from tribes_jax.errors import InputError
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.devices import start_devices
 from tribes_jax.jobs.display import RANDOM_MARK, interval
@@ -65,7 +66,7 @@ def evaluate(
     }
     if out is not None:
         write_json(out, result)
-    _show(result, names)
+    show_scores(result, names)
     if out is not None:
         print(f"Written to {out}")
     return result
@@ -92,7 +93,7 @@ def _plain_scores(
     return match.run([entrant.banks for entrant in trained], seed)
 
 
-def _show(result: Mapping[str, Any], names: Sequence[str]) -> None:
+def show_scores(result: Mapping[str, Any], names: Sequence[str]) -> None:
     mark = f"  {RANDOM_MARK}" if result["random_weights"] else ""
     print(f"Held-out scores over {result['episodes']} episodes, with 95% intervals:{mark}")
     rows = {"all": result["metrics"]}

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tribes_jax.errors import InputError
 from tribes_jax.settings import Settings, setting
 
 LORA_TARGETS = (
@@ -19,6 +20,7 @@ LORA_TARGETS = (
     "out_proj",
 )
 OTHER_TARGETS = ("lm_head", "gate")  # the output head, and the router of a mixture of experts
+LOWEST_TEMPERATURE = 0.01
 
 
 @dataclass(frozen=True)
@@ -65,10 +67,36 @@ class AgentSettings(Settings):
         "`shared` computes rules and options once for all units; `kev` gives each question a whole row.",
         choices=("shared", "kev"),
     )
-    temperature: float = setting(1.0, "Divides the logits, in acting and in learning.", low=0.01, high=100)
+    temperature: float = setting(
+        1.0,
+        "Divides the logits, in acting and in learning. At least 0.01, or 0 to evaluate `write` greedily.",
+        low=0,
+        high=100,
+    )
     row_lengths: int = setting(
         1,
         "Padded row lengths to compile. More of them waste less on padding, and take longer to compile.",
         low=1,
         high=8,
     )
+    thinking: bool = setting(False, "`write`: let the model think first, if its chat template can.")
+    menu: bool = setting(False, "`write`: hold each reply to the legal ones, where the world lists them.")
+    max_reply_tokens: int = setting(
+        64, "`write`: a reply is cut at this many tokens, its stop token included.", low=1, high=1_048_576
+    )
+    max_episode_tokens: int = setting(
+        2048,
+        "`write`: an episode ends when its whole chat would pass this many tokens.",
+        low=16,
+        high=1_048_576,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.temperature < LOWEST_TEMPERATURE and (self.temperature > 0 or self.kind != "write"):
+            raise InputError(
+                f"--agent.temperature is {self.temperature}; it must be from {LOWEST_TEMPERATURE} to 100, "
+                "or 0 with --agent.kind write."
+            )
+        if self.menu and self.thinking:
+            raise InputError("--agent.menu leaves no room for --agent.thinking. Turn one of them off.")

@@ -1,0 +1,1 @@
+"""The `write` agent: the model writes text, and a world reads it."""

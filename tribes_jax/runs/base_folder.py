@@ -13,7 +13,13 @@ from tribes_models.shape import Shape
 from tribes_models.weights import published_slots, random_tensor
 
 BASE = "base"
-_SMALL_FILES = ("config.json", "generation_config.json", "tokenizer*.json", "chat_template.*")
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+)
 _LICENCE_FILES = ("LICEN[CS]E*", "Licen[cs]e*", "licen[cs]e*", "NOTICE*", "COPYING*")
 _SHARD_BYTES = 2**29
 
@@ -35,7 +41,7 @@ def write_base(folder: Path, base: Base) -> bool:
         shutil.copyfile(path, target)
     if own is None:
         base.tokenizer().save(str(folder / "tokenizer.json"))
-    if own in (None, EMBEDDED_FOLDER):  # this project made these weights
+    if own is None or own.parent == EMBEDDED_FOLDER.parent:  # this project made these weights
         licence = metadata.distribution("tribes-jax").read_text("licenses/LICENSE")
         if licence:
             (folder / "LICENSE").write_text(licence, encoding="utf-8")

@@ -20,6 +20,11 @@ METRICS = "metrics.jsonl"
 LATEST = "latest.json"
 WARM_START = "warm-start.json"
 LOG = "logs/train.log"
+# Of an agent that writes.
+TRAINING_METRICS = "training_metrics.csv"
+BEHAVIOUR = "training_behavior_metrics.csv"
+TABLES = (TRAINING_METRICS, BEHAVIOUR)
+TRACES = "traces.jsonl"
 
 
 def checkpoint_path(folder: Path, update: int) -> Path:
@@ -34,6 +39,10 @@ def adapters_path(folder: Path, update: int) -> Path:
     return folder / "adapters" / f"step_{update}"
 
 
+def rollouts_path(folder: Path, update: int) -> Path:
+    return folder / "rollouts" / f"step_{update}"
+
+
 def checkpoints(folder: Path) -> dict[int, Path]:
     """The finished checkpoints by update, oldest first."""
     return _numbered(folder / "checkpoints", r"(\d+)")
@@ -45,6 +54,10 @@ def evaluations(folder: Path) -> dict[int, Path]:
 
 def adapter_snapshots(folder: Path) -> dict[int, Path]:
     return _numbered(folder / "adapters", r"step_(\d+)")
+
+
+def rollouts(folder: Path) -> dict[int, Path]:
+    return _numbered(folder / "rollouts", r"step_(\d+)")
 
 
 @dataclass(frozen=True)

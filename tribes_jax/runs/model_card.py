@@ -1,9 +1,9 @@
 """An export's README.md: what it is, where it came from, how to load it, and what it does not show."""
 
 import json
-import re
 from typing import Any
 
+from tribes_jax.runs.markdown import code, table
 from tribes_jax.runs.peft import is_wrapped
 from tribes_jax.runs.tensor_files import Origin
 from tribes_models.hub import EMBEDDED_NAME
@@ -30,7 +30,7 @@ def model_card(
     front += [f"base_model: {json.dumps(base['id'])}"] if on_hub else []
     parts = [
         "\n".join(["---", *front, "---"]),
-        f"# Agents for the world {_code(world['name'])}, at update {origin.update}",
+        f"# Agents for the world {code(world['name'])}, at update {origin.update}",
         "> **Random weights.** The base had the shape of the model named below, but not its weights. "
         "These adapters mean nothing on the real model, and the scores say nothing about it."
         if base["random_weights"]
@@ -38,9 +38,9 @@ def model_card(
         f"Trained with tribes-jax. Each of the {len(origin.teams)} teams has a LoRA adapter and a pointer "
         "head on one frozen base. Together they are a policy that picks a unit's actions, not a chat model.",
         "## Provenance",
-        _table(("Item", "Value"), _provenance(origin, verification)),
+        table(("Item", "Value"), _provenance(origin, verification)),
         "## Files",
-        _table(("File", "Contents"), _files(origin, verification["format"], records, licence)),
+        table(("File", "Contents"), _files(origin, verification["format"], records, licence)),
         "## Loading",
         _loading(origin, verification["format"], on_hub, with_base=licence is not None),
         "## Scores",
@@ -55,16 +55,16 @@ def _provenance(origin: Origin, verification: dict[str, Any]) -> dict[str, str]:
     provenance, config, lora = origin.provenance, origin.config, origin.lora
     base, world, git = provenance["base"], provenance["world"], provenance.get("git")
     version = provenance.get("packages", {}).get("tribes-jax", "unknown")
-    commit = f", commit {_code(git['commit'])}{' with local changes' * git['dirty']}" if git else ""
+    commit = f", commit {code(git['commit'])}{' with local changes' * git['dirty']}" if git else ""
     return {
-        "Base": _code(base["id"]) + (f" at revision {_code(base['revision'])}" if base["revision"] else ""),
-        "Base's weights": _code(base["weight_digest"]),
-        "World": f"{_code(world['name'])}, version {world['version']}",
+        "Base": code(base["id"]) + (f" at revision {code(base['revision'])}" if base["revision"] else ""),
+        "Base's weights": code(base["weight_digest"]),
+        "World": f"{code(world['name'])}, version {world['version']}",
         "Training": f"to update {origin.update}, with {config['rollout']['worlds']} worlds in each, "
         f"seed {config['seed']}, in {config['model']['dtype']}",
         "Adapters": f"rank {lora.rank}, alpha {lora.alpha:g}; with the heads, {verification['tensors']:,} "
         f"tensors and {verification['parameters']:,} parameters",
-        "Prompt": f"the {_code(config['agent']['layout'])} layout",
+        "Prompt": f"the {code(config['agent']['layout'])} layout",
         "Software": f"tribes-jax {version}{commit}",
     }
 
@@ -80,7 +80,7 @@ def _files(origin: Origin, form: str, records: dict[str, Any], licence: bool | N
         files["base/"] = f"The base model, {terms}."
     present = {*records, "export-verification.json", "upload-manifest.json"}
     files |= {name: text for name, text in _FILES.items() if name in present}
-    return {_code(name): text for name, text in files.items()}
+    return {code(name): text for name, text in files.items()}
 
 
 def _loading(origin: Origin, form: str, on_hub: bool, *, with_base: bool) -> str:
@@ -128,7 +128,7 @@ def _scores(evaluation: dict[str, Any] | None) -> str:
         return f"{score['mean']:.3f}{interval}"
 
     scores = {name: show(score) for name, score in evaluation["metrics"].items()}
-    return f"Over {evaluation['episodes']} held-out episodes, with these agents in every seat:\n\n" + _table(
+    return f"Over {evaluation['episodes']} held-out episodes, with these agents in every seat:\n\n" + table(
         ("Score", "Mean (95% interval)"), scores
     )
 
@@ -150,16 +150,3 @@ def _limits(origin: Origin, form: str, records: dict[str, Any]) -> list[str]:
     if "probes.json" not in records:
         limits.append("There are no probe rows, so `tribes verify` cannot compare PyTorch with JAX.")
     return [*limits, "The base model stays under its own licence."]
-
-
-def _table(header: tuple[str, str], rows: dict[str, str]) -> str:
-    lines = [header, ("---", "---"), *rows.items()]
-    return "\n".join(f"| {left} | {right} |" for left, right in lines)
-
-
-def _code(text: str) -> str:
-    """Any text as a code span that is safe in a table."""
-    text = " ".join(str(text).split()).replace("|", "\\|")
-    longest = max(map(len, re.findall("`+", text)), default=0)
-    fence, space = "`" * (longest + 1), " " if longest else ""
-    return f"{fence}{space}{text}{space}{fence}"

@@ -1,5 +1,6 @@
-"""One standard PEFT adapter for each bank, with its pointer head beside it. No device is touched."""
+"""One standard PEFT adapter for each bank, with any pointer head beside it. No device is touched."""
 
+import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,9 +18,11 @@ from tribes_jax.runs.tensor_files import (
     AGAIN,
     Origin,
     Tensors,
+    read_origin,
     read_record,
     read_stamped,
     read_tensors,
+    write_origin,
     write_tensors,
 )
 from tribes_models.shape import Shape
@@ -28,6 +31,7 @@ from tribes_models.targets import projections
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER = "adapter_model.safetensors"
 HEAD = "pointer_head.safetensors"
+ORIGIN = "origin.json"  # what the header of HEAD holds, for a bank that has no head
 STABLE = "STABLE"  # an empty file that ends a snapshot; readers wait for it
 
 _ROOT = "base_model.model."
@@ -67,7 +71,10 @@ def write_adapters(folder: Path, tensors: Tensors, origin: Origin, *, vllm: bool
             (folder / team).mkdir(parents=True)
         adapter = adapter_tensors(tensors, team, origin, vllm=vllm)
         write_tensors(folder / team / ADAPTER, adapter)
-        write_tensors(folder / team / HEAD, _below(tensors, f"{team}.head."), origin)
+        if origin.writes:
+            write_origin(folder / team / ORIGIN, origin)
+        else:
+            write_tensors(folder / team / HEAD, _below(tensors, f"{team}.head."), origin)
         write_json(folder / team / ADAPTER_CONFIG, adapter_config(adapter, origin))
 
 
@@ -104,9 +111,20 @@ def adapter_config(adapter: Tensors, origin: Origin) -> dict[str, Any]:
     }
 
 
+def stamp_path(folder: Path) -> Path:
+    """The file that says which run a bank's folder came from. A foreign adapter has none."""
+    return folder / (ORIGIN if os.path.exists(folder / ORIGIN) else HEAD)  # noqa: PTH110 (Path's may raise)
+
+
+def read_stamp(folder: Path) -> tuple[Tensors, Origin]:
+    """With the pointer head, if the bank has one."""
+    path = stamp_path(folder)
+    return ({}, read_origin(path)) if path.name == ORIGIN else read_stamped(path)
+
+
 def read_bank(folder: Path) -> tuple[Tensors, Origin]:
     """A folder that `write_adapters` wrote, named as in `to_tensors` but with no team in front."""
-    head, origin = read_stamped(folder / HEAD)
+    head, origin = read_stamp(folder)
     lora, config = origin.lora, read_record(folder / ADAPTER_CONFIG)
     if (config.get("r"), config.get("lora_alpha")) != (lora.rank, lora.alpha):
         raise InputError(

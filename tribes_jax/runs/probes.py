@@ -55,7 +55,7 @@ def describe_probes(
             "facts": row.tolist(),
             "text": "".join(phrases[value] for phrases, value in zip(wording.phrases, row, strict=True)),
             "probabilities": {
-                question.name: own[: len(question.options)].tolist()
+                question.name: own[: question.size].tolist()
                 for question, own in zip(wording.questions, answers, strict=True)
             },
         }

@@ -12,7 +12,8 @@ PROMPT = "prompt.json"
 def describe_prompt(world: World, agent: ChooseAgent) -> dict[str, Any]:
     """One form for both layouts: a row is `opening`, a phrase for each fact, and the row's `tail`.
 
-    Places index a row's tokens as Python does, so the negative ones count from its end.
+    Places index a row's tokens as Python does, so the negative ones count from its end. A question
+    with a `menu` has no fixed options: each entry is read where the phrase of that fact ends.
     """
     prompt, wording = agent.prompt, world.wording()
     *facts, tails = prompt.rows.slots
@@ -25,6 +26,7 @@ def describe_prompt(world: World, agent: ChooseAgent) -> dict[str, Any]:
             "option_places": prompt.option_places[n, : len(question.options)].tolist(),
             "decision_place": int(prompt.decision_places[n]),
         }
+        | ({"menu": list(question.menu)} if question.menu else {})
         for n, question in enumerate(wording.questions)
     ]
     asked = [questions] if prompt.prefix else [[question] for question in questions]

@@ -14,7 +14,7 @@ from safetensors.numpy import save
 from tribes_jax.agents.settings import LoraSettings
 from tribes_jax.errors import InputError
 from tribes_jax.runs.checkpoints import digest
-from tribes_jax.runs.files import check_version, to_json, write_bytes
+from tribes_jax.runs.files import check_version, to_json, write_bytes, write_json
 from tribes_models.shape import Shape
 
 EXPORT_VERSION = 1  # of every file in an export or an adapter snapshot
@@ -38,6 +38,15 @@ class Origin:
     def lora(self) -> LoraSettings:
         return lora_settings(self.config)
 
+    @property
+    def writes(self) -> bool:
+        """Such banks have no pointer head."""
+        return agent_kind(self.config) == "write"
+
+
+def agent_kind(config: dict[str, Any]) -> str:
+    return config.get("agent", {}).get("kind", "choose")
+
 
 def lora_settings(config: dict[str, Any]) -> LoraSettings:
     return LoraSettings(**_with_tuples(config["lora"]))
@@ -47,12 +56,18 @@ def write_tensors(path: Path, tensors: Tensors, origin: Origin | None = None) ->
     """With an origin, the header holds it and a checksum of it and the tensors."""
     # The library writes an array's memory as it lies, whatever its strides.
     tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-    metadata = {"format": "pt"}
-    if origin is not None:
-        stamp = json.loads(to_json({"format_version": EXPORT_VERSION, **dataclasses.asdict(origin)}))
-        # One entry, since several would be written in a new order each time.
-        metadata = {_STAMP: to_json(stamp | {"sha256": _checksum(stamp, tensors)})}
+    # One entry, since several would be written in a new order each time.
+    metadata = {"format": "pt"} if origin is None else {_STAMP: to_json(_stamp(origin, tensors))}
     write_bytes(path, save(tensors, metadata))
+
+
+def write_origin(path: Path, origin: Origin) -> None:
+    """The same stamp as a JSON file, where there are no tensors of our own to carry it."""
+    write_json(path, _stamp(origin, {}))
+
+
+def read_origin(path: Path) -> Origin:
+    return _origin(read_record(path), {}, path)
 
 
 def read_tensors(path: Path) -> Tensors:
@@ -71,11 +86,7 @@ def read_stamped(path: Path) -> tuple[Tensors, Origin]:
         stamp = dict(json.loads(metadata[_STAMP]))
     except (ValueError, TypeError):
         raise InputError(f"{path} is damaged: its header cannot be read. {AGAIN}") from None
-    check_version(stamp.get("format_version"), EXPORT_VERSION, path)
-    if stamp.pop("sha256", None) != _checksum(stamp, tensors):
-        raise InputError(f"{path} is damaged: its contents do not match their checksum. {AGAIN}")
-    shape, teams = Shape(**_with_tuples(stamp["shape"])), tuple(stamp["teams"])
-    return tensors, Origin(shape, teams, stamp["update"], stamp["config"], stamp["provenance"])
+    return tensors, _origin(stamp, tensors, path)
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -100,6 +111,19 @@ def _read(path: Path) -> tuple[Tensors, dict[str, str]]:
             return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except (OSError, SafetensorError, TypeError) as error:
         raise InputError(f"{path} is damaged, or is no safetensors file ({error}). {AGAIN}") from None
+
+
+def _stamp(origin: Origin, tensors: Tensors) -> dict[str, Any]:
+    stamp = json.loads(to_json({"format_version": EXPORT_VERSION, **dataclasses.asdict(origin)}))
+    return stamp | {"sha256": _checksum(stamp, tensors)}
+
+
+def _origin(stamp: dict[str, Any], tensors: Tensors, path: Path) -> Origin:
+    check_version(stamp.get("format_version"), EXPORT_VERSION, path)
+    if stamp.pop("sha256", None) != _checksum(stamp, tensors):
+        raise InputError(f"{path} is damaged: its contents do not match their checksum. {AGAIN}")
+    shape, teams = Shape(**_with_tuples(stamp["shape"])), tuple(stamp["teams"])
+    return Origin(shape, teams, stamp["update"], stamp["config"], stamp["provenance"])
 
 
 def _checksum(stamp: dict[str, Any], tensors: Tensors) -> str:

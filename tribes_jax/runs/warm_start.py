@@ -17,22 +17,38 @@ class WarmStart(NamedTuple):
     record: dict[str, Any]  # warm-start.json
 
 
-def inherited_settings(source: str) -> dict[str, Any]:
-    """The sections that say what the weights in `source` mean. A foreign adapter has none."""
+def inherited_settings(source: str, *, unless_in: str | None = None) -> dict[str, Any]:
+    """The sections that say what the weights in `source` mean. A foreign adapter has none.
+
+    `unless_in` is the world that the other settings suit. Weights from another bring all theirs but the seed.
+    """
     if weights.is_foreign(source):
         return {}
     config = open_run(source).config() if is_run(source) else weights.read_banks(source).config or {}
+    weights.refuse_small(config, source)
     sections = {name: dict(config.get(name, {})) for name in ("model", "lora", "agent")}
+    if unless_in not in (None, config["env"]["name"]):
+        sections = {name: own for name, own in config.items() if name not in ("seed", "mesh")} | sections
     sections["model"].pop("dtype", None)  # that suited the devices of the time
     return sections
 
 
 def read_warm_start(
-    source: str, shape: Shape, teams: Sequence[str], lora: LoraSettings, seed: int, base_digest: str
+    source: str,
+    shape: Shape,
+    teams: Sequence[str],
+    lora: LoraSettings,
+    seed: int,
+    base_digest: str,
+    *,
+    head: bool = True,
 ) -> WarmStart:
-    stored = weights.read_banks(source, shape, teams, seed=seed)
-    banks = weights.fit_banks(stored, shape, teams, lora, seed=seed)
+    stored = weights.read_banks(source, shape, teams, seed=seed, head=head)
+    banks = weights.fit_banks(stored, shape, teams, lora, seed=seed, head=head)
     notes = list(stored.notes)
+    if head != ("head" in stored.banks):
+        did, fate = ("wrote text", "starts fresh") if head else ("chose among options", "is left out")
+        notes.append(f"{stored.source} {did}. Its adapters are kept, and the pointer head {fate}.")
     if stored.provenance and stored.provenance["base"]["weight_digest"] != base_digest:
         notes.append(
             f"{stored.source} was trained on other base weights ({stored.provenance['base']['id']}), "

@@ -15,8 +15,25 @@ from tribes_jax.errors import InputError
 from tribes_jax.runs.checkpoints import Arrays, leaves
 from tribes_jax.runs.folder import is_run, open_run
 from tribes_jax.runs.manifest import MANIFEST, fault, read_manifest
-from tribes_jax.runs.peft import ADAPTER, ADAPTER_CONFIG, HEAD, STABLE, read_bank
-from tribes_jax.runs.tensor_files import AGAIN, Origin, Tensors, lora_settings, not_finite, read_stamped
+from tribes_jax.runs.peft import (
+    ADAPTER,
+    ADAPTER_CONFIG,
+    HEAD,
+    ORIGIN,
+    STABLE,
+    read_bank,
+    read_stamp,
+    stamp_path,
+)
+from tribes_jax.runs.tensor_files import (
+    AGAIN,
+    Origin,
+    Tensors,
+    agent_kind,
+    lora_settings,
+    not_finite,
+    read_stamped,
+)
 from tribes_models.adapters import read_adapter
 from tribes_models.pointer import init_head
 from tribes_models.shape import Shape
@@ -39,13 +56,19 @@ class StoredBanks:
 
 
 def read_banks(
-    source: str | Path, shape: Shape | None = None, teams: Sequence[str] | None = None, *, seed: int = 0
+    source: str | Path,
+    shape: Shape | None = None,
+    teams: Sequence[str] | None = None,
+    *,
+    seed: int = 0,
+    head: bool = True,
 ) -> StoredBanks:
-    """`shape`, `teams` and the `seed` of the fresh heads are needed only where `is_foreign(source)`."""
+    """All but `source` matter only where `is_foreign(source)`. With `head`, `seed` gives it fresh ones."""
     path = _path(source)
     if is_run(source):
         run = open_run(source)
         config = run.config()
+        refuse_small(config, run.folder)
         stored = StoredBanks(
             str(run), run.banks(), lora_settings(config), config, run.provenance(), run.update
         )
@@ -55,11 +78,12 @@ def read_banks(
                 f"{path} is a PEFT adapter that does not say which base and world it is for. "
                 "Name them with --config or --model.base."
             )
-        stored = _read_foreign(path, shape, teams, seed)
+        stored = _read_foreign(path, shape, teams, seed, head)
     else:
         tensors, origin = read_export(path)
         banks = banks_of(tensors, origin, path)
-        notes = [f"{path} is one team's bank, so every team gets it."] if _exists(path / HEAD) else []
+        shared = _exists(stamp_path(path)) and len(origin.teams) > 1
+        notes = [f"{path} is one team's bank, so every team gets it."] * shared
         stored = StoredBanks(
             str(path), banks, origin.lora, origin.config, origin.provenance, origin.update, tuple(notes)
         )
@@ -68,10 +92,18 @@ def read_banks(
     return stored
 
 
+def refuse_small(config: dict[str, Any], source: str | Path) -> None:
+    if agent_kind(config) == "small":
+        raise InputError(
+            f"{source} trained small learners, which have no language model and so no adapters. "
+            "Go on with it by `tribes train --resume`, or read its results with `tribes report`."
+        )
+
+
 def is_foreign(source: str | Path) -> bool:
     """Whether `source` is a PEFT folder with none of our settings and no pointer head."""
     path = _path(source)
-    return _exists(path / ADAPTER_CONFIG) and not _exists(path / HEAD) and not _listing_export(path)
+    return _exists(path / ADAPTER_CONFIG) and not _exists(stamp_path(path)) and not _listing_export(path)
 
 
 def read_export(path: Path) -> tuple[Tensors, Origin]:
@@ -84,31 +116,32 @@ def read_export(path: Path) -> tuple[Tensors, Origin]:
     if native.exists():
         _check_listed(native)
         return read_stamped(native)
-    if (path / ADAPTER_CONFIG).exists() or (path / HEAD).exists():
+    if (path / ADAPTER_CONFIG).exists() or stamp_path(path).exists():
         bank, origin = _read_listed_bank(path)
         return {f"{team}.{name}": tensor for team in origin.teams for name, tensor in bank.items()}, origin
 
     parent = path / ADAPTERS if (path / ADAPTERS).is_dir() else path
     if path.parent.name == ADAPTERS and is_run(path.parents[1]) and not (path / STABLE).exists():
         raise InputError(f"{path} has no {STABLE} file, so it is not finished. Use an earlier snapshot.")
-    heads = sorted(parent.glob(f"*/{HEAD}"))
-    if not heads:
+    stamped = sorted(path.parent for name in (HEAD, ORIGIN) for path in parent.glob(f"*/{name}"))
+    if not stamped:
         for name in read_manifest(path) if (path / MANIFEST).exists() else ():
             _check_listed(path / name)
         raise InputError(f"{path} holds no weights. Give a run folder, FOLDER@N, an export or a PEFT folder.")
-    origin = read_stamped(heads[0])[1]
+    origin = read_stamp(stamped[0])[1]
     tensors: Tensors = {}
     for team in origin.teams:
         bank, own = _read_listed_bank(parent / team)
         if (own.shape, own.lora) != (origin.shape, origin.lora):
-            raise InputError(f"{parent / team} is for another base or rank than {heads[0].parent}. {AGAIN}")
+            raise InputError(f"{parent / team} is for another base or rank than {stamped[0]}. {AGAIN}")
         tensors |= {f"{team}.{name}": tensor for name, tensor in bank.items()}
     return tensors, origin
 
 
 def banks_of(tensors: Tensors, origin: Origin, path: Path) -> Arrays:
     """What `read_export(path)` returned as banks, if every tensor is there and has its shape."""
-    expected = to_tensors(origin.shape, origin.teams, _zero_banks(origin.shape, origin.teams, origin.lora))
+    zeros = _zero_banks(origin.shape, origin.teams, origin.lora, head=not origin.writes)
+    expected = to_tensors(origin.shape, origin.teams, zeros)
     for name in sorted(expected.keys() | tensors.keys(), key=lambda name: (name not in expected, name)):
         if name not in tensors:
             raise InputError(f"{path} lacks the tensor {name}, or has it under a wrong prefix. {AGAIN}")
@@ -118,16 +151,22 @@ def banks_of(tensors: Tensors, origin: Origin, path: Path) -> Arrays:
 
 
 def fit_banks(
-    stored: StoredBanks, shape: Shape, teams: Sequence[str], lora: LoraSettings, *, seed: int = 0
+    stored: StoredBanks,
+    shape: Shape,
+    teams: Sequence[str],
+    lora: LoraSettings,
+    *,
+    seed: int = 0,
+    head: bool = True,
 ) -> Arrays:
     """Banks with the rank, alpha and targets of `lora` that act just as the stored ones do.
 
-    Ranks and targets that the stored banks lack start fresh, with no effect yet.
+    Ranks and targets that the stored banks lack start fresh, with no effect yet. So does a `head`.
     """
-    old, factors = stored.banks, _zero_banks(shape, teams, lora)["lora"]
-    (count, _, hidden), source = old["head"]["key"]["weight"].shape, stored.source
+    old, factors = stored.banks, _zero_banks(shape, teams, lora, head=False)["lora"]
+    count, source = len(jax.tree.leaves(old)[0]), stored.source
     other_base = f"{source} was trained on a base of another shape. Give its base as --model.base."
-    if hidden != shape.hidden:
+    if "head" in old and old["head"]["key"]["weight"].shape[-1] != shape.hidden:
         raise InputError(other_base)
     if count != len(teams):
         raise InputError(f"{source} has {count} banks, and this world has {len(teams)} teams.")
@@ -154,10 +193,10 @@ def fit_banks(
         unused = ~a.any(axis=-1, keepdims=True) & _unread(b, a)
         fresh = (2 * generator.random(a.shape, np.float32) - 1) * a.shape[-1] ** -0.5
         factors[path] = {"a": np.where(unused, fresh, a), "b": b * np.float32(rescale)}
-    return {"lora": factors, "head": old["head"]}
+    return {"lora": factors} | ({"head": old.get("head") or _fresh_heads(shape, teams, seed)} if head else {})
 
 
-def _read_foreign(folder: Path, shape: Shape, teams: Sequence[str], seed: int) -> StoredBanks:
+def _read_foreign(folder: Path, shape: Shape, teams: Sequence[str], seed: int, head: bool) -> StoredBanks:
     adapter = read_adapter(folder, shape)
     rank = max(factor["a"].shape[-2] for factor in adapter.factors.values())
     targets = tuple(dict.fromkeys(path.rpartition(".")[2] for path in adapter.factors))
@@ -171,11 +210,10 @@ def _read_foreign(folder: Path, shape: Shape, teams: Sequence[str], seed: int) -
     except InputError as error:
         raise InputError(f"The adapter in {folder} cannot be a bank: its {error}") from None
     factors = {path: _padded(factor, rank) for path, factor in adapter.factors.items()}
-    keys = jax.random.split(jax.random.key(seed), len(teams))
-    banks = {
-        "lora": jax.tree.map(lambda factor: np.stack([factor] * len(teams)), factors),
-        "head": jax.device_get(jax.vmap(lambda key: init_head(key, shape.hidden))(keys)),
-    }
+    banks = {"lora": jax.tree.map(lambda factor: np.stack([factor] * len(teams)), factors)}
+    if not head:
+        return StoredBanks(str(folder), banks, lora, None, None, None)
+    banks["head"] = _fresh_heads(shape, teams, seed)
     note = (
         f"{folder} has no pointer head. Every team gets its adapter (rank {rank}) and a fresh head, "
         "so it plays almost at random until it is trained."
@@ -183,9 +221,14 @@ def _read_foreign(folder: Path, shape: Shape, teams: Sequence[str], seed: int) -
     return StoredBanks(str(folder), banks, lora, None, None, None, (note,))
 
 
-def _zero_banks(shape: Shape, teams: Sequence[str], lora: LoraSettings) -> Arrays:
+def _fresh_heads(shape: Shape, teams: Sequence[str], seed: int) -> Arrays:
+    keys = jax.random.split(jax.random.key(seed), len(teams))
+    return jax.device_get(jax.vmap(lambda key: init_head(key, shape.hidden))(keys))
+
+
+def _zero_banks(shape: Shape, teams: Sequence[str], lora: LoraSettings, head: bool) -> Arrays:
     """Read-only, and taking no memory."""
-    like = jax.eval_shape(lambda: init_bank(jax.random.key(0), shape, lora))
+    like = jax.eval_shape(lambda: init_bank(jax.random.key(0), shape, lora, head))
     return jax.tree.map(lambda leaf: np.broadcast_to(np.float32(0), (len(teams), *leaf.shape)), like)
 
 
@@ -203,8 +246,10 @@ def _unread(b: np.ndarray, a: np.ndarray) -> np.ndarray:
 
 
 def _read_listed_bank(folder: Path) -> tuple[Tensors, Origin]:
-    for name in (ADAPTER, HEAD):
-        _check_listed(folder / name)
+    if _listing_export(folder / ORIGIN):
+        _check_listed(folder / ORIGIN)
+    for path in (folder / ADAPTER, stamp_path(folder)):
+        _check_listed(path)
     return read_bank(folder)
 
 
@@ -229,7 +274,7 @@ def _listing_export(path: Path) -> tuple[Path, str] | None:
 
 def _path(source: str | Path) -> Path:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises for an unknown user)
-    return path.parent if path.name in (ADAPTER, ADAPTER_CONFIG, HEAD) else path
+    return path.parent if path.name in (ADAPTER, ADAPTER_CONFIG, HEAD, ORIGIN) else path
 
 
 def _exists(path: Path) -> bool:

@@ -6,6 +6,7 @@ import os
 import shlex
 import shutil
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,11 @@ from tribes_jax.runs.checkpoints import Arrays, save_checkpoint
 from tribes_jax.runs.files import PARTIAL, now, write_bytes, write_json, writing
 from tribes_jax.runs.folder import CONFIG, LATEST, METRICS, PROVENANCE, RUN_VERSION, WARM_START, Run
 from tribes_jax.runs.metrics import metrics_up_to
+from tribes_jax.runs.tables import read_rows, write_rows
 
 _LOCK = ".lock"
-_OURS = (CONFIG, PROVENANCE, LATEST, WARM_START, METRICS, layout.LOG, "checkpoints", "adapters")
+_FOLDERS = ("checkpoints", "adapters", "rollouts")
+_OURS = (CONFIG, PROVENANCE, LATEST, WARM_START, METRICS, layout.LOG, *layout.TABLES, *_FOLDERS)
 
 
 def fresh_folder(parent: Path) -> Path:
@@ -86,7 +89,11 @@ class RunWriter:
     def copy_history(self, source: Run, arrays: Arrays) -> None:
         """Make this folder a fork of `source`, standing at `arrays`."""
         update = source.update or 0
-        write_bytes(self.folder / METRICS, metrics_up_to(source.folder / METRICS, update))
+        self._take_rows(source.folder, update)
+        with writing(self.folder):
+            for number, path in layout.rollouts(source.folder).items():
+                if number <= update:
+                    shutil.copytree(path, layout.rollouts_path(self.folder, number), copy_function=_share)
         earlier = [path for number, path in layout.evaluations(source.folder).items() if number <= update]
         for path in (*earlier, *source.folder.glob(WARM_START)):
             write_bytes(self.folder / path.name, path.read_bytes())
@@ -100,14 +107,17 @@ class RunWriter:
     def rewind(self, update: int) -> Path | None:
         """Clear away what came after `update`. With later checkpoints, it moves to the folder returned."""
         folder = self.folder
-        listings = (layout.checkpoints(folder), layout.evaluations(folder), layout.adapter_snapshots(folder))
+        kinds = (layout.checkpoints, layout.evaluations, layout.adapter_snapshots, layout.rollouts)
+        listings = [listing(folder) for listing in kinds]
+        for name in layout.TABLES:
+            read_rows(folder / name, update)  # a damaged one is refused before anything moves
         # Oldest checkpoint first, and metrics last: a kill on the way leaves a run that can still be resumed.
         later = [path for listing in listings for number, path in listing.items() if number > update]
         aside = None
         with writing(folder):
             if max(listings[0], default=0) > update:
                 aside = fresh_folder(folder / "superseded")
-                for name in (CONFIG, PROVENANCE, METRICS):
+                for name in (CONFIG, PROVENANCE, METRICS, *layout.TABLES):
                     if (folder / name).exists():
                         shutil.copyfile(folder / name, aside / name)
                 for path in later:
@@ -116,7 +126,7 @@ class RunWriter:
                     path.rename(target)
             for path in (*later, *self._unfinished()):
                 _remove(path)
-        write_bytes(folder / METRICS, metrics_up_to(folder / METRICS, update))
+        self._take_rows(folder, update)
         if update in listings[0]:
             self.mark_latest(update)
         return aside
@@ -125,13 +135,24 @@ class RunWriter:
         latest = {"update": update, "checkpoint": f"checkpoints/{update}", "time": now()}
         write_json(self.folder / LATEST, {"format_version": RUN_VERSION, **latest})
 
-    def keep_newest(self, count: int) -> None:
-        for path in list(layout.checkpoints(self.folder).values())[:-count]:
-            with writing(path):
-                _remove(path.rename(path.with_name(path.name + PARTIAL)))
+    def keep_newest(self, count: int, pinned: Collection[int] = ()) -> None:
+        for update, path in list(layout.checkpoints(self.folder).items())[:-count]:
+            if update not in pinned:
+                with writing(path):
+                    _remove(path.rename(path.with_name(path.name + PARTIAL)))
+
+    def _take_rows(self, source: Path, update: int) -> None:
+        """The tables and the metrics of `source`, as they were when `update` had just finished."""
+        tables = {
+            name: read_rows(source / name, update) for name in layout.TABLES if (source / name).exists()
+        }
+        for name, rows in tables.items():
+            write_rows(self.folder / name, rows)
+        write_bytes(self.folder / METRICS, metrics_up_to(source / METRICS, update))
 
     def _unfinished(self) -> list[Path]:
-        patterns = (f"*.json*{PARTIAL}", f"checkpoints/*{PARTIAL}", "checkpoints/*.orbax-checkpoint-tmp*")
+        patterns = [f"{name}{PARTIAL}" for name in ("*.json*", "checkpoints/*", *layout.TABLES)]
+        patterns.append("checkpoints/*.orbax-checkpoint-tmp*")
         snapshots = layout.adapter_snapshots(self.folder).values()
         unstable = [path for path in snapshots if not (path / "STABLE").exists()]
         return [*unstable, *(path for pattern in patterns for path in self.folder.glob(pattern))]
@@ -146,6 +167,14 @@ class RunWriter:
         taken += layout.evaluations(self.folder).values()
         if taken:
             raise InputError(f"A run in {self.folder} would overwrite {taken[0]}. Give another --out.")
+
+
+def _share(source: str, target: str) -> None:
+    """Traces are large and never change, so a fork links to them where the file system allows."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def _remove(path: Path) -> None:

@@ -1,0 +1,47 @@
+"""An update's best, median and failed episode, as Markdown."""
+
+from collections.abc import Sequence
+
+from tribes_jax.runs.markdown import block, code, table
+from tribes_jax.runs.traces import TRACE_VERSION, Trace
+
+
+def sample_pages(update: int, traces: Sequence[Trace]) -> dict[str, str]:
+    """Each page by its file's name."""
+    return {f"{kind}.md": _page(kind, update, n, traces[n]) for kind, n in choose_samples(traces).items()}
+
+
+def choose_samples(traces: Sequence[Trace]) -> dict[str, int]:
+    """Places in `traces`. Among equal rewards, the episode with fewer turns ranks higher."""
+    played = [n for n, trace in enumerate(traces) if trace.outcome.error is None]
+    ranked = sorted(played, key=lambda n: (-traces[n].reward, len(traces[n].replies)))
+    if not ranked:
+        return {}
+    chosen = {"best": ranked[0], "median": ranked[len(ranked) // 2]}
+    # In a world that does not define success, any episode may be the worst.
+    if failed := [n for n in ranked if not traces[n].outcome.metrics.get("success")]:
+        chosen["failed"] = failed[-1]
+    return chosen
+
+
+def _page(kind: str, update: int, number: int, trace: Trace) -> str:
+    outcome = trace.outcome
+    facts = {"Task": code(trace.task.name), "Reward": f"{trace.reward:g}"}
+    facts |= {f"Reward part {code(name)}": f"{value:g}" for name, value in outcome.rewards.items()}
+    facts |= {code(name): f"{value:g}" for name, value in outcome.metrics.items()}
+    facts |= {
+        "Ended by": code(outcome.stop),
+        "Turns": str(len(trace.replies)),
+        "Tokens": f"{len(trace.tokens):,}, of which {int(trace.sampled.sum()):,} sampled",
+        "Advantage": "none" if trace.advantage is None else f"{trace.advantage:+g}",
+        "Trained on": "yes" if trace.dropped is None else f"no: {code(trace.dropped)}",
+    }
+    parts = [
+        f"<!-- format_version: {TRACE_VERSION} -->",
+        f"# The {kind} episode of update {update}",
+        f"Line {number + 1} of `traces.jsonl`. It was picked by its reward, so it is no random sample.",
+        table(("Item", "Value"), facts),
+    ]
+    for message in trace.messages:
+        parts += [f"## {code(message.role)}", block(message.content)]
+    return "\n\n".join(parts) + "\n"

@@ -1,6 +1,6 @@
 """Write the embedded base: a tiny, random Qwen3.5 with a tokenizer of its own, as a Hugging Face folder.
 
-    python scripts/make_embedded_base.py FOLDER
+    python scripts/make_embedded_base.py FOLDER [REVISION]
 
 Stored runs depend on the exact files, so a released folder is never rewritten: add another revision.
 """
@@ -12,12 +12,13 @@ from pathlib import Path
 from safetensors.numpy import save_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-import tribes_jax
+from tribes_jax import envs
 from tribes_jax.agents.prompts import CUE, MARKERS, OPTION, QUESTION, STATE
 from tribes_models.shape import shape_from_config
 from tribes_models.weights import published_slots, random_tensor
 
 END_OF_TEXT = "<|endoftext|>"
+WORLDS = {"v1": ("tribes",), "v2": ("babyai", "diplomacy")}  # whose words each revision has
 CONFIG = {
     "architectures": ["Qwen3_5ForCausalLM"],
     "model_type": "qwen3_5_text",
@@ -48,13 +49,15 @@ CONFIG = {
 }
 
 
-def make_tokenizer() -> Tokenizer:
-    """Bytes, so that any text can be written; the words of Tribes; and each of its phrases as one token."""
-    wording = tribes_jax.make("tribes").wording()
-    texts = [*wording.rules, *(phrase for phrases in wording.phrases for phrase in phrases)]
-    for question in wording.questions:
-        texts += [CUE.format(question.name), QUESTION.format(question.name, question.text), question.text]
-        texts += [*question.options, *map(OPTION.format, question.options)]
+def make_tokenizer(worlds: tuple[str, ...]) -> Tokenizer:
+    """Bytes, so that any text can be written; the worlds' words; and each of their phrases as one token."""
+    texts: list[str] = []
+    for world in worlds:
+        wording = envs.SETTINGS[world]().world().wording()
+        texts += [*wording.rules, *(phrase for phrases in wording.phrases for phrase in phrases)]
+        for question in wording.questions:
+            texts += [CUE.format(question.name), QUESTION.format(question.name, question.text), question.text]
+            texts += [*question.options, *map(OPTION.format, question.options)]
     texts = list(dict.fromkeys([*texts, STATE]))
 
     tokenizer = Tokenizer(models.BPE())
@@ -74,9 +77,9 @@ def make_tokenizer() -> Tokenizer:
     return tokenizer
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, revision: str = "v1") -> None:
     folder.mkdir(parents=True)
-    tokenizer = make_tokenizer()
+    tokenizer = make_tokenizer(WORLDS[revision])
     config = CONFIG | {"vocab_size": -(-tokenizer.get_vocab_size() // 64) * 64, "eos_token_id": 0}
     slots = published_slots(shape_from_config(config))
     tensors = {f"model.{name}": random_tensor(slot, name, seed=0) for name, slot in slots.items()}
@@ -93,4 +96,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), *sys.argv[2:])

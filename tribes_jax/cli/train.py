@@ -68,8 +68,10 @@ def _stored_settings(options: argparse.Namespace) -> Config | None:
     if options.warm_start is not None:
         from tribes_jax.runs.warm_start import inherited_settings
 
-        below = load_config() if options.config is None else Config()
-        return override(below, inherited_settings(options.warm_start))
+        if options.config is not None:
+            return override(Config(), inherited_settings(options.warm_start))
+        below = load_config()
+        return override(below, inherited_settings(options.warm_start, unless_in=below.env.name))
     return None
 
 

@@ -29,3 +29,7 @@ class WorldSettings(Settings):
     def text_world(self) -> "TextWorld":
         """The game as the `write` agent plays it."""
         raise InputError(f"The world {self.name} cannot be played with --agent.kind write.")
+
+    def offline(self) -> "WorldSettings":
+        """The same game with a scripted player in each seat that an outside service would play."""
+        return self

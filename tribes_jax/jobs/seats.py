@@ -112,6 +112,10 @@ class PlayerLoader:
             self.trained_in[source] = own.env
         own, base = resolve_base(replace(own, env=self.config.env))
         stored = stored or read_banks(source, base.shape, self.world.teams)
+        if "head" not in stored.banks:
+            raise InputError(
+                f"{source} learned to write, and has no head to choose with. Use --agent.kind write."
+            )
         notes = list(stored.notes)
         if stored.provenance:
             if stored.provenance["base"]["weight_digest"] != base.digest():

@@ -8,18 +8,32 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from tribes_models.blockwise import HIDDEN_SCORE, Softmax, blockwise_attention, multiply
 from tribes_models.cudnn import SHORTEST_CUDNN_ROW, cudnn_attention
 from tribes_models.layers import LayerLora, Linear, RmsNorm
+from tribes_models.loops import by_platform
 from tribes_models.shape import Shape
 from tribes_models.slots import Scope
 from tribes_models.span import Span, append_tokens, per_row_product
 
-HIDDEN_SCORE = -1e30  # finite, so that a row with nothing to see gives no NaN
+LONGEST_PLAIN_ROW = 1024  # a longer one never has all its scores in memory
 
 
 class KeysValues(NamedTuple):
     keys: jax.Array  # [1 or batch, length, kv heads, head dim]
     values: jax.Array
+
+
+class SlotKeysValues(NamedTuple):
+    """One layer's way into a slot cache, for the rows of one pass."""
+
+    store: KeysValues  # [repeats, slots, kv heads, capacity, head dim]
+    repeat: jax.Array
+    slots: jax.Array  # [rows]
+    places: jax.Array  # [rows, length] of each token in its slot
+    filled: jax.Array  # the most tokens in any of these slots, the new ones included
+    opening: KeysValues | None  # a row for each voice
+    voices: jax.Array  # [rows]
 
 
 class Attention(nnx.Module):
@@ -36,7 +50,7 @@ class Attention(nnx.Module):
             self.k_norm = RmsNorm(scope / "k_norm", dim, shape)
 
     def __call__(
-        self, x: jax.Array, lora: LayerLora, past: KeysValues | None, span: Span
+        self, x: jax.Array, lora: LayerLora, past: KeysValues | SlotKeysValues | None, span: Span
     ) -> tuple[jax.Array, KeysValues | None]:
         shape, (batch, length, _) = self.shape, x.shape
         queried = span.read(x)
@@ -50,15 +64,14 @@ class Attention(nnx.Module):
         q = rotate(q, span.read(span.positions), shape)
         own = KeysValues(rotate(k, span.positions, shape), v)
 
-        # cuDNN wants a copy of a shared cache for each row, so rows that continue one go without it.
-        if span.cudnn and past is None and span.read_at is None and length >= SHORTEST_CUDNN_ROW:
-            mixed = cudnn_attention(q, *own)
+        if isinstance(past, SlotKeysValues):
+            mixed, kept = attend_in_slots(q, own, past, span)
         else:
-            mixed = attend(q, own, past, span)
+            mixed, kept = attend_in_rows(q, own, past, span), extend(past, own)
         if self.gated:
             mixed = mixed * jax.nn.sigmoid(gate)
         output = self.o_proj(mixed.reshape(batch, reads, -1), lora)
-        return output, extend(past, own) if span.keep_cache else None
+        return output, kept if span.keep_cache else None
 
 
 def rotate(x: jax.Array, positions: jax.Array, shape: Shape) -> jax.Array:
@@ -69,6 +82,27 @@ def rotate(x: jax.Array, positions: jax.Array, shape: Shape) -> jax.Array:
     cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
     first, second, rest = jnp.split(x, [half, 2 * half], axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+
+
+def attend_in_rows(q: jax.Array, own: KeysValues, past: KeysValues | None, span: Span) -> jax.Array:
+    length = own.keys.shape[1]
+    fused = span.cudnn and span.read_at is None and span.cached is None and length >= SHORTEST_CUDNN_ROW
+    # The other ways want a copy of a shared cache for each row, which only a long row is worth.
+    if q.shape[1] <= LONGEST_PLAIN_ROW and not (fused and past is None):
+        return attend(q, own, past, span)
+    keys, values = extend(past, own)
+    seen = keys.shape[1] - length
+    if fused:  # its causal mask starts at the first key, so the cached tokens get queries too
+        return cudnn_attention(jnp.pad(q, [(0, 0), (seen, 0), (0, 0), (0, 0)]), keys, values)[:, seen:]
+    real = jnp.ones((1, seen), bool) if span.cached is None else span.cached
+    real = jnp.pad(real, [(0, 0), (0, length)], constant_values=True)
+    if span.read_at is not None:  # each query goes back to its own place
+        q = (
+            jnp.zeros((len(q), length, *q.shape[2:]), q.dtype)
+            .at[jnp.arange(len(q))[:, None], span.read_at]
+            .set(q)
+        )
+    return span.read(blockwise_attention(q, keys, values, real))
 
 
 def attend(q: jax.Array, own: KeysValues, past: KeysValues | None, span: Span) -> jax.Array:
@@ -96,6 +130,47 @@ def attend(q: jax.Array, own: KeysValues, past: KeysValues | None, span: Span) -
     ) / sum(weight.sum(axis=-1, keepdims=True) for weight in weights)
     mixed = jnp.asarray(mixed, q.dtype).reshape(kv_heads, batch, reads, -1)
     return jnp.moveaxis(mixed, 0, 2).reshape(batch, reads, heads, dim)
+
+
+def slot_block(capacity: int) -> int:
+    """A slot's keys are read in blocks of this many, and only as far as the slots in a pass are filled."""
+    return min(by_platform(64, 1024), 1 << (capacity - 1).bit_length())
+
+
+def attend_in_slots(
+    q: jax.Array, own: KeysValues, past: SlotKeysValues, span: Span
+) -> tuple[jax.Array, KeysValues]:
+    """Write the packed keys and values into their slots, then attend to the opening and to the slots."""
+    assert span.packing is not None
+    _, count, kv_heads, capacity, dim = past.store.keys.shape
+    slots = jnp.where(span.packing.real, past.slots[span.packing.rows], count)
+    where = past.repeat, slots[:, None], jnp.arange(kv_heads), span.pack(past.places).T
+    store = jax.tree.map(lambda old, new: old.at[where].set(new[0], mode="drop"), past.store, own)
+
+    (rows, length), heads, size = past.places.shape, q.shape[2], slot_block(capacity)
+    q = jnp.moveaxis(span.unpack(q).reshape(rows, length, kv_heads, -1), 2, 0).reshape(
+        kv_heads, rows, -1, dim
+    )
+    softmax = Softmax.empty(q)
+    if past.opening is not None:
+        keys, values = (x if len(x) == 1 else x[past.voices] for x in past.opening)
+        scores = per_row_product(q, keys.transpose(2, 0, 3, 1)) * dim**-0.5
+        softmax = softmax.add(scores, values.transpose(2, 0, 1, 3), per_row_product)
+    places = jnp.repeat(past.places, heads // kv_heads, axis=1)[..., None]
+
+    def add_block(n: jax.Array, softmax: Softmax) -> Softmax:
+        def read(x: jax.Array, slot: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_slice(x, (past.repeat, slot, 0, n * size, 0), (1, 1, kv_heads, size, dim))[
+                0, 0
+            ]
+
+        keys, values = (jax.vmap(read, (None, 0), 1)(x, past.slots) for x in store)
+        scores = multiply(q, keys.mT) * dim**-0.5
+        return softmax.add(jnp.where(places >= n * size + jnp.arange(size), scores, HIDDEN_SCORE), values)
+
+    softmax = jax.lax.fori_loop(0, jnp.maximum(1, -(-past.filled // size)), add_block, softmax)
+    mixed = (softmax.mixed / softmax.total).astype(q.dtype).reshape(kv_heads, rows, length, -1)
+    return span.pack(jnp.moveaxis(mixed, 0, 2)).reshape(1, -1, heads, dim), store
 
 
 def extend(past: KeysValues | None, own: KeysValues) -> KeysValues:

@@ -91,11 +91,15 @@ class LanguageModel(nnx.Module):
     def _logits(self, tokens: jax.Array, mask: jax.Array | None, lora: Lora | None) -> jax.Array:
         return self.unembed(self.hidden(tokens, mask, lora=lora)[0], lora=lora)
 
+    @property
+    def head_table(self) -> jax.Array:
+        return (self.embedding if self.shape.tied_head else self.head)[...]
+
     def unembed(self, hidden: jax.Array, *, lora: Lora | None = None) -> jax.Array:
         """The output head: [batch, length, hidden] -> [batch, length, vocabulary] float32."""
         lora = self.adapter if lora is None else lora
-        with self._precision():
-            logits = project(hidden, (self.embedding if self.shape.tied_head else self.head)[...])
+        with self.precision():
+            logits = project(hidden, self.head_table)
             if lora is not None and HEAD in lora.factors:
                 a, b = (lora.factors[HEAD][side][0].astype(hidden.dtype) for side in "ab")
                 logits += (hidden @ a.mT * lora.scale) @ b.mT
@@ -129,7 +133,7 @@ class LanguageModel(nnx.Module):
         cached, seen = (None, 0) if cache is None else (cache.real, cache.length)
         start = seen if cached is None else cached.sum(axis=1, keepdims=True)
         span = Span(start + jnp.arange(length)[None], lengths, cached, read_at, keep_cache, self.cudnn)
-        with self._precision():
+        with self.precision():
             x = self.embedding[...][tokens]
             x, layers = self._run_layers(x, self.adapter if lora is None else lora, cache, span, remat)
         if not keep_cache:
@@ -142,7 +146,7 @@ class LanguageModel(nnx.Module):
             real = append_tokens(jnp.ones((1, seen), bool) if cached is None else cached, new)
         return self.norm(x), Cache(layers, real, seen + length)
 
-    def _precision(self) -> Any:
+    def precision(self) -> Any:
         # On a GPU, float32 products otherwise keep only 10 bits.
         exact = self.embedding[...].dtype == jnp.float32
         return jax.default_matmul_precision("highest") if exact else nullcontext()
@@ -164,7 +168,7 @@ class LanguageModel(nnx.Module):
         repeats = [
             jnp.arange(self.shape.repeats) if self.shape.is_sparse(n) else None for n in range(len(pasts))
         ]
-        stacked = tuple(zip(self.layers, self._lora_by_place(lora), pasts, repeats, strict=True))
+        stacked = tuple(zip(self.layers, self.lora_by_place(lora), pasts, repeats, strict=True))
         if self.shape.repeats == 1:  # with no scan, the last layer can skip the tokens that nobody reads
             x, caches = run_period(span, x, jax.tree.map(lambda leaf: leaf[0], stacked))
             return x, jax.tree.map(lambda leaf: leaf[None], caches)
@@ -181,7 +185,7 @@ class LanguageModel(nnx.Module):
         # takes a third of the memory, and redoing the cheap work between them is quicker than that copy.
         return jax.checkpoint(layer, policy=jax.checkpoint_policies.save_only_these_names(PROJECTED))
 
-    def _lora_by_place(self, lora: Lora | None) -> list[dict[str, Any]]:
+    def lora_by_place(self, lora: Lora | None) -> list[dict[str, Any]]:
         """Deal each projection's factors out to the places in the period, as the weights are."""
         by_place: list[dict[str, Any]] = [{} for _ in self.layers]
         if lora is not None:

@@ -31,8 +31,8 @@ class ConvolvedProjection(nnx.Module):
         self, x: jax.Array, lora: LayerLora, history: jax.Array | None, span: Span
     ) -> tuple[jax.Array, jax.Array]:
         taps = self.taps[...][:, 0].T.astype(jnp.float32)  # [taps, width]; the last is the current token's
-        length, reach = x.shape[1], len(taps) - 1
-        inputs = self.projection(x, lora)
+        inputs = span.unpack(self.projection(x, lora))
+        length, reach = inputs.shape[1], len(taps) - 1
         if history is None:
             history = jnp.zeros((1, reach, inputs.shape[-1]), inputs.dtype)
         inputs = append_tokens(history, inputs)
@@ -66,22 +66,24 @@ class GatedDeltaNet(nnx.Module):
     def __call__(
         self, x: jax.Array, lora: LayerLora, past: Recurrence | None, span: Span
     ) -> tuple[jax.Array, Recurrence | None]:
-        shape, (batch, length, _) = self.shape, x.shape
+        shape = self.shape
         state, earlier = past or (None, (None,) * 3)
         (q, k, v), history = zip(
             *(part(x, lora, old, span) for part, old in zip(self.qkv, earlier, strict=True)), strict=True
         )
         q, k = self._unit_heads(q) * shape.delta_key_dim**-0.5, self._unit_heads(k)
+        batch, length, _ = v.shape
         v = v.reshape(batch, length, shape.delta_value_heads, -1)
         beta = jax.nn.sigmoid(self.in_proj_b(x, lora)).astype(jnp.float32)
         g = -jnp.exp(self.log_decay[...]) * jax.nn.softplus(self.in_proj_a(x, lora) + self.dt_bias[...])
+        g, beta = span.unpack(g), span.unpack(beta)
         if span.lengths is not None:  # padding must neither decay the state nor write to it
             real = (jnp.arange(length) < span.lengths[:, None])[..., None]
             g, beta = g * real, beta * real
 
         q, k, v, g, beta = (jnp.moveaxis(part, 2, 0) for part in (q, k, v, g, beta))
         mixed, state = delta_rule(q, k, v, g, beta, state, span.keep_cache)
-        mixed = span.read(jnp.moveaxis(mixed, 0, 2))
+        mixed = span.read(span.pack(jnp.moveaxis(mixed, 0, 2)))
 
         gate = self.in_proj_z(span.read(x), lora).reshape(mixed.shape).astype(jnp.float32)
         gated = (unit_rms(mixed, shape.norm_eps) * self.norm[...] * jax.nn.silu(gate)).astype(x.dtype)

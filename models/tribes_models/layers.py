@@ -1,6 +1,7 @@
 """The parts that every architecture shares: projections with LoRA, norms and the MLP."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,13 @@ from tribes_models.shape import Shape
 from tribes_models.slots import Scope
 
 # One layer's adapter: projection path -> {"a": [rank, in], "b": [out, rank]}, with the scale already in
-# "b". Both lead with [batch] when rows use different banks.
+# "b". Both lead with [batch] when rows use different banks. With several voices there is also
+# "in_use", as in `Lora`.
 LayerLora = Mapping[str, Mapping[str, jax.Array]]
 
 PROJECTED = "projected"  # names the results that are costly to compute again in the backward pass
+FEW_ROWS = 128
+LARGE_MATRIX = 2**16
 
 
 class Linear(nnx.Module):
@@ -43,6 +47,8 @@ class Linear(nnx.Module):
         b = lora[self.path]["b"][..., slice(*self.rows), :].astype(x.dtype)
         if a.ndim == 3:
             return project(x, weight) + jnp.einsum("btr,bor->bto", jnp.einsum("bti,bri->btr", x, a), b)
+        if "in_use" in lora[self.path]:
+            return project(x, weight) + project(project(x, a) * lora[self.path]["in_use"], b)
         # A narrow matrix is cheaper to merge than to pass over the activations three times.
         # Not in bfloat16, where a small update would be rounded away.
         if x.dtype == jnp.float32 and weight.size <= 4 * (a.size + b.size):
@@ -50,9 +56,16 @@ class Linear(nnx.Module):
         return project(x, weight) + project(checkpoint_name(project(x, a), PROJECTED), b)
 
 
-def project(x: jax.Array, weight: jax.Array) -> jax.Array:
+def project(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
     """[..., in] x [out, in] -> [..., out], as one plain matrix product in both passes."""
-    flat = jnp.einsum("ni,oi->no", x.reshape(-1, x.shape[-1]), weight)
+    flat = x.reshape(-1, x.shape[-1])
+    if len(flat) <= FEW_ROWS and weight.size >= LARGE_MATRIX and jax.default_backend() == "cpu":
+        # A CPU repacks the right operand at every call, which for few rows takes as long as the product.
+        # The barriers keep the compiler from swapping the two back.
+        columns = jnp.matmul(weight, jax.lax.optimization_barrier(flat.T), preferred_element_type=dtype)
+        flat = jax.lax.optimization_barrier(columns).T
+    else:
+        flat = jnp.einsum("ni,oi->no", flat, weight, preferred_element_type=dtype)
     return flat.reshape(*x.shape[:-1], -1)
 
 

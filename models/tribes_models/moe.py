@@ -50,12 +50,17 @@ class SparseMlp(nnx.Module):
         """[batch, length, hidden] -> the same. `repeat` says which of the stacked layers this is."""
         shares, chosen = self.route(x, lora)
         factors = {
-            path: {side: part if part.ndim == 4 else part[None] for side, part in lora[path].items()}
+            path: {
+                side: part if part.ndim == 4 else part[None]
+                for side, part in lora[path].items()
+                if side in ("a", "b")
+            }
             for path in EXPERT_PATHS
             if path in lora
         }
         weights = {GATE: experts.gate_proj[...], UP: experts.up_proj[...], DOWN: experts.down_proj[...]}
-        inputs = Inputs(x.reshape(-1, x.shape[-1]), shares.ravel(), factors)
+        in_use = next((lora[path].get("in_use") for path in factors), None)
+        inputs = Inputs(x.reshape(-1, x.shape[-1]), shares.ravel(), factors, in_use)
         return mix(inputs, weights, jnp.asarray(repeat), chosen).reshape(x.shape)
 
     def route(self, x: jax.Array, lora: LayerLora) -> tuple[jax.Array, jax.Array]:
@@ -73,6 +78,7 @@ class Inputs(NamedTuple):
     x: jax.Array  # [tokens, hidden]
     shares: jax.Array  # [pairs], float32
     factors: Any  # path -> {"a": [1 or batch, 1 or experts, rank, in], "b": [..., out, rank]}
+    in_use: jax.Array | None = None  # [tokens, rank], with several voices; it has no gradient
 
 
 class Block(NamedTuple):
@@ -89,6 +95,7 @@ class Block(NamedTuple):
             inputs.x.at[self.tokens].get(mode="fill", fill_value=0),
             inputs.shares.at[self.pairs].get(mode="fill", fill_value=0),
             jax.tree.map(lambda factor: factor[:, self._own(factor)], inputs.factors),
+            None if inputs.in_use is None else inputs.in_use.at[self.tokens].get(mode="clip"),
         )
 
     def add(self, totals: Inputs, part: Inputs) -> Inputs:
@@ -102,6 +109,7 @@ class Block(NamedTuple):
             totals.x.at[self.tokens].add(part.x.astype(jnp.float32), mode="drop"),
             totals.shares.at[self.pairs].add(part.shares, mode="drop"),
             jax.tree.map(add_factor, totals.factors, part.factors),
+            totals.in_use,
         )
 
     def apply(self, taken: Inputs) -> jax.Array:
@@ -113,7 +121,7 @@ class Block(NamedTuple):
                 return y
             a, b = (taken.factors[path][side].astype(x.dtype) for side in "ab")
             if len(a) == 1:
-                return y + project(project(x, a[0]), b[0])
+                return y + project(project(x, a[0]) * (1 if taken.in_use is None else taken.in_use), b[0])
             return y + jnp.einsum("nr,nor->no", jnp.einsum("ni,nri->nr", x, a[self.rows]), b[self.rows])
 
         # The backward pass is traced after the model's own choice of precision has ended.

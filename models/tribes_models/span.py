@@ -6,6 +6,29 @@ import jax
 import jax.numpy as jnp
 
 
+class Packing(NamedTuple):
+    """Between padded rows [rows, length, ...] and their real tokens end to end, [1, width, ...]."""
+
+    rows: jax.Array  # [width] where each packed token is in the rows
+    columns: jax.Array
+    real: jax.Array  # [width] bool
+    offsets: jax.Array  # [rows] where each row starts among the packed tokens
+    length: int
+
+    @classmethod
+    def of(cls, counts: jax.Array, length: int, width: int) -> "Packing":
+        ends, places = jnp.cumsum(counts), jnp.arange(width)
+        rows = jnp.minimum((places[:, None] >= ends).sum(axis=1), len(counts) - 1)
+        offsets = ends - counts
+        return cls(rows, jnp.minimum(places - offsets[rows], length - 1), places < ends[-1], offsets, length)
+
+    def pack(self, x: jax.Array) -> jax.Array:
+        return x[self.rows, self.columns][None]
+
+    def unpack(self, x: jax.Array) -> jax.Array:
+        return x[0].at[self.offsets[:, None] + jnp.arange(self.length)].get(mode="clip")
+
+
 class Span(NamedTuple):
     """Rows are padded on the right, so causality alone keeps padding out of the real tokens."""
 
@@ -15,6 +38,13 @@ class Span(NamedTuple):
     read_at: jax.Array | None  # [batch, reads]: the only places whose output is wanted; None for all
     keep_cache: bool
     cudnn: bool
+    packing: Packing | None = None  # the layers' inputs and `positions` are packed, and `lengths` is not
+
+    def pack(self, x: jax.Array) -> jax.Array:
+        return x if self.packing is None else self.packing.pack(x)
+
+    def unpack(self, x: jax.Array) -> jax.Array:
+        return x if self.packing is None else self.packing.unpack(x)
 
     def read(self, x: jax.Array) -> jax.Array:
         """[batch, length, ...] -> [batch, reads, ...]"""

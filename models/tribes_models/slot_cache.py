@@ -1,0 +1,153 @@
+"""A cache of fixed size for many chats at once. Each has a slot, and all continue a shared opening.
+
+A pass takes a few tokens of some slots. They go through the projections packed end to end, so padding costs
+work only where tokens are mixed. With the cache donated, `feed` and `copy_slots` write in place.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from tribes_models.attention import KeysValues, SlotKeysValues, slot_block
+from tribes_models.decoder import Cache, LanguageModel
+from tribes_models.deltanet import Recurrence
+from tribes_models.loops import in_step
+from tribes_models.lora import Lora
+from tribes_models.shape import ATTENTION, Shape
+from tribes_models.slots import MODEL_AXIS
+from tribes_models.span import Packing, Span
+
+
+class SlotCache(NamedTuple):
+    """For each place in the period, leaves that lead with [repeats, slots].
+
+    Keys and values go on with [kv heads, capacity, head dim], and a recurrent state with [heads, dim, dim].
+    """
+
+    layers: tuple[Any, ...]
+    last: jax.Array  # [slots, hidden]: the final hidden state of each slot's last token
+
+
+class Feed(NamedTuple):
+    """Each row continues one slot. A row with no tokens changes nothing."""
+
+    tokens: jax.Array  # [rows, length], padded on the right
+    counts: jax.Array  # [rows] real tokens
+    slots: jax.Array  # [rows]
+    starts: jax.Array  # [rows] tokens already in the slot, the opening left out. With 0 it starts afresh
+    voices: jax.Array  # [rows] which adapter, and so which of the opening's rows
+
+
+def empty_cache(shape: Shape, dtype: Any, slots: int, tokens: int) -> SlotCache:
+    """With room in each slot for so many `tokens` after the opening."""
+    lead, block = (shape.repeats, slots), slot_block(tokens)
+
+    def layer(kind: str) -> Any:
+        if kind == ATTENTION:
+            size = (*lead, shape.kv_heads, -(-tokens // block) * block, shape.head_dim)
+            return KeysValues(jnp.zeros(size, dtype), jnp.zeros(size, dtype))
+        heads, key_dim, value_dim = shape.delta_value_heads, shape.delta_key_dim, shape.delta_value_dim
+        widths = [shape.delta_key_heads * key_dim] * 2 + [heads * value_dim]
+        history = tuple(jnp.zeros((*lead, shape.conv_width - 1, width), dtype) for width in widths)
+        return Recurrence(jnp.zeros((*lead, heads, key_dim, value_dim), jnp.float32), history)
+
+    layers = tuple(map(layer, shape.layer_types[: shape.period]))
+    return SlotCache(layers, jnp.zeros((slots, shape.hidden), dtype))
+
+
+def cache_partition(shape: Shape, slot_axis: str, model_devices: int) -> SlotCache:
+    """A `PartitionSpec` for each leaf: slots over `slot_axis`, and heads as the weights are split."""
+
+    def by_head(heads: int) -> PartitionSpec:
+        split = model_devices > 1 and heads % model_devices == 0
+        return PartitionSpec(None, slot_axis, MODEL_AXIS) if split else PartitionSpec(None, slot_axis)
+
+    attention = KeysValues(*[by_head(shape.kv_heads)] * 2)  # type: ignore[arg-type]
+    recurrence = Recurrence(by_head(shape.delta_value_heads), (PartitionSpec(None, slot_axis),) * 3)  # type: ignore[arg-type]
+    layers = tuple(
+        attention if kind == ATTENTION else recurrence for kind in shape.layer_types[: shape.period]
+    )
+    return SlotCache(layers, PartitionSpec(slot_axis))  # type: ignore[arg-type]
+
+
+def feed(
+    model: LanguageModel, lora: Lora | None, opening: Cache | None, cache: SlotCache, rows: Feed, width: int
+) -> SlotCache:
+    """Take in `rows`, which hold at most `width` tokens in all. `opening` has one row for each voice."""
+    slots = jnp.where(rows.counts > 0, rows.slots, len(cache.last))  # writes past the end are dropped
+    packing = Packing.of(rows.counts, rows.tokens.shape[1], width)
+    places = rows.starts[:, None] + jnp.arange(rows.tokens.shape[1])
+    positions = packing.pack(places) + (0 if opening is None else opening.length)
+    span = Span(positions, rows.counts, None, None, True, False, packing)
+    lora = model.adapter if lora is None else lora
+    in_use = None if lora is None else lora.speaking(rows.voices[packing.rows]).in_use
+    filled = in_step(jnp.where(rows.counts > 0, rows.starts + rows.counts, 0).max())
+
+    def run_period(carry: tuple[jax.Array, tuple], period: tuple) -> tuple[tuple[jax.Array, tuple], None]:
+        (x, stores), (repeat, layers), kept = carry, period, []
+        for place, (store, (layer, factors, shared)) in enumerate(zip(stores, layers, strict=True)):
+            if in_use is not None:
+                factors = {path: {**factor, "in_use": in_use} for path, factor in factors.items()}
+            experts = (model.experts[str(place)], repeat) if model.shape.is_sparse(place) else ()
+            if isinstance(store, KeysValues):
+                past = SlotKeysValues(store, repeat, slots, places, filled, shared, rows.voices)
+                x, store = layer(x, factors, past, span, experts)
+            else:
+                x, new = layer(x, factors, _recurrences(store, repeat, shared, rows), span, experts)
+                new = _swap_heads_and_rows(new)
+                store = jax.tree.map(lambda old, own: old.at[repeat, slots].set(own, mode="drop"), store, new)
+            kept.append(store)
+        return (x, tuple(kept)), None
+
+    shared = (None,) * len(cache.layers) if opening is None else opening.layers
+    stacked = tuple(zip(model.layers, model.lora_by_place(lora), shared, strict=True))
+    with model.precision():
+        start = model.embedding[...][packing.pack(rows.tokens)], cache.layers
+        (x, layers), _ = jax.lax.scan(run_period, start, (jnp.arange(model.shape.repeats), stacked))
+    last = model.norm(x[0, packing.offsets + jnp.maximum(rows.counts - 1, 0)])
+    return SlotCache(layers, cache.last.at[slots].set(last, mode="drop"))
+
+
+def copy_slots(cache: SlotCache, copies: jax.Array, count: jax.Array) -> SlotCache:
+    """The first `count` rows of `copies` are (from, to, first token, end). The slots agree before that."""
+
+    def copy(leaf: jax.Array, source: jax.Array, target: jax.Array, at: Any = 0, size: int = 0) -> jax.Array:
+        sizes = (len(leaf), 1, leaf.shape[2], size or leaf.shape[3], *leaf.shape[4:])
+        rest = (0, at) + (0,) * (leaf.ndim - 4)
+        part = jax.lax.optimization_barrier(jax.lax.dynamic_slice(leaf, (0, source, *rest), sizes))
+        return jax.lax.dynamic_update_slice(leaf, part, (0, target, *rest))
+
+    def copy_slot(n: jax.Array, cache: SlotCache) -> SlotCache:
+        source, target, first, end = copies[n]
+
+        def copy_layer(store: Any) -> Any:
+            if not isinstance(store, KeysValues):
+                return jax.tree.map(lambda leaf: copy(leaf, source, target), store)
+            size = slot_block(store.keys.shape[3])
+
+            def copy_block(block: jax.Array, store: KeysValues) -> KeysValues:
+                return jax.tree.map(
+                    lambda leaf: copy(leaf, source, target, first // size * size + block * size, size), store
+                )
+
+            return jax.lax.fori_loop(0, in_step(-(-end // size) - first // size), copy_block, store)
+
+        return SlotCache(tuple(map(copy_layer, cache.layers)), cache.last.at[target].set(cache.last[source]))
+
+    return jax.lax.fori_loop(0, count, copy_slot, cache)
+
+
+def _recurrences(store: Recurrence, repeat: jax.Array, opening: Recurrence | None, rows: Feed) -> Recurrence:
+    def current(leaf: jax.Array, first: jax.Array | None = None) -> jax.Array:
+        fresh = (rows.starts == 0).reshape(-1, *[1] * (leaf.ndim - 2))
+        first = 0 if first is None else first if len(first) == 1 else first[rows.voices]  # type: ignore[assignment]
+        return jnp.where(fresh, first, leaf[repeat, rows.slots])  # type: ignore[arg-type]
+
+    firsts = () if opening is None else (_swap_heads_and_rows(opening),)
+    return _swap_heads_and_rows(jax.tree.map(current, store, *firsts))
+
+
+def _swap_heads_and_rows(recurrence: Recurrence) -> Recurrence:
+    return recurrence._replace(state=recurrence.state.swapaxes(0, 1))

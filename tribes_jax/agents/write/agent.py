@@ -1,0 +1,117 @@
+"""The `write` agent as a learner sees it: pure functions that score stored rows again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tribes_jax.agents.banks import Bank
+from tribes_jax.agents.settings import AgentSettings, LoraSettings
+from tribes_jax.agents.write.chat import Chat, read_chat
+from tribes_jax.agents.write.transcript import Transcript
+from tribes_jax.envs.text_protocol import Message
+from tribes_jax.errors import InputError
+from tribes_models.base import Base
+from tribes_models.decoder import Cache, LanguageModel
+from tribes_models.lora import Lora
+from tribes_models.vocabulary import NO_TOKEN, Scores, score_among, score_tokens
+
+FEWEST_CHOICES = 16
+
+
+class Rows(NamedTuple):
+    """Transcripts without their opening, padded on the right. Each leads with [rows, length]."""
+
+    tokens: np.ndarray  # int32
+    sampled: np.ndarray  # bool
+    body: np.ndarray  # bool
+    logprobs: np.ndarray  # float32, the sampler's
+    allowed: np.ndarray  # [rows, length, choices] int32, filled up with NO_TOKEN; only that where none held
+
+
+@dataclass(frozen=True, eq=False)
+class WriteAgent:
+    """Of a bank it reads only `bank["lora"]`. With None for a bank, it is the base."""
+
+    chat: Chat
+    settings: AgentSettings
+    lora: LoraSettings
+
+    def adapter(self, bank: Bank | None) -> Lora | None:
+        return None if bank is None else Lora(bank["lora"], self.lora.alpha / self.lora.rank)
+
+    def prefix(self, model: LanguageModel, bank: Bank | None, remat: bool = False) -> Cache | None:
+        """The opening's cache, which all rows continue. Gradients flow through it."""
+        return opening_cache(model, self.adapter(bank), self.chat.opening.ids, remat)
+
+    def rows(self, transcripts: Sequence[Transcript], count: int, length: int, choices: int) -> Rows:
+        """`count` rows, the spare ones empty. `choices` is at least what `menu_width` gives."""
+        flags, size = (np.int32, bool, bool, np.float32), (count, length)
+        rows = Rows(*(np.zeros(size, kind) for kind in flags), np.full((*size, choices), NO_TOKEN, np.int32))
+        for row, episode in enumerate(transcripts):
+            parts = episode.ids, episode.sampled, episode.body, episode.logprobs
+            for padded, part in zip(rows, parts, strict=False):
+                padded[row, : len(part) - episode.opening] = part[episode.opening :]
+            for place, ids in episode.allowed.items():
+                rows.allowed[row, place - episode.opening, : len(ids)] = ids
+        return rows
+
+    def menu_width(self, transcripts: Sequence[Transcript]) -> int:
+        """Room for the most ids on offer at one place. It is rounded up, so that it seldom changes."""
+        widest = max((len(ids) for episode in transcripts for ids in episode.allowed.values()), default=1)
+        return padded_choices(widest) if self.settings.menu else 0
+
+    def score(
+        self,
+        model: LanguageModel,
+        bank: Bank | None,
+        prefix: Cache | None,
+        rows: Rows,
+        wanted: jax.Array,
+        remat: bool = False,
+    ) -> Scores:
+        """Each token's log-probability and entropy, [rows, length], under the sampler's temperature and menu.
+
+        They are computed only where `wanted` is True, and are 0 elsewhere. The entropy has no gradient.
+        """
+        lora, temperature = self.adapter(bank), self.settings.temperature or 1.0
+        hidden, _ = model.hidden(rows.tokens, lora=lora, cache=prefix, remat=remat)
+        before = jnp.roll(hidden, 1, axis=1)  # a row's first token is the template's, and is never wanted
+        if not rows.allowed.shape[-1]:
+            return score_tokens(model, lora, before, rows.tokens, wanted, temperature)
+        held = rows.allowed[..., 0] != NO_TOKEN
+        free = score_tokens(model, lora, before, rows.tokens, wanted & ~held, temperature)
+        among = score_among(model, lora, before, rows.tokens, rows.allowed, temperature)
+        return jax.tree.map(lambda own, other: jnp.where(wanted & held, own, other), among, free)
+
+
+def opening_cache(
+    model: LanguageModel, lora: Lora | None, ids: Sequence[int], remat: bool = False
+) -> Cache | None:
+    return model.hidden(jnp.array([ids]), lora=lora, keep_cache=True, remat=remat)[1] if ids else None
+
+
+def padded_choices(count: int) -> int:
+    return max(FEWEST_CHOICES, 1 << (count - 1).bit_length())
+
+
+def build_agent(
+    base: Base, opening: Sequence[Message], settings: AgentSettings, lora: LoraSettings
+) -> WriteAgent:
+    """Checks the template, the tokenizer and the caps. Reads no weights."""
+    cap, context = settings.max_episode_tokens, base.shape.context
+    if cap > context:
+        raise InputError(
+            f"--agent.max-episode-tokens is {cap:,}, but {base.name} has a context of {context:,}. "
+            "Lower it, or use another base."
+        )
+    chat = read_chat(base, opening, settings.thinking)
+    if len(chat.opening.ids) + 2 > cap:
+        raise InputError(
+            f"The world's opening takes {len(chat.opening.ids):,} tokens, which leaves no room under "
+            f"--agent.max-episode-tokens ({cap:,}). Raise it."
+        )
+    return WriteAgent(chat, settings, lora)

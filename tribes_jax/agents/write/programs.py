@@ -1,0 +1,162 @@
+"""The sampler's compiled programs. Inputs from the host lead with [data devices], as do results."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from tribes_jax.agents.write.agent import WriteAgent, opening_cache
+from tribes_models import slot_cache
+from tribes_models.decoder import Cache, LanguageModel
+from tribes_models.deltanet import Recurrence
+from tribes_models.loops import in_step
+from tribes_models.lora import Lora, join_voices
+from tribes_models.slot_cache import Feed, SlotCache
+from tribes_models.slots import MODEL_AXIS
+from tribes_models.vocabulary import NO_TOKEN, NOT_ALLOWED, all_logits, head_terms, logits_among
+
+DRAW_BLOCK = 256
+
+
+class Weights(NamedTuple):
+    model: LanguageModel
+    lora: Lora | None  # all voices, joined
+    opening: Cache | None  # a row for each voice
+
+
+class Pick(NamedTuple):
+    """One token for each slot, after what it has been fed."""
+
+    voices: Any  # [slots]
+    uniforms: Any  # [slots, 2]
+    allowed: Any  # [slots, choices], or None for the whole vocabulary
+    temperature: Any
+
+
+class Decode(NamedTuple):
+    """Feed each row its one token, sample the next, and so on."""
+
+    rows: Feed
+    room: Any  # [rows] the most tokens to sample
+    uniforms: Any  # [rows, steps, 2]
+    leave_at: Any  # the loop ends once no more rows than this are still writing
+    temperature: Any
+
+
+class Programs:
+    """`feed`, `copy`, `pick` and `decode` take (weights, cache, inputs) and give (cache, results)."""
+
+    def __init__(self, agent: WriteAgent, model: LanguageModel, mesh: Mesh, slots: int) -> None:
+        self.mesh, self._data_axis = mesh, mesh.axis_names[0]
+        self.shards = mesh.shape[self._data_axis]
+        ids, shape = agent.chat.opening.ids, model.shape
+        specs = slot_cache.cache_partition(shape, self._data_axis, mesh.shape[MODEL_AXIS])
+        self._by_slot = slot_cache.cache_partition(shape, self._data_axis, 1)
+        self.whole = NamedSharding(mesh, PartitionSpec())
+        self.cache_sharding = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+        size = model.head_table.dtype, self.shards * slots, agent.settings.max_episode_tokens - len(ids)
+        self.empty = jax.jit(partial(slot_cache.empty_cache, shape, *size), out_shardings=self.cache_sharding)
+        self.opening = jax.jit(lambda model, lora: opening_cache(model, lora, ids))
+        self.join = jax.jit(_join)
+        self.feed = self._compile(_feed, static_argnames="width")
+        self.copy = self._compile(lambda _, cache, copies: (slot_cache.copy_slots(cache, *copies), ()))
+        self.pick = self._compile(_pick)
+        self.decode = self._compile(partial(_decode, np.array(sorted(agent.chat.stop))))
+
+    def _compile(self, function: Callable, **options: Any) -> Any:
+        def program(weights: Weights, cache: SlotCache, inputs: Any, width: int | None = None) -> Any:
+            def on_own_slots(weights: Weights, cache: SlotCache, inputs: Any) -> Any:
+                own = jax.tree.map(lambda leaf: leaf[0], inputs)
+                cache, results = function(weights, cache, own, *([width] if width else []))
+                return cache, jax.tree.map(lambda leaf: leaf[None], results)
+
+            if self.shards == 1:  # XLA rejects a manual axis of size 1 beside an automatic one
+                return on_own_slots(weights, cache, inputs)
+            by_shard, split_base = PartitionSpec(self._data_axis), self.mesh.shape[MODEL_AXIS] > 1
+            return jax.shard_map(
+                on_own_slots,
+                mesh=self.mesh,
+                in_specs=(PartitionSpec(), self._by_slot, by_shard),
+                out_specs=(self._by_slot, by_shard),
+                axis_names={self._data_axis} if split_base else set(self.mesh.axis_names),
+                check_vma=False,
+            )(weights, cache, inputs)
+
+        # The results are whole on every device, since every process plays all the worlds.
+        return jax.jit(program, donate_argnums=1, out_shardings=(self.cache_sharding, self.whole), **options)
+
+
+def _join(voices: list[Lora | None], openings: list[Cache | None]) -> tuple[Lora | None, Cache | None]:
+    def rows(*parts: Any) -> Any:
+        if isinstance(parts[0], Recurrence):  # its state has the heads first
+            states, histories = zip(*parts, strict=True)
+            return Recurrence(jnp.concatenate(states, axis=2), jax.tree.map(rows, *histories))
+        return jnp.concatenate(parts, axis=1)
+
+    return join_voices(voices), jax.tree.map(rows, *openings, is_leaf=lambda x: isinstance(x, Recurrence))
+
+
+def _feed(weights: Weights, cache: SlotCache, rows: Feed, width: int) -> tuple[SlotCache, tuple]:
+    return slot_cache.feed(*weights, cache, rows, width), ()
+
+
+def _pick(weights: Weights, cache: SlotCache, pick: Pick) -> tuple[SlotCache, tuple]:
+    return cache, _sample(weights, cache.last, pick)
+
+
+def _decode(stop: np.ndarray, weights: Weights, cache: SlotCache, job: Decode) -> tuple[SlotCache, tuple]:
+    count, steps, _ = job.uniforms.shape
+
+    def goes_on(state: tuple) -> jax.Array:
+        step, _, rows, *_ = state
+        return in_step(((step < steps) & (rows.counts.sum() > job.leave_at)).astype(jnp.int32)) > 0
+
+    def write_one(state: tuple) -> tuple:
+        step, cache, rows, tokens, logprobs = state
+        cache = slot_cache.feed(*weights, cache, rows, count)
+        pick = Pick(rows.voices, job.uniforms[:, step], None, job.temperature)
+        token, logprob = _sample(weights, cache.last[rows.slots], pick)
+        live = rows.counts > 0
+        tokens = tokens.at[:, step].set(jnp.where(live, token, NO_TOKEN))
+        live &= (token[:, None] != stop).all(axis=1) & (step + 1 < job.room)
+        rows = rows._replace(tokens=token[:, None], counts=live.astype(jnp.int32), starts=rows.starts + 1)
+        return step + 1, cache, rows, tokens, logprobs.at[:, step].set(logprob)
+
+    start = 0, cache, job.rows, jnp.full((count, steps), NO_TOKEN, jnp.int32), jnp.zeros((count, steps))
+    taken, cache, _, tokens, logprobs = jax.lax.while_loop(goes_on, write_one, start)
+    return cache, (tokens, logprobs, taken)
+
+
+def _sample(weights: Weights, hidden: jax.Array, pick: Pick) -> tuple[jax.Array, jax.Array]:
+    """At temperature 0 the likeliest token, with its log-probability at temperature 1."""
+    lora = None if weights.lora is None else weights.lora.speaking(pick.voices)
+    terms = head_terms(weights.model, lora, hidden)
+    logits = all_logits(*terms) if pick.allowed is None else logits_among(*terms, pick.allowed)
+    greedy = pick.temperature == 0
+    logprobs = jax.nn.log_softmax(logits / jnp.where(greedy, 1, pick.temperature))
+    place = jax.lax.cond(greedy, lambda: jnp.argmax(logits, axis=1), lambda: draw(logprobs, pick.uniforms))
+    rows = jnp.arange(len(place))
+    return place if pick.allowed is None else pick.allowed[rows, place], logprobs[rows, place]
+
+
+def draw(logprobs: jax.Array, uniforms: jax.Array) -> jax.Array:
+    """[rows, options] and [rows, 2] -> [rows]: first a block of options, then one in it.
+
+    That needs no noise for each option, and no sum that runs over the whole vocabulary.
+    """
+    size = min(DRAW_BLOCK, logprobs.shape[1])
+    padded = jnp.pad(logprobs, [(0, 0), (0, -logprobs.shape[1] % size)], constant_values=NOT_ALLOWED)
+    blocks = jnp.exp(padded).reshape(len(padded), -1, size)
+    block = _invert(blocks.sum(axis=2), uniforms[:, 0])
+    return block * size + _invert(blocks[jnp.arange(len(block)), block], uniforms[:, 1])
+
+
+def _invert(weights: jax.Array, uniforms: jax.Array) -> jax.Array:
+    cumulative = jnp.cumsum(weights, axis=1)
+    passed = (cumulative <= uniforms[:, None] * cumulative[:, -1:]).sum(axis=1)
+    last_possible = jnp.where(weights > 0, jnp.arange(weights.shape[1]), 0).max(axis=1)
+    return jnp.minimum(passed, last_possible)  # rounding can carry a draw past the end

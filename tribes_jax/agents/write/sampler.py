@@ -1,0 +1,221 @@
+"""Playing any number of episodes through a fixed number of slots."""
+
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from tribes_jax.agents.banks import Bank
+from tribes_jax.agents.write.agent import WriteAgent
+from tribes_jax.agents.write.passes import Passes, blank_decode, blank_feed, pass_sizes
+from tribes_jax.agents.write.programs import Programs, Weights
+from tribes_jax.agents.write.speaker import Speaker
+from tribes_jax.agents.write.transcript import Transcript
+from tribes_jax.envs.text_protocol import LEARNER, Cue, Episode, Reply, Task, TextWorld
+from tribes_jax.errors import InputError
+from tribes_models.decoder import LanguageModel
+from tribes_models.lora import Lora
+from tribes_models.slot_cache import SlotCache
+
+DEFAULT_SLOTS = 32
+USAGE = ("tokens_computed", "tokens_shared", "padding_tokens", "model_seconds", "world_seconds")
+
+
+@dataclass(eq=False)
+class Game:
+    number: int
+    episode: Episode
+    speakers: list[Speaker]
+    cued: set[int] = field(default_factory=set)  # these speakers' cues have been taken
+
+    def take_cues(self, player: str | None) -> None:
+        """Start each reply that is due, and tell the world of each chat that is full."""
+        refused: list[Cue] = []
+        while cue := next((cue for cue in self.episode.cues if self._is_due(cue.speaker)), None):
+            speaker = self.speakers[cue.speaker]
+            if cue.speaker not in self.cued:
+                scripted = player is not None and cue.speaker == LEARNER
+                speaker.hear(cue, self.episode.scripted_reply(str(player)) if scripted else None)
+                self.cued.add(cue.speaker)
+            if speaker.overflowed:
+                if cue in refused:
+                    raise RuntimeError(f"The world gave speaker {cue.speaker} again a cue that does not fit.")
+                refused.append(cue)
+                self.cued.remove(cue.speaker)
+                self.episode.overflow(cue.speaker)
+
+    def replies(self) -> list[Reply]:
+        """One for each cue, or none while any is unfinished."""
+        speakers = [self.speakers[cue.speaker] for cue in self.episode.cues]
+        unfinished = any(own.writing or self._is_due(own.number) for own in speakers)
+        return [] if unfinished else [own.reply() for own in speakers]
+
+    def _is_due(self, speaker: int) -> bool:
+        return speaker not in self.cued or self.speakers[speaker].overflowed
+
+
+class Sampler:
+    """With several processes, each calls it with the same arguments and gets the same transcripts.
+
+    `slots` chats are in flight on each device of the mesh's first axis. `voices` has an adapter for each
+    of the world's, or None for the bare base; repeat the same object where they share one.
+    """
+
+    def __init__(
+        self,
+        agent: WriteAgent,
+        model: LanguageModel | None,
+        mesh: Mesh,
+        slots: int | None = None,
+        voices: Sequence[Lora | None] = (),
+    ) -> None:
+        self.agent, self.model, self.mesh = agent, model, mesh
+        self.slots, self.shards = slots or DEFAULT_SLOTS, mesh.shape[mesh.axis_names[0]]
+        check_slots(self.slots, len(voices))
+        distinct = {id(voice): voice for voice in voices}
+        self._frozen = list(distinct.values())
+        self._voices = [0, *(1 + list(distinct).index(id(voice)) for voice in voices)]  # by speaker
+        self._counts: Counter = Counter()
+        self._cache: SlotCache | None = None
+
+    def play(
+        self,
+        world: TextWorld,
+        tasks: Sequence[Task],
+        keys: Sequence[Sequence[int]],
+        bank: Bank | None = None,
+        *,
+        temperature: float | None = None,
+        player: str | None = None,
+    ) -> list[Transcript]:
+        """One episode for each task, sampled by its key alone. A scripted `player` writes for the learner."""
+        if len(keys) != len(tasks) or len(world.voices) != len(self._voices) - 1:
+            raise ValueError("Each task needs a key, and each of the world's voices an adapter or None.")
+        if player is not None and player not in world.players:
+            raise InputError(
+                f"{world.name} has no player {player!r}; choose from {', '.join(world.players)}."
+            )
+        temperature = self.agent.settings.temperature if temperature is None else temperature
+        size, passes = len(self._voices), None
+        seats = min(self.slots // size, math.ceil(len(tasks) / self.shards))
+        free = [[shard * self.slots + n * size for n in range(seats)] for shard in range(self.shards)]
+        waiting, games, played = deque(range(len(tasks))), [], {}
+        while waiting or games:
+            if seated := _seat(tasks, waiting, free, seats):
+                episodes = self._timed("world_seconds", world.start, [tasks[number] for number in seated])
+                for (number, slot), episode in zip(seated.items(), episodes, strict=True):
+                    games.append(Game(number, episode, self._speakers(keys[number], slot)))
+            for game in games:
+                self._timed("world_seconds", game.take_cues, player)
+            if over := [game for game in games if not game.episode.cues]:
+                for game in over:
+                    learner = game.speakers[LEARNER]
+                    if learner.writing:
+                        learner.close()
+                    played[game.number] = learner.transcript(tasks[game.number], game.episode.outcome())
+                    free[learner.slot // self.slots].append(learner.slot)
+                    games.remove(game)
+                continue
+            if writing := [own for game in games for own in game.speakers if own.writing]:
+                passes = passes or self._timed("model_seconds", self._passes, bank, temperature)
+                self._timed("model_seconds", passes.write, writing)
+            if ready := {game: replies for game in games if (replies := game.replies())}:
+                self._timed("world_seconds", world.advance, [own.episode for own in ready], [*ready.values()])
+                for game in ready:
+                    game.cued.clear()
+        # An accelerator's memory goes back to the learner. A CPU's would be slow to get again.
+        if passes is not None and jax.default_backend() == "cpu":
+            self._cache = passes.cache
+        return [played[number] for number in range(len(tasks))]
+
+    def usage(self) -> dict[str, float]:
+        """Since the last call. Shared tokens were copied from a slot with the same chat."""
+        counts, self._counts = self._counts, Counter()
+        return {name: counts[name] for name in USAGE}
+
+    @property
+    def cache_bytes(self) -> int:
+        """On one device."""
+        leaves = jax.tree.leaves(self._abstract_cache())
+        return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
+
+    def abstract_programs(self, bank: Bank | None) -> dict[str, jax.stages.Lowered]:
+        """The two largest programs. The model and the bank may be shapes alone."""
+        programs, model, cache = self._programs, self.model, self._abstract_cache()
+        assert model is not None
+        voices = [self.agent.adapter(bank), *self._frozen]
+        openings = [jax.eval_shape(programs.opening, model, voice) for voice in voices]
+        weights = Weights(model, *jax.eval_shape(programs.join, voices, openings))
+        width, rows, length = pass_sizes(model.shape, self.slots)[0]
+        return {
+            "read": programs.feed.lower(weights, cache, blank_feed(self.shards, rows, length), width=width),
+            "write": programs.decode.lower(weights, cache, blank_decode(self.shards, self.slots)),
+        }
+
+    @cached_property
+    def _programs(self) -> Programs:
+        if self.model is None:
+            raise ValueError("Only a scripted player, in a world without voices, can do without a model.")
+        return Programs(self.agent, self.model, self.mesh, self.slots)
+
+    @cached_property
+    def _frozen_openings(self) -> list[Any]:
+        return [self._programs.opening(self.model, voice) for voice in self._frozen]
+
+    def _abstract_cache(self) -> SlotCache:
+        return jax.tree.map(
+            lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
+            jax.eval_shape(self._programs.empty),
+            self._programs.cache_sharding,
+        )
+
+    def _passes(self, bank: Bank | None, temperature: float) -> Passes:
+        programs, lora = self._programs, self.agent.adapter(bank)
+        assert self.model is not None
+        lora = jax.device_put(lora, programs.whole)
+        opening = programs.opening(self.model, lora)
+        if self._frozen:
+            lora, opening = programs.join([lora, *self._frozen], [opening, *self._frozen_openings])
+        cache, self._cache = self._cache or programs.empty(), None
+        return Passes(programs, Weights(self.model, lora, opening), cache, temperature, self._counts)
+
+    def _speakers(self, key: Sequence[int], slot: int) -> list[Speaker]:
+        key = tuple(map(int, key))
+        return [Speaker(self.agent, key, n, voice, slot + n) for n, voice in enumerate(self._voices)]
+
+    def _timed(self, name: str, function: Callable, *arguments: Any) -> Any:
+        began = time.perf_counter()
+        result = function(*arguments)
+        self._counts[name] += time.perf_counter() - began  # type: ignore[assignment]
+        return result
+
+
+def check_slots(slots: int | None, voices: int) -> None:
+    if (slots or DEFAULT_SLOTS) <= voices:
+        raise InputError(
+            f"An episode has {voices + 1} chats, but --rollout.max-in-flight is {slots or DEFAULT_SLOTS}. "
+            f"Raise it to at least {voices + 1}."
+        )
+
+
+def _seat(tasks: Sequence[Task], waiting: deque[int], free: list[list[int]], seats: int) -> dict[int, int]:
+    """Episode -> its first slot. Episodes of one task start together on a device, to share their first turn.
+
+    They wait for at most a quarter of its seats.
+    """
+    seated = {}
+    while waiting:
+        emptiest = max(free, key=len)
+        group = len(list(takewhile(lambda number: tasks[number] == tasks[waiting[0]], waiting)))
+        if len(emptiest) < min(group, max(1, seats // 4)):
+            break
+        for _ in range(min(group, len(emptiest))):
+            seated[waiting.popleft()] = emptiest.pop(0)
+    return seated

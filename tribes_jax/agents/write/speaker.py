@@ -1,0 +1,138 @@
+"""One speaker's chat while its episode is played. All on the host."""
+
+import time
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+
+from tribes_jax.agents.write.agent import WriteAgent
+from tribes_jax.agents.write.transcript import Transcript, Turn
+from tribes_jax.envs.text_protocol import Cue, Message, Outcome, Reply, Task
+
+
+class Speaker:
+    def __init__(self, agent: WriteAgent, key: tuple[int, ...], number: int, voice: int, slot: int) -> None:
+        self.chat, self.settings = agent.chat, agent.settings
+        self.key, self.number, self.voice, self.slot = key, number, voice, slot
+        self.began = time.time()
+        self.writing = False
+        self.overflowed = False  # its last cue or reply did not fit under the cap on an episode
+        self.allowed: tuple[int, ...] = ()  # what a menu offers for the next token
+        self._cues = 0
+        self._restart()
+
+    def _restart(self) -> None:
+        self.ids = array("i", self.chat.opening.ids)
+        self.fed = len(self.ids)  # the model has taken in so many
+        self._messages, self._spans = list(self.chat.messages), list(self.chat.opening.spans)
+        self._turns: list[Turn] = []
+        self._logprobs: list[float] = []
+        self._offers: dict[int, tuple[int, ...]] = {}
+
+    @property
+    def written(self) -> int:
+        """Tokens in the current reply."""
+        return len(self.ids) - self._start
+
+    @property
+    def room(self) -> int:
+        """How many more tokens the current reply may take."""
+        return len(self._uniforms) - self.written
+
+    def uniforms(self, count: int) -> np.ndarray:
+        """[count or fewer, 2]: the draws for the next tokens."""
+        return self._uniforms[self.written : self.written + count]
+
+    def hear(self, cue: Cue, script: str | None = None) -> None:
+        """Start a reply, unless there is no room for it. With a `script`, that is the reply."""
+        if cue.fresh:
+            self._restart()
+        chat, settings = self.chat, self.settings
+        piece = chat.next_turn(cue.messages, self.ids[-1]) if self._turns else chat.first_turn(cue.messages)
+        room = min(settings.max_reply_tokens, settings.max_episode_tokens - len(self.ids) - len(piece.ids))
+        self.overflowed = room < 1
+        if self.overflowed:
+            return
+        self._messages += cue.messages
+        self._spans += [(len(self.ids) + start, len(self.ids) + stop) for start, stop in piece.spans]
+        self.ids.extend(piece.ids)
+        self._start, self._cued, self.writing = len(self.ids), time.time(), True
+        # Nothing but the key, the speaker, the cue's number and the token's decides a draw.
+        generator = np.random.default_rng([len(self.key), *self.key, self.number, self._cues])
+        self._uniforms = generator.random((room, 2), np.float32)
+        self._cues += 1
+
+        self._menu = [chat.reply_ids(entry) for entry in cue.menu] if settings.menu else []
+        forced = () if script is None else chat.reply_ids(script)
+        if forced and forced not in self._menu:
+            self._menu = []
+        self._offer()
+        for token in forced[:room]:
+            self._append(token, 0.0)
+        self._skip_certain()
+
+    def write(self, token: int, logprob: float) -> None:
+        self._append(token, logprob)
+        self._skip_certain()
+
+    def reply(self) -> Reply:
+        return Reply(self.number, self._messages[-1].content, self._turns[-1].cut)
+
+    def transcript(self, task: Task, outcome: Outcome) -> Transcript:
+        sampled, body = np.zeros((2, len(self.ids)), bool)
+        for turn in self._turns:
+            sampled[turn.start : turn.stop] = True
+        after_reply = self._turns[0].message if self._turns else len(self._messages)
+        for start, stop in self._spans[after_reply:]:
+            body[start:stop] = ~sampled[start:stop]
+        logprobs = np.zeros(len(self.ids), np.float32)
+        logprobs[sampled] = self._logprobs
+        return Transcript(
+            task=task,
+            key=self.key,
+            messages=tuple(self._messages),
+            spans=tuple(self._spans),
+            opening=len(self.chat.opening.ids),
+            ids=np.array(self.ids, np.int32),
+            sampled=sampled,
+            body=body,
+            logprobs=logprobs,
+            allowed=self._offers,
+            turns=tuple(self._turns),
+            overflowed=self.overflowed,
+            outcome=outcome,
+            began=self.began,
+            ended=time.time(),
+        )
+
+    def close(self) -> None:
+        """End the current reply where it is."""
+        ids: Sequence[int] = self.ids[self._start :]
+        cut = not ids or ids[-1] not in self.chat.stop
+        self._turns.append(
+            Turn(len(self._messages), self._start, len(self.ids), cut, self._cued, time.time())
+        )
+        self._messages.append(Message("assistant", self.chat.text(ids)))
+        self._spans.append((self._start, len(self.ids) - (not cut)))
+        self.writing, self.allowed = False, ()
+        self.overflowed = cut and not self.room and len(ids) < self.settings.max_reply_tokens
+
+    def _append(self, token: int, logprob: float) -> None:
+        if self.allowed:
+            self._offers[len(self.ids)] = self.allowed
+            self._menu = [entry for entry in self._menu if entry[self.written] == token]
+        self.ids.append(token)
+        self._logprobs.append(logprob)
+        if token in self.chat.stop or not self.room:
+            self.close()
+        else:
+            self._offer()
+
+    def _offer(self) -> None:
+        self.allowed = tuple(sorted({entry[self.written] for entry in self._menu}))
+
+    def _skip_certain(self) -> None:
+        """The model reads these tokens later, along with others."""
+        while len(self.allowed) == 1:
+            self._append(self.allowed[0], 0.0)

@@ -1,0 +1,110 @@
+"""One game as a chat: what the model is told, what its replies mean, and how it has done."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from tribes_jax.envs.babyai.game.batches import Batches, Report
+from tribes_jax.envs.babyai.game.numbering import INVALID, LIST_MENU, Ending
+from tribes_jax.envs.babyai.game.replies import asks_for_menu, parse_reply
+from tribes_jax.envs.babyai.game.rules import GameState
+from tribes_jax.envs.babyai.game.scene import Scene
+from tribes_jax.envs.babyai.game.template import Template
+from tribes_jax.envs.babyai.mission import mission_text
+from tribes_jax.envs.babyai.settings import BabyAISettings
+from tribes_jax.envs.text_protocol import LEARNER, Cue, Message, Outcome, Task
+from tribes_jax.errors import InputError
+
+_REPEATED_SPACE = re.compile(r"([ \n])\1+")
+
+
+class BabyAIEpisode:
+    """`observation` is the latest, also after the last turn, when it is in no cue."""
+
+    def __init__(
+        self, task: Task, report: Report, batches: Batches, words: Template, menu: str, luck: Sequence[int]
+    ) -> None:
+        self.task, self.report, self._batches, self._words, self._menu = task, report, batches, words, menu
+        self._luck = luck
+        self.mission = mission_text(self.state.world.mission)
+        self.commands: list[str] = []  # as parsed, one for each turn
+        self._invalid = self._unrecognized = 0
+        self._overflowed = False
+        self._scene = Scene(report.view, report.offered)
+        self.observation = self._description()
+        self.cues: Sequence[Cue] = self._cue("turn.first")
+
+    @property
+    def state(self) -> GameState:
+        """As NumPy arrays."""
+        return self._batches.unpack(self.report.row)
+
+    def scripted_reply(self, player: str) -> str:
+        if player == "expert":
+            return self._scene.text_of(self._batches.expert(self.report.row))
+        if player == "random":
+            draw = np.random.default_rng([*self._luck, len(self.commands)]).integers(len(self._scene.menu))
+            return list(self._scene.menu)[draw]
+        raise InputError(f"BabyAI has no player {player!r}. Choose from {', '.join(BabyAISettings.players)}.")
+
+    def overflow(self, speaker: int) -> None:
+        self._overflowed, self.cues = True, ()
+
+    def outcome(self) -> Outcome:
+        report, turns = self.report, len(self.commands)
+        progress = report.earned / report.subgoals
+        metrics = {
+            "progress": progress,
+            "success": report.ending == Ending.SUCCESS,
+            "grounding": (turns - self._invalid) / max(turns, 1),
+            "turns": turns,
+            "invalid_actions": self._invalid,
+            "unrecognized_actions": self._unrecognized,
+            "repeated_actions": sum(a == b for a, b in zip(self.commands, self.commands[1:], strict=False)),
+        }
+        stop = "max_turns" if report.ending == Ending.OUT_OF_TURNS else "game_done"
+        return Outcome(
+            {"progress": progress},
+            {name: float(value) for name, value in metrics.items()},
+            "max_total_tokens" if self._overflowed else stop,
+        )
+
+    def interpret(self, reply: str) -> tuple[str, int]:
+        """The command in a reply, and its number."""
+        command = parse_reply(reply)
+        if self._menu != "hidden" and asks_for_menu(command):
+            return command, LIST_MENU
+        return command, self._scene.menu.get(command, INVALID)
+
+    def played(self, command: str, number: int, report: Report) -> None:
+        """Take in the turn that the device has played."""
+        self.commands.append(command)
+        self.report = report
+        self._invalid += not report.valid
+        if report.moved:
+            self._scene = Scene(report.view, report.offered)
+        text = self._description() if report.moved else self._feedback(command, number)
+        if report.ending != Ending.RUNNING or report.stopped:
+            text += self._words.say(f"ending.{Ending(report.ending or Ending.SUCCESS).name.lower()}")
+        self.observation = _REPEATED_SPACE.sub(r"\1", text).strip()
+        self.cues = self._cue("turn.later") if report.ending == Ending.RUNNING else ()
+
+    def _description(self) -> str:
+        listed = self._menu == "listed"
+        menu = self._words.say("turn.menu", commands=", ".join(self._scene.menu)) if listed else ""
+        return self._scene.describe(self._words) + menu
+
+    def _feedback(self, command: str, number: int) -> str:
+        if number == LIST_MENU:
+            return self._words.say("feedback.menu", commands=", ".join(self._scene.menu))
+        if number != INVALID:
+            return self._words.say("feedback.already_there")
+        if not command or asks_for_menu(command):
+            return self._words.say("feedback.no_menu" if command else "feedback.empty")
+        self._unrecognized += not self._scene.recognizes(command)
+        return self._scene.refusal(command, self._words)
+
+    def _cue(self, key: str) -> tuple[Cue]:
+        text = self._words.say(key, mission=self.mission, observation=self.observation)
+        return (Cue(LEARNER, (Message("user", text),), tuple(self._scene.menu)),)

@@ -1,0 +1,42 @@
+"""Sets of cells as bits: a map of up to 32 columns is one uint32 for each row."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def as_bits(cells: jax.Array) -> jax.Array:
+    """[..., rows, columns] bool -> [..., rows] uint32"""
+    return jnp.sum(cells.astype(jnp.uint32) << np.arange(cells.shape[-1], dtype=np.uint32), -1, jnp.uint32)
+
+
+def only(rows: int, row: jax.Array, column: jax.Array) -> jax.Array:
+    """[..., rows]: the set of one cell, or of none if `row` is off the map."""
+    bit = jnp.uint32(1) << jnp.asarray(column).astype(jnp.uint32)[..., None]
+    return jnp.where(np.arange(rows) == jnp.asarray(row)[..., None], bit, 0)
+
+
+def holds(region: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
+    """Whether each cell is in the region. A negative row is in none."""
+    bits = jnp.take(region, row, axis=-1, mode="clip") >> jnp.asarray(column).astype(jnp.uint32)
+    return (bits & 1 == 1) & (row >= 0)
+
+
+def shifted(region: jax.Array, rows: int) -> jax.Array:
+    """Moved by one row, up (1) or down (-1)."""
+    return jax.lax.pad(region, np.uint32(0), [(0, 0, 0)] * (region.ndim - 1) + [(rows, -rows, 0)])
+
+
+def spread(region: jax.Array) -> jax.Array:
+    """The region and the cells beside it."""
+    return region | region << 1 | region >> 1 | shifted(region, 1) | shifted(region, -1)
+
+
+def flood(start: jax.Array, passable: jax.Array) -> jax.Array:
+    """All that can be walked to from `start`."""
+
+    def grow(regions: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        return regions[1], regions[1] | spread(regions[1]) & passable
+
+    start = start | passable & 0  # in the shape of the result
+    return jax.lax.while_loop(lambda regions: (regions[0] != regions[1]).any(), grow, (start & 0, start))[1]

@@ -1,0 +1,36 @@
+"""From what a model wrote to the command that it means."""
+
+import json
+import re
+
+MOST_WORDS = 24
+
+# A word after the opening fence names a language only if it has the line to itself.
+_OPENING_FENCE = re.compile(r"\A```(?:[\w+-]*[ \t]*\r?\n)?")
+_LABELLED = re.compile(r"^[ \t]*action[ \t]*:(.*)", re.IGNORECASE | re.MULTILINE)
+
+
+def parse_reply(reply: str) -> str:
+    """The command in lower case, or "" if there is none. Whether it is on offer is not checked."""
+    text = reply.strip()
+    if text.startswith("```"):
+        text = _OPENING_FENCE.sub("", text).removesuffix("```").strip()
+    text = _json_action(text).strip()
+    if labelled := _LABELLED.search(text):
+        text = labelled[1]
+    sentence = text.partition("\n")[0].partition(".")[0]
+    return " ".join(sentence.split()[:MOST_WORDS]).lower().replace("pick up ", "pickup ")
+
+
+def asks_for_menu(command: str) -> bool:
+    return re.search(r"\bcheck\b", command) is not None
+
+
+def _json_action(text: str) -> str:
+    if not text.startswith("{"):
+        return text
+    try:
+        action = json.loads(text).get("action")
+    except (ValueError, RecursionError):
+        return text
+    return action if isinstance(action, str) else text

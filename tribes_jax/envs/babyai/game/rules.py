@@ -1,0 +1,142 @@
+"""A turn of the text game: one command, its subgoals, and how the game ends."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tribes_jax.envs.babyai import tasks
+from tribes_jax.envs.babyai import view as sight
+from tribes_jax.envs.babyai.engine import BabyAI
+from tribes_jax.envs.babyai.game import commands
+from tribes_jax.envs.babyai.game.numbering import COMMANDS, INVALID, LIST_MENU, Ending
+from tribes_jax.envs.babyai.game.patterns import Patterns
+from tribes_jax.envs.babyai.game.subgoal_file import read_subgoals
+from tribes_jax.envs.babyai.game.subgoals import Mechanical, Subgoals
+from tribes_jax.envs.babyai.state import State
+
+if TYPE_CHECKING:
+    from tribes_jax.envs.babyai.settings import BabyAISettings
+
+GAME_VERSION = 1
+
+
+def task_name(number: int) -> str:
+    """Of a benchmark task, as in Prime-RL's traces."""
+    return f"babyai-{number}"
+
+
+class GameState(NamedTuple):
+    world: State
+    view: jax.Array  # [7, 7] uint16 packed cells
+    offered: jax.Array  # [COMMANDS] bool
+    goals: Subgoals
+    task: jax.Array  # [] int32: the benchmark task's id, or the level's place in the settings' levels
+    turns: jax.Array  # [] int32
+    valid_turns: jax.Array  # [] int32
+    valid: jax.Array  # [] bool: the last turn counted as valid
+    moved: jax.Array  # [] bool: the last turn ran at least one action
+    earned: jax.Array  # [] int32: subgoals that count towards progress
+    ending: jax.Array  # [] int32 `Ending`
+
+    @property
+    def progress(self) -> jax.Array:
+        return self.earned.astype(np.float32) / self.goals.wanted.sum(axis=-1).astype(np.float32)
+
+
+class Game:
+    """The rules under one set of settings, as pure functions."""
+
+    def __init__(self, settings: "BabyAISettings") -> None:
+        self.settings = settings
+        self.classic = settings.rules == "classic"
+        self.engine = BabyAI(settings.levels) if settings.tasks == "generated" else None
+        self._judge: Mechanical | Patterns = Mechanical()
+        if settings.rules != "mechanical":
+            assert settings.subgoal_file is not None
+            missions = {number: tasks.tasks()[number].mission for number in settings.task_ids()}
+            self._judge = Patterns(read_subgoals(settings.subgoal_file, missions), alternatives=self.classic)
+        self.slots = self._judge.slots  # the most subgoals that a task can have
+        # Traced once, however many programs they go into.
+        self.start, self.turn = jax.jit(self._start), jax.jit(self._turn)
+
+    def shapes(self) -> GameState:
+        return jax.eval_shape(lambda: self.start(jax.random.key(0), jnp.int32(0)))
+
+    def _start(self, key: jax.Array, task: jax.Array) -> GameState:
+        """`task` is as in `GameState`. A benchmark task has no use for the key."""
+        world = self.engine.generate(key, task) if self.engine else tasks.task_state(task)
+        return self.start_from(world, task)
+
+    def start_from(self, world: State, task: jax.Array) -> GameState:
+        view, zero, no = sight.view(world), jnp.int32(0), jnp.array(False)
+        return GameState(
+            world,
+            view,
+            commands.offered(view, world.direction),
+            self._judge.start(world, view, task),
+            task=jnp.asarray(task).astype(jnp.int32),
+            turns=zero,
+            valid_turns=zero,
+            valid=no,
+            moved=no,
+            earned=zero,
+            ending=zero,
+        )
+
+    def _turn(self, state: GameState, command: jax.Array) -> GameState:
+        """A command that is not on offer only uses up the turn. A finished game stays as it is."""
+        running = state.ending == Ending.RUNNING
+        legal = (command >= 0) & (command < COMMANDS) & jnp.take(state.offered, command, mode="clip")
+        played = jnp.where(legal & running, command, INVALID)
+        if self.classic:
+            world, view, _ = commands.carry_out(state.world, state.view, played, classic=True)
+            moved = world.steps > state.world.steps
+            met = jnp.where(moved, self._judge.mark(state.goals, world, view).met, state.goals.met)
+            goals = state.goals._replace(met=met)
+            earned, ending = _classic_verdict(world, goals, moved)
+            # A command with nothing to do is as valid as the turn before it.
+            valid = jnp.where(legal & ~moved, state.valid, legal)
+        else:
+            world, view, goals = commands.carry_out(
+                state.world, state.view, played, state.goals, self._judge.mark
+            )
+            moved, valid = world.steps > state.world.steps, legal
+            earned, ending = _verified_verdict(world, goals)
+        valid |= command == LIST_MENU
+        turns = state.turns + 1
+        late = (ending == Ending.RUNNING) & (turns >= self.settings.max_turns)
+
+        def unless_over(new: jax.Array, old: jax.Array) -> jax.Array:
+            return jnp.where(running, new, old).astype(old.dtype)
+
+        return state._replace(
+            world=world,
+            view=view,
+            offered=commands.offered(view, world.direction),
+            goals=goals,
+            turns=unless_over(turns, state.turns),
+            valid_turns=state.valid_turns + (valid & running),
+            valid=unless_over(valid, state.valid),
+            moved=unless_over(moved, state.moved),
+            earned=earned.astype(jnp.int32),
+            ending=unless_over(jnp.where(late, int(Ending.OUT_OF_TURNS), ending), state.ending),
+        )
+
+
+def _verified_verdict(world: State, goals: Subgoals) -> tuple[jax.Array, jax.Array]:
+    """Only MiniGrid's verifier ends the game, and only its success gives full progress."""
+    total = goals.wanted.sum()
+    ending = jnp.where(world.truncated, int(Ending.STEP_LIMIT), int(Ending.RUNNING))
+    ending = jnp.where(
+        world.succeeded, int(Ending.SUCCESS), jnp.where(world.failed, int(Ending.FAILURE), ending)
+    )
+    return jnp.where(world.succeeded, total, jnp.minimum(goals.met.sum(), total - 1)), ending
+
+
+def _classic_verdict(world: State, goals: Subgoals, moved: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """All subgoals win, or more than half of them when MiniGrid stops, even if it stops for a failure."""
+    met, total = goals.met.sum(), goals.wanted.sum()
+    won = (met == total) | moved & world.terminated & (2 * met > total)
+    return met, jnp.where(won, int(Ending.SUCCESS), int(Ending.RUNNING))

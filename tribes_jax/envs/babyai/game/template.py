@@ -1,0 +1,133 @@
+"""The words of the game, from a TOML file. Filling in `$name` is all that a file can ask for."""
+
+import difflib
+import string
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tribes_jax.envs.babyai.game.user_files import read_text
+from tribes_jax.envs.text_protocol import Message
+from tribes_jax.errors import InputError
+
+TEMPLATE_VERSION = 1
+SHIPPED = ("plain", "terse")
+MOST_BYTES = 100_000
+FLAG = "--env.wording"
+
+_FOLDER = Path(__file__).parent / "wordings"
+_THING = ("name", "number")
+# What each text may fill in. The others take nothing.
+_FIELDS: dict[str, tuple[str, ...]] = {
+    "turn.first": ("mission", "observation"),
+    "turn.later": ("observation", "mission"),
+    "turn.menu": ("commands",),
+    **dict.fromkeys(("view.ahead", "view.left", "view.right"), (*_THING, "ahead", "aside")),
+    "view.barrier": ("type", "ahead"),
+    "view.carrying": ("name",),
+    "feedback.menu": ("commands",),
+    **{f"feedback.{key}": _THING for key in ("no_path", "door_closed", "no_key", "wrong_key")},
+}
+# Without these, the game could not be played.
+_NEEDED = {
+    "turn.first": ("mission", "observation"),
+    "turn.later": ("observation",),
+    "turn.menu": ("commands",),
+    "feedback.menu": ("commands",),
+}
+
+
+@dataclass(frozen=True)
+class Template:
+    opening: tuple[Message, ...]
+    texts: Mapping[str, string.Template]  # by "section.key"
+
+    def say(self, key: str, **fields: object) -> str:
+        return self.texts[key].substitute(fields)
+
+
+def load_template(wording: str) -> Template:
+    """One of `SHIPPED`, or a file. What a file leaves out comes from `plain`."""
+    name = wording.strip().lower()
+    path = _FOLDER / f"{name}.toml" if name in SHIPPED else wording
+    if (
+        name not in SHIPPED
+        and not Path(path).suffix
+        and len(Path(path).parts) == 1
+        and not Path(path).exists()
+    ):
+        raise InputError(f"{FLAG} is {wording!r}; choose from {', '.join(SHIPPED)}, or give a TOML file.")
+    plain = _entries(_FOLDER / "plain.toml")
+    own = _entries(path)
+    for key in own:
+        if key not in plain:
+            raise InputError(f"{path}: there is no key {key[:100]!r}. {_suggest(key, plain)}")
+    entries = plain | own
+    version = entries.pop("format_version")
+    if version != TEMPLATE_VERSION:
+        raise InputError(
+            f"{path} has format_version {version!r:.40}, and this tribes-jax reads {TEMPLATE_VERSION}. "
+            "Correct it, or upgrade tribes-jax."
+        )
+    opening = _opening(entries.pop("opening"), path)
+    return Template(opening, {key: _text(key, value, path) for key, value in entries.items()})
+
+
+def _entries(path: str | Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(read_text(path, FLAG, MOST_BYTES))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Correct it.") from None
+    if not table:
+        raise InputError(f"{path} sets nothing. Start from a copy of {_FOLDER / 'plain.toml'}.")
+    entries = {}
+    for name, value in _normal(table).items():
+        if isinstance(value, dict) and name != "opening":
+            entries |= {f"{name}.{key}": text for key, text in _normal(value).items()}
+        else:
+            entries[name] = value
+    return entries
+
+
+def _normal(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
+
+
+def _suggest(key: str, keys: Iterable[str]) -> str:
+    return f"Did you mean {difflib.get_close_matches(key[:100], list(keys), n=1, cutoff=0)[0]!r}?"
+
+
+def _opening(messages: Any, path: str | Path) -> tuple[Message, ...]:
+    tables = messages if isinstance(messages, list) else [messages]
+    opening = []
+    for table in tables:
+        fields = _normal(table) if isinstance(table, dict) else {}
+        if set(fields) != {"role", "content"} or not all(isinstance(text, str) for text in fields.values()):
+            raise InputError(f"{path}: give each [[opening]] a `role` and a `content`, both in quotes.")
+        opening.append(Message(fields["role"].strip().lower(), fields["content"]))
+    roles = [message.role for message in opening]
+    example = roles[1:] if roles[:1] == ["system"] else roles
+    if not roles or example != ["user", "assistant"] * (len(example) // 2):
+        raise InputError(
+            f"{path}: the roles of [[opening]] are {', '.join(roles)[:100] or 'missing'}. Give a system "
+            "message, or pairs of a user and an assistant message, or the one and then the other."
+        )
+    return tuple(opening)
+
+
+def _text(key: str, value: Any, path: str | Path) -> string.Template:
+    if not isinstance(value, str):
+        raise InputError(f"{path}: {key} is {value!r:.40}; give a text in quotes.")
+    text, allowed = string.Template(value), _FIELDS.get(key, ())
+    if not text.is_valid():
+        raise InputError(f"{path}: {key} has a $ that starts no name. Write $$ for a dollar sign.")
+    for name in text.get_identifiers():
+        if name not in allowed:
+            cure = f"Use {', '.join('$' + field for field in allowed)}." if allowed else "Write $$ for a $."
+            raise InputError(f"{path}: {key} cannot fill in ${name[:40]}. {cure}")
+    for name in _NEEDED.get(key, ()):
+        if name not in text.get_identifiers():
+            raise InputError(f"{path}: {key} lacks ${name}. Add it.")
+    return text

@@ -1,0 +1,90 @@
+"""The text game as a `TextWorld`, for the `write` agent."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tribes_jax.envs.babyai import tasks as benchmark
+from tribes_jax.envs.babyai.game.batches import Batches
+from tribes_jax.envs.babyai.game.episode import BabyAIEpisode
+from tribes_jax.envs.babyai.game.rules import GAME_VERSION, Game, task_name
+from tribes_jax.envs.babyai.game.template import load_template
+from tribes_jax.envs.babyai.settings import BabyAISettings
+from tribes_jax.envs.text_protocol import Reply, Task
+from tribes_jax.errors import InputError
+
+
+class BabyAITextWorld:
+    name = "babyai"
+    version = GAME_VERSION
+    teams: tuple[str, ...] = ("policy",)
+    scores: tuple[str, ...] = ("progress", "success", "grounding", "turns")
+    players: tuple[str, ...] = BabyAISettings.players
+    voices: tuple[str, ...] = ()
+
+    def __init__(self, settings: BabyAISettings) -> None:
+        self.settings, self._words = settings, load_template(settings.wording)
+        self.opening = self._words.opening
+        self._batches, self._levels = Batches(Game(settings)), settings.levels
+        self._training, self._held_out = settings.task_ids(held_out=False), settings.task_ids(held_out=True)
+        self.benchmark_tasks = None if settings.tasks == "generated" else len(self._held_out)
+
+    def training_task(self, seed: int, position: int) -> Task:
+        """Levels, or the benchmark's tasks, come once in each pass, in an order that is drawn anew."""
+        count = len(self._levels if self.benchmark_tasks is None else self._training)
+        pick = np.random.default_rng([seed, position // count]).permutation(count)[position % count]
+        if self.benchmark_tasks is None:
+            return _generated_task(self._levels[pick], seed, position, held_out=False)
+        return _benchmark_task(self._training[pick])
+
+    def held_out_task(self, seed: int, number: int) -> Task:
+        """Generated ones take the levels in turn."""
+        if self.benchmark_tasks is None:
+            return _generated_task(self._levels[number % len(self._levels)], seed, number, held_out=True)
+        return _benchmark_task(self._held_out[number])
+
+    def start(self, tasks: Sequence[Task]) -> list[Any]:
+        keys = [task.data.get("key", (0, 0)) for task in tasks]
+        numbers = [self._number(task) for task in tasks]
+        return [
+            BabyAIEpisode(task, report, self._batches, self._words, self.settings.menu, (*key, number))
+            for task, key, number, report in zip(
+                tasks, keys, numbers, self._batches.start(keys, numbers), strict=True
+            )
+        ]
+
+    def advance(self, episodes: Sequence[Any], replies: Sequence[Sequence[Reply]]) -> None:
+        """A reply that was cut off is read as far as it goes."""
+        turns = [
+            (episode, *episode.interpret(own[0].text))
+            for episode, own in zip(episodes, replies, strict=True)
+            if episode.cues
+        ]
+        reports = self._batches.turn([turn[0].report.row for turn in turns], [turn[2] for turn in turns])
+        for (episode, command, number), report in zip(turns, reports, strict=True):
+            episode.played(command, number, report)
+
+    def usage(self) -> Mapping[str, float]:
+        return {}
+
+    def _number(self, task: Task) -> int:
+        if self.benchmark_tasks is None and "key" in task.data and task.data.get("level") in self._levels:
+            return self._levels.index(task.data["level"])
+        if self.benchmark_tasks is not None and task.data.get("id") in self._training + self._held_out:
+            return task.data["id"]
+        raise InputError(f"The task {task.name} is not among these. Check --env.level and --env.tasks.")
+
+
+def _generated_task(level: str, seed: int, number: int, held_out: bool) -> Task:
+    first, second = np.random.SeedSequence([seed, number, held_out]).generate_state(2).tolist()
+    # One bit tells the two kinds apart, so training can never draw a held-out key, whatever the seeds.
+    first = first >> 1 << 1 | held_out
+    return Task(f"{level}-{first:08x}{second:08x}", {"level": level, "key": [first, second]})
+
+
+def _benchmark_task(number: int) -> Task:
+    task = benchmark.tasks()[number]
+    return Task(
+        task_name(number), {"id": number, "level": task.level, "seed": task.seed, "goal": task.mission}
+    )

@@ -37,11 +37,13 @@ def phase_at(
     return phase._replace(intrinsic=intrinsic.weight * left)
 
 
-def phases(loss: LossSettings, schedule: ScheduleSettings, intrinsic: IntrinsicSettings) -> list[Phase]:
-    """Each phase that a long enough run goes through, as it begins."""
+def phases(
+    updates: int, loss: LossSettings, schedule: ScheduleSettings, intrinsic: IntrinsicSettings
+) -> list[Phase]:
+    """Each phase that a run of so many updates goes through, as it begins."""
     ends = {0, schedule.observe_updates, schedule.observe_updates + schedule.imitate_updates}
     ends |= {schedule.switch_after or 0}
-    found = [phase_at(end + 1, loss, schedule, intrinsic) for end in sorted(ends)]
+    found = [phase_at(end + 1, loss, schedule, intrinsic) for end in sorted(ends) if end < updates]
     if any(phase.objective == "none" and not phase.echo for phase in found):
         raise InputError(
             "After the switch there would be no objective and no ECHO, and so nothing to learn. "

@@ -1,0 +1,117 @@
+"""Scores of a writer on held-out tasks, and a paired test between two such evaluations.
+
+The task is the unit of every interval: episodes that start alike are not independent.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import stdtr
+
+from tribes_jax.analysis.evaluate import EVALUATION_VERSION, episode_count, score_interval
+from tribes_jax.analysis.statistics import mean_interval
+from tribes_jax.envs.text_protocol import Outcome, Task, TextWorld
+from tribes_jax.errors import InputError, Stopped
+from tribes_jax.rl.write.metrics import episode_scores
+
+
+class HeldOutSet(NamedTuple):
+    """Episode n plays `tasks[n % len(tasks)]`."""
+
+    tasks: Sequence[Task]
+    episodes: int
+    seed: int
+
+    @property
+    def episode_tasks(self) -> list[Task]:
+        return [self.tasks[number % len(self.tasks)] for number in range(self.episodes)]
+
+
+def held_out_set(world: TextWorld, episodes: int, rollouts_per_task: int, seed: int = 0) -> HeldOutSet:
+    """A fixed set's tasks `rollouts_per_task` times each, or else `episodes` generated ones once each."""
+    episodes = episode_count(world, episodes, rollouts_per_task)
+    tasks = [world.held_out_task(seed, number) for number in range(world.benchmark_tasks or episodes)]
+    return HeldOutSet(tasks, episodes, seed)
+
+
+def summarise(world: TextWorld, held_out: HeldOutSet, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """What an evaluation file holds. An episode that ended in the world's error has no scores."""
+    rows = [None if outcome.error else episode_scores(outcome) for outcome in outcomes]
+    found = [row for row in rows if row]
+    if not found:
+        raise Stopped(f"Every held-out episode ended in an error. The last was: {outcomes[-1].error}")
+    names = dict.fromkeys([*world.scores, *(name for row in found for name in row)])
+    scores = {name: [row.get(name, 0.0) if row else None for row in rows] for name in names}
+    count, kinds = len(held_out.tasks), np.array([_kind(world, task) for task in held_out.episode_tasks])
+    by_task = {name: _task_means(values, count) for name, values in scores.items()}
+    intervals = {name: score_interval(name, _known(means)) for name, means in by_task.items()}
+    arrays = {name: np.array(scores[name], float) for name in world.scores}
+    stops = [outcome.stop for outcome in outcomes]
+    return {
+        "format_version": EVALUATION_VERSION,
+        "metrics": {name: intervals.pop(name) for name in world.scores},
+        "details": intervals,
+        "tasks": {
+            kind: {"episodes": int((kinds == kind).sum())}
+            | {name: score_interval(name, _known(values[kinds == kind])) for name, values in arrays.items()}
+            for kind in dict.fromkeys(kinds.tolist())
+        },
+        "stops": {stop: stops.count(stop) for stop in sorted(set(stops))},
+        "episodes": len(outcomes),
+        "seed": held_out.seed,
+        "task_count": count,
+        "task_digest": _digest(held_out.tasks),
+        "episode_scores": scores,
+    }
+
+
+def compare(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """For each headline score, `second` less `first`: Student's paired test over the tasks, two-sided."""
+    if any("episode_scores" not in result for result in (first, second)):
+        raise InputError("A paired test needs two evaluations of agents that write, with their episodes.")
+    if first["task_digest"] != second["task_digest"]:
+        raise InputError(
+            "These evaluations played different tasks, so they cannot be paired. "
+            "Make both with the same --seed, --episodes and world settings."
+        )
+    found = {}
+    for name in (name for name in first["metrics"] if name in second["metrics"]):
+        before, after = (
+            _task_means(one["episode_scores"][name], one["task_count"]) for one in (first, second)
+        )
+        gains = _known(after - before)
+        found[name] = mean_interval(gains) | {"p_value": _p_value(gains), "tasks": len(gains)}
+    return found
+
+
+def _kind(world: TextWorld, task: Task) -> str:
+    """Generated tasks are each played once, so they are reported by level."""
+    return task.name if world.benchmark_tasks else str(task.data.get("level", world.name))
+
+
+def _p_value(gains: np.ndarray) -> float | None:
+    if len(gains) < 2:
+        return None
+    if np.ptp(gains) == 0:  # Student has no spread to go by; this is the sign test's answer
+        return 2.0 ** (1 - len(gains)) if gains[0] else 1.0
+    return float(2 * stdtr(len(gains) - 1, -abs(gains.mean()) / gains.std(ddof=1) * len(gains) ** 0.5))
+
+
+def _task_means(scores: Sequence[float | None], tasks: int) -> np.ndarray:
+    """NaN for a task none of whose episodes has a score."""
+    values = np.array(scores, float)
+    known, task = ~np.isnan(values), np.arange(len(values)) % tasks
+    sums, counts = np.bincount(task[known], values[known], tasks), np.bincount(task[known], minlength=tasks)
+    return np.where(counts > 0, sums / np.maximum(counts, 1), np.nan)
+
+
+def _known(values: np.ndarray) -> np.ndarray:
+    return values[~np.isnan(values)]
+
+
+def _digest(tasks: Sequence[Task]) -> str:
+    described = json.dumps([[task.name, dict(task.data)] for task in tasks], sort_keys=True)
+    return hashlib.sha256(described.encode()).hexdigest()

@@ -1,0 +1,153 @@
+"""The jobs' side of the `write` agent."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from tribes_jax.agents.banks import Bank
+from tribes_jax.agents.write.agent import build_agent
+from tribes_jax.analysis.write_evaluation import held_out_set
+from tribes_jax.envs.text_protocol import TextWorld
+from tribes_jax.errors import InputError
+from tribes_jax.jobs import plan
+from tribes_jax.jobs.config import Config
+from tribes_jax.jobs.kinds.write_build import Adapters, build_stage, player_name, resolve_base
+from tribes_jax.jobs.kinds.write_evaluate import (
+    evaluate,
+    evaluate_snapshots,
+    play_episode,
+    score_writer,
+    scripted_scores,
+)
+from tribes_jax.jobs.recorder import due
+from tribes_jax.rl.mesh import make_mesh
+from tribes_jax.rl.settings import LossSettings
+from tribes_jax.rl.trainer import TrainState
+from tribes_jax.rl.write.batches import observed_tokens
+from tribes_jax.rl.write.groups import Candidate
+from tribes_jax.rl.write.learner import WriteLearner
+from tribes_jax.rl.write.schedule import phases
+from tribes_jax.rl.write.trainer import WriteTrainer
+from tribes_jax.runs.peft import write_snapshot
+from tribes_jax.runs.records import write_records
+from tribes_jax.runs.traces import Trace
+from tribes_models.targets import targeted
+
+__all__ = ["evaluate", "evaluate_snapshots", "play_episode", "prepare", "scripted_scores"]
+
+USAGE = "usage.json"
+
+
+def prepare(config: Config, warn: Callable[[str], None]) -> "WriteTraining":
+    check_settings(config, warn)
+    plan.check_memory(config, warn)
+    return WriteTraining(config, config.env.text_world(), warn)
+
+
+def check_settings(config: Config, warn: Callable[[str], None]) -> None:
+    ahead = phases(config.updates, config.loss, config.schedule, config.intrinsic)
+    reinforces = any(phase.reinforces for phase in ahead)
+    if reinforces and config.rollout.group_size < 2:
+        raise InputError(
+            "An episode alone in its group has no advantage. Give --rollout.group-size 2 or more."
+        )
+    if reinforces and not config.agent.temperature:
+        raise InputError("At --agent.temperature 0 a group's episodes are all alike. Give 0.01 or more.")
+    if config.critic.enabled:
+        raise InputError("--agent.kind write takes its baseline from the group. Leave --critic.enabled out.")
+    if getattr(config.env, "endpoint_url", None) and jax.process_count() > 1:
+        raise InputError(
+            "Every process plays every episode, and an endpoint would answer each differently. "
+            "Train in one process, or against opponents that need no endpoint."
+        )
+    unread = {
+        "--loss.discount": config.loss.discount != LossSettings.discount,
+        "--loss.entropy": config.loss.entropy not in (0, LossSettings.entropy),
+        "--rollout.shared-noise": config.rollout.shared_noise > 0,
+    }
+    for flag in filter(unread.get, unread):
+        warn(f"{flag} has no effect with --agent.kind write.")
+
+
+class WriteTraining:
+    def __init__(self, config: Config, world: TextWorld, warn: Callable[[str], None]) -> None:
+        self._mesh = make_mesh(config.mesh)
+        self.config, self.base = resolve_base(_with_exact_players(config, world))
+        targeted(self.base.shape, config.lora.targets)
+        self.world = world
+        self._agent = build_agent(self.base, world.opening, config.agent, config.lora)
+        self._voices = Adapters(self.base, world).voices(warn)
+        self.size = f"{config.rollout.worlds} episodes in each update"
+        self.evaluates = config.eval_episodes > 0
+
+    def load(self) -> WriteTrainer:
+        config, mesh = self.config, self._mesh
+        model = self.base.load(config.model.dtype, mesh)
+        self._trainer = WriteTrainer(
+            build_stage(config, self.world, self._agent, model, mesh, self._voices),
+            WriteLearner(self._agent, model, mesh, config.loss, config.optim, config.rollout.worlds),
+            config.rollout,
+            config.filter,
+            config.schedule,
+            config.intrinsic,
+            config.log.update_kl,
+            config.log.base_kl,
+        )
+        return self._trainer
+
+    def begin(self, folder: Path) -> None:
+        """On the leader, once the folder is a run: a world with caps on its spending keeps count there."""
+        if keep_usage := getattr(self.world, "keep_usage", None):
+            keep_usage(folder / USAGE)
+
+    def compile_evaluation(self, state: TrainState) -> None:
+        """Evaluation plays through the sampler that training uses, which compiles as it goes."""
+        self._held_out = held_out_set(
+            self.world, self.config.eval_episodes, self.config.eval.rollouts_per_task
+        )
+
+    def evaluate(self, state: TrainState) -> dict[str, Any]:
+        trainer = self._trainer
+        return score_writer(self.config, trainer.stage, self._held_out, trainer.bank(state))
+
+    def baselines(self, result: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        return scripted_scores(self.config, result["episodes"])
+
+    def write_records(self, folder: Path, update: int) -> None:
+        traces = [_trace(candidate, self.config) for candidate in self._trainer.candidates]
+        episodes = due(update, self.config.log.traces_every)
+        write_records(folder, update, traces, self._trainer.metrics, episodes=episodes)
+
+    def write_snapshot(self, folder: Path, update: int, banks: Bank) -> None:
+        write_snapshot(folder, update, banks, shape=self.base.shape, teams=self.world.teams)
+
+
+def _with_exact_players(config: Config, world: TextWorld) -> Config:
+    teacher, observer = config.loss.teacher, config.schedule.observe_player
+    teacher = teacher and player_name(teacher, world.players, "--loss.teacher")
+    observer = observer and player_name(observer, world.players, "--schedule.observe-player")
+    loss, schedule = replace(config.loss, teacher=teacher), replace(config.schedule, observe_player=observer)
+    return replace(config, loss=loss, schedule=schedule)
+
+
+def _trace(candidate: Candidate, config: Config) -> Trace:
+    episode, outcome = candidate.transcript, candidate.transcript.outcome
+    if config.intrinsic.signal != "none":
+        outcome = outcome._replace(metrics={**outcome.metrics, "intrinsic_reward": candidate.intrinsic})
+    return Trace(
+        task=episode.task,
+        group=candidate.group,
+        messages=episode.messages,
+        tokens=episode.ids,
+        sampled=episode.sampled,
+        observed=observed_tokens(episode, config.loss.echo_roles),
+        log_probabilities=episode.logprobs,
+        outcome=outcome,
+        advantage=candidate.advantage,
+        dropped=candidate.dropped,
+        seconds=episode.ended - episode.began,
+        cut_replies=sum(turn.cut for turn in episode.turns),
+    )

@@ -1,0 +1,104 @@
+"""From a configuration to a writer that can play: its base, its adapter and the world's other voices."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh
+
+from tribes_jax.agents.banks import Bank
+from tribes_jax.agents.settings import LoraSettings
+from tribes_jax.agents.write.agent import WriteAgent
+from tribes_jax.agents.write.sampler import Sampler
+from tribes_jax.envs.text_protocol import TextWorld
+from tribes_jax.errors import InputError
+from tribes_jax.jobs.config import Config
+from tribes_jax.jobs.config_values import nearest
+from tribes_jax.rl.mesh import replicated
+from tribes_jax.rl.write.episodes import Stage
+from tribes_jax.runs.tensor_files import agent_kind
+from tribes_jax.runs.weights import fit_banks, read_banks
+from tribes_models.base import Base, find_base
+from tribes_models.decoder import LanguageModel
+from tribes_models.lora import Lora
+
+
+class Adapter(NamedTuple):
+    """A stored writer, on the host."""
+
+    bank: Bank  # with no [teams] axis
+    lora: LoraSettings
+    record: dict[str, Any]  # what an evaluation says about it
+
+
+class Adapters:
+    """Reads runs, exports and PEFT folders that are meant for one base."""
+
+    def __init__(self, base: Base, world: TextWorld) -> None:
+        self.base, self.world = base, world
+        self._digest: str | None = None
+
+    def read(self, source: str) -> Adapter:
+        base, teams = self.base, self.world.teams
+        stored = read_banks(source, base.shape, teams, head=False)
+        if stored.config and agent_kind(stored.config) != "write":
+            raise InputError(f"{source} learned to choose, not to write. Leave --agent.kind as it was.")
+        notes = list(stored.notes)
+        if stored.provenance:
+            self._digest = self._digest or base.digest()
+            if stored.provenance["base"]["weight_digest"] != self._digest:
+                raise InputError(
+                    f"{source} was trained on other weights than those of {base.name}. "
+                    f"Give its own base ({stored.provenance['base']['id']}) as --model.base."
+                )
+            learned_in = stored.provenance["world"]
+            if (learned_in["name"], learned_in["version"]) != (self.world.name, self.world.version):
+                notes.append(f"{source} learned in {learned_in['name']} version {learned_in['version']}.")
+        banks = fit_banks(stored, base.shape, teams, stored.lora, head=False)
+        record = {"source": source, "update": stored.update, "notes": notes}
+        return Adapter(jax.tree.map(lambda leaf: leaf[0], banks), stored.lora, record)
+
+    def voices(self, say: Callable[[str], None]) -> dict[str, Lora | None]:
+        """By each distinct entry of the world's `voices`. The empty one is the bare base."""
+        found: dict[str, Lora | None] = {"": None}
+        for source in self.world.voices:
+            if source not in found:
+                bank, lora, record = self.read(source)
+                found[source] = Lora(bank["lora"], lora.alpha / lora.rank)
+                for note in record["notes"]:
+                    say(note)
+        return found
+
+
+def resolve_base(config: Config) -> tuple[Config, Base]:
+    """Pin the base and the dtype. Loads no weights."""
+    model = config.model
+    base = find_base(model.base, model.revision, random_weights=model.random_weights)
+    quicker = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    dtype = quicker if model.dtype == "auto" else model.dtype
+    return replace(config, model=replace(model, base=base.name, revision=base.revision, dtype=dtype)), base
+
+
+def build_stage(
+    config: Config,
+    world: TextWorld,
+    agent: WriteAgent,
+    model: LanguageModel,
+    mesh: Mesh,
+    voices: dict[str, Lora | None],
+) -> Stage:
+    placed = jax.device_put(voices, replicated(mesh))
+    speakers = [placed[source] for source in world.voices]
+    sampler = Sampler(agent, model, mesh, slots=config.rollout.max_in_flight, voices=speakers)
+    return Stage(world, sampler, config.rollout.retries)
+
+
+def player_name(name: str, players: Sequence[str], flag: str) -> str:
+    spelt = name.strip().lower()
+    if spelt not in players:
+        raise InputError(
+            f"{flag} is {name!r}, which is no scripted writer of this world. The nearest is "
+            f"{nearest(spelt, players)}; all are: {', '.join(players)}."
+        )
+    return spelt

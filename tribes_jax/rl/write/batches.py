@@ -1,0 +1,95 @@
+"""From episodes of any length to microbatches of a few shapes. All of it is NumPy, on the host."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tribes_jax.agents.write.agent import Rows, WriteAgent
+from tribes_jax.agents.write.transcript import Transcript
+from tribes_jax.rl.write.objectives import Targets
+
+SHORTEST_ROW = 32
+
+
+class Example(NamedTuple):
+    """An episode as a loss sees it. The arrays are as long as the transcript's ids."""
+
+    transcript: Transcript
+    written: np.ndarray  # bool
+    observed: np.ndarray  # bool
+    advantage: float = 0.0
+    base: np.ndarray | None = None  # log-probabilities under the bare base
+
+    @property
+    def length(self) -> int:
+        """Of its row, which leaves out the opening and all that follows the last scored token."""
+        scored = np.flatnonzero(self.written | self.observed)
+        return int(scored[-1]) + 1 - self.transcript.opening if len(scored) else 0
+
+
+class Microbatch(NamedTuple):
+    rows: Rows
+    targets: Targets
+    members: list[list[int]]  # for each row in use, the numbers of the equal examples that it stands for
+
+
+def observed_tokens(transcript: Transcript, roles: Collection[str]) -> np.ndarray:
+    """What ECHO predicts: the world's own words in these roles, after the first reply."""
+    in_role = np.zeros(len(transcript.ids), bool)
+    for message, (start, stop) in zip(transcript.messages, transcript.spans, strict=True):
+        in_role[start:stop] = message.role in roles
+    return transcript.body & in_role
+
+
+def padded_lengths(longest: int, per_doubling: int) -> list[int]:
+    """The lengths that may be compiled, shortest first. They follow from the settings alone, so that a
+    resumed run pads as the original would have."""
+    lengths, step = set(), 0
+    while step == 0 or longest / 2 ** (step / per_doubling) >= SHORTEST_ROW:
+        exact = longest / 2 ** (step / per_doubling)
+        unit = 8 if exact <= 512 else 64
+        lengths.add(int(-(-exact // unit)) * unit)
+        step += 1
+    return sorted(lengths)
+
+
+def microbatches(
+    agent: WriteAgent, examples: Sequence[Example], lengths: Sequence[int], rows_at: Callable[[int], int]
+) -> Iterator[Microbatch]:
+    """Longest first, so that neighbours need little padding and the spare rows are the cheapest ones."""
+    equal: dict[tuple, list[int]] = {}
+    for number, example in enumerate(examples):
+        if example.length:
+            episode = example.transcript
+            arrays = (episode.ids, example.written, example.observed)
+            key = (*(array.tobytes() for array in arrays), tuple(episode.allowed.items()), example.advantage)
+            equal.setdefault(key, []).append(number)
+    waiting = sorted(equal.values(), key=lambda numbers: -examples[numbers[0]].length)
+    choices = agent.menu_width([example.transcript for example in examples])
+    while waiting:
+        length = next(length for length in lengths if length >= examples[waiting[0][0]].length)
+        count = rows_at(length)
+        members, waiting = waiting[:count], waiting[count:]
+        taken = [examples[numbers[0]] for numbers in members]
+        yield Microbatch(*padded(agent, taken, list(map(len, members)), (count, length, choices)), members)
+
+
+def padded(
+    agent: WriteAgent, examples: Sequence[Example], copies: Sequence[int], shape: tuple[int, int, int]
+) -> tuple[Rows, Targets]:
+    """`shape` is (rows, length, menu choices)."""
+    count, length, choices = shape
+    episodes = [example.transcript for example in examples]
+    whole = max([length, *(len(episode.ids) - episode.opening for episode in episodes)])
+    rows = Rows(*(part[:, :length] for part in agent.rows(episodes, count, whole, choices)))
+    written, observed, base = (np.zeros((count, length), kind) for kind in (bool, bool, np.float32))
+    advantage, weight = np.zeros((2, count, 1), np.float32)
+    for row, example in enumerate(examples):
+        own = slice(example.transcript.opening, example.transcript.opening + example.length)
+        written[row, : example.length] = example.written[own]
+        observed[row, : example.length] = example.observed[own]
+        if example.base is not None:
+            base[row, : example.length] = example.base[own]
+        advantage[row], weight[row] = example.advantage, copies[row]
+    return rows, Targets(written, observed, rows.logprobs, base, advantage, weight)

@@ -1,0 +1,64 @@
+"""Playing a list of tasks to the end, with another try for an episode whose world fails."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tribes_jax.agents.banks import Bank
+from tribes_jax.agents.write.transcript import Transcript
+from tribes_jax.envs.text_protocol import LEARNER, Outcome, Reply, Task, TextWorld
+
+if TYPE_CHECKING:
+    from tribes_jax.agents.write.sampler import Sampler
+
+TRAINING, HELD_OUT = 0, 1  # the first number of an episode's sampling key
+SCRIPTED_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Stage:
+    world: TextWorld
+    sampler: "Sampler"
+    retries: int
+
+    def play(
+        self,
+        tasks: Sequence[Task],
+        keys: Sequence[tuple[int, ...]],
+        bank: Bank | None,
+        player: str | None = None,
+    ) -> list[list[Transcript]]:
+        """Every try at each task. All but the last ended in an error, and so may that one."""
+        tries: list[list[Transcript]] = [[] for _ in tasks]
+        waiting = list(range(len(tasks)))
+        for attempt in range(self.retries + 1):
+            own_keys = [(*keys[number], attempt) for number in waiting]
+            played = self.sampler.play(self.world, [tasks[n] for n in waiting], own_keys, bank, player=player)
+            for number, episode in zip(waiting, played, strict=True):
+                tries[number].append(episode)
+            waiting = [number for number in waiting if tries[number][-1].outcome.error]
+            if not waiting:
+                break
+        return tries
+
+    def play_held_out(
+        self, tasks: Sequence[Task], seed: int, bank: Bank | None, player: str | None = None, first: int = 0
+    ) -> list[list[Transcript]]:
+        """The draws follow from the seed and the episode's number alone, so evaluations can be paired."""
+        return self.play(tasks, [(HELD_OUT, seed, first + n) for n in range(len(tasks))], bank, player)
+
+
+def scripted_outcomes(world: TextWorld, tasks: Sequence[Task], player: str, retries: int) -> list[Outcome]:
+    """For a world with no voices. It needs no tokenizer, and so knows no cap on tokens."""
+    outcomes: list[Outcome] = []
+    for first in range(0, len(tasks), SCRIPTED_AT_ONCE):
+        episodes = world.start(tasks[first : first + SCRIPTED_AT_ONCE])
+        while running := [episode for episode in episodes if episode.cues]:
+            world.advance(running, [[Reply(LEARNER, episode.scripted_reply(player))] for episode in running])
+        outcomes += [episode.outcome() for episode in episodes]
+    failed = [number for number, outcome in enumerate(outcomes) if outcome.error]
+    if failed and retries:
+        again = scripted_outcomes(world, [tasks[number] for number in failed], player, retries - 1)
+        for number, outcome in zip(failed, again, strict=True):
+            outcomes[number] = outcome
+    return outcomes

@@ -1,0 +1,159 @@
+"""The compiled side of learning from written episodes: scores, gradients and the optimizer step."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from tribes_jax.agents.banks import Bank, init_bank
+from tribes_jax.agents.write.agent import Rows, WriteAgent
+from tribes_jax.rl.mesh import BY_WORLD, DATA_AXIS, WHOLE, on_own_worlds, replicated
+from tribes_jax.rl.microbatches import default_microbatch
+from tribes_jax.rl.optimizer import Optimizer
+from tribes_jax.rl.settings import LossSettings, OptimSettings
+from tribes_jax.rl.write.batches import Example, Microbatch, microbatches, padded, padded_lengths
+from tribes_jax.rl.write.objectives import SUMS, Targets, Weights, token_loss, weigh
+from tribes_jax.rl.write.schedule import Phase
+from tribes_models.decoder import Cache, LanguageModel
+
+# The gradients of the bank and of the opening's cache, and the loss's sums. Leaves lead with [data devices],
+# so that nothing passes between devices until a step's last microbatch is done.
+Totals = tuple[tuple[Bank, Cache | None], dict[str, jax.Array]]
+
+
+class WriteLearner:
+    """Banks have no [teams] axis here. A row length is compiled when it is first needed."""
+
+    def __init__(
+        self,
+        agent: WriteAgent,
+        model: LanguageModel,
+        mesh: Mesh,
+        loss: LossSettings,
+        optim: OptimSettings,
+        episodes: int,
+        platform: str | None = None,
+    ) -> None:
+        """An update has at most `episodes`. `platform` picks the default microbatch for other devices."""
+        self.agent, self.model, self.mesh, self.loss, self.optim = agent, model, mesh, loss, optim
+        self.optimizer = Optimizer(optim)
+        self.tokens = 0  # real tokens that have gone through the model, the opening aside
+        room = agent.settings.max_episode_tokens - len(agent.chat.opening.ids)
+        self.lengths = padded_lengths(room, agent.settings.row_lengths)
+        self._platform = platform or jax.default_backend()
+        self._own_share = -(-episodes // ((optim.minibatches or 1) * mesh.shape[DATA_AXIS]))
+        self.microbatch = self._rows_at(self.lengths[-1]) // mesh.shape[DATA_AXIS]
+
+        whole, self._by_row = replicated(mesh), NamedSharding(mesh, BY_WORLD)
+        by_row = (WHOLE, WHOLE, WHOLE, BY_WORLD, BY_WORLD)  # model, bank, opening; rows, targets
+        add = on_own_worlds(self._add_own, mesh, (*by_row, BY_WORLD, WHOLE), BY_WORLD)
+        self._add = jax.jit(add, out_shardings=self._by_row, donate_argnums=5)
+        self._score = jax.jit(on_own_worlds(self._score_own, mesh, by_row, BY_WORLD), out_shardings=whole)
+        self._opening = jax.jit(on_own_worlds(agent.prefix, mesh, WHOLE, WHOLE), out_shardings=whole)
+        self._no_totals = jax.jit(self._zero_totals, out_shardings=self._by_row)
+        self._finish = jax.jit(self._sum_and_pull_back, out_shardings=whole)
+        self.step = jax.jit(self.optimizer.step, out_shardings=whole)
+        self.fresh_optimizer = jax.jit(self.optimizer.init, out_shardings=whole)
+        # A bank of zeros is the bare base, and needs no programs of its own.
+        self.zeros_like = jax.jit(lambda bank: jax.tree.map(jnp.zeros_like, bank), out_shardings=whole)
+
+    def gradient(
+        self, bank: Bank, examples: Sequence[Example], phase: Phase
+    ) -> tuple[Bank, dict[str, jax.Array]]:
+        """The gradient of the phase's loss on these examples, and each of `objectives.SUMS`."""
+        written = sum(int(example.written.sum()) for example in examples)
+        observed = sum(int(example.observed.sum()) for example in examples)
+        weights = weigh(phase, self.loss, written, observed)
+        opening = self._opening(self.model, bank)
+        totals = self._no_totals(bank, opening)
+        for batch in self._microbatches(examples):
+            totals = self._add(self.model, bank, opening, *self._share_out(batch), totals, weights)
+        return self._finish(self.model, bank, totals)
+
+    def log_probabilities(self, bank: Bank, examples: Sequence[Example]) -> list[np.ndarray]:
+        """For each example, of its written and observed tokens, and 0 at the others."""
+        opening = self._opening(self.model, bank)
+        scored = [
+            (batch.members, self._score(self.model, bank, opening, *self._share_out(batch)))
+            for batch in self._microbatches(examples)
+        ]
+        found = [np.zeros(len(example.written), np.float32) for example in examples]
+        for members, rows in scored:
+            for numbers, row in zip(members, np.asarray(rows), strict=False):
+                for number in numbers:
+                    start, length = examples[number].transcript.opening, examples[number].length
+                    found[number][start : start + length] = row[:length]
+        return found
+
+    def longest_gradient(self) -> tuple[Any, tuple]:
+        """The jitted gradient of one microbatch of the longest rows, and abstract arguments to lower it."""
+
+        def placed(tree: Any, sharding: NamedSharding) -> Any:
+            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+        agent, whole, length = self.agent, replicated(self.mesh), self.lengths[-1]
+        bank = jax.eval_shape(lambda: init_bank(jax.random.key(0), self.model.shape, agent.lora, head=False))
+        opening = jax.eval_shape(agent.prefix, self.model, bank)
+        batch = padded(agent, [], [], (self._rows_at(length), length, agent.menu_width([])))
+        by_row = placed((*batch, jax.eval_shape(self._zero_totals, bank, opening)), self._by_row)
+        weights = placed(weigh(Phase("dppo", 0.0), self.loss, 1, 1), whole)
+        return self._add, (self.model, *placed((bank, opening), whole), *by_row, weights)
+
+    def _rows_at(self, length: int) -> int:
+        """Over all devices."""
+        rows = self.optim.microbatch or default_microbatch(self.model.shape, length, self._platform, True)
+        return min(rows, self._own_share) * self.mesh.shape[DATA_AXIS]
+
+    def _microbatches(self, examples: Sequence[Example]) -> Iterator[Microbatch]:
+        for batch in microbatches(self.agent, examples, self.lengths, self._rows_at):
+            self.tokens += sum(examples[numbers[0]].length for numbers in batch.members)
+            yield batch
+
+    def _share_out(self, batch: Microbatch) -> tuple[Rows, Targets]:
+        return jax.tree.map(
+            lambda part: jax.make_array_from_callback(part.shape, self._by_row, part.__getitem__),
+            (batch.rows, batch.targets),
+        )
+
+    def _score_own(
+        self, model: LanguageModel, bank: Bank, opening: Cache | None, rows: Rows, targets: Any
+    ) -> jax.Array:
+        return self.agent.score(model, bank, opening, rows, targets.written | targets.observed).logprobs
+
+    def _add_own(
+        self,
+        model: LanguageModel,
+        bank: Bank,
+        opening: Cache | None,
+        rows: Rows,
+        targets: Any,
+        totals: Totals,
+        weights: Weights,
+    ) -> Totals:
+        def loss(bank: Bank, opening: Cache | None) -> tuple[jax.Array, dict[str, jax.Array]]:
+            wanted = targets.written | targets.observed
+            scores = self.agent.score(model, bank, opening, rows, wanted, self.optim.remat)
+            sums = token_loss(scores, targets, weights, self.loss)
+            return sums["loss"], sums
+
+        return jax.tree.map(jnp.add, totals, jax.grad(loss, (0, 1), has_aux=True)(bank, opening))
+
+    def _zero_totals(self, bank: Bank, opening: Cache | None) -> Totals:
+        like = ((bank, opening), dict.fromkeys(SUMS, 0.0))
+        return jax.tree.map(lambda leaf: jnp.zeros((self.mesh.shape[DATA_AXIS], *jnp.shape(leaf))), like)
+
+    def _sum_and_pull_back(
+        self, model: LanguageModel, bank: Bank, totals: Totals
+    ) -> tuple[Bank, dict[str, jax.Array]]:
+        """The opening is computed again here, so its activations need no memory while the rows run."""
+
+        def through_opening(model: LanguageModel, bank: Bank, cotangent: Cache | None) -> Bank:
+            opening, pull_back = jax.vjp(lambda bank: self.agent.prefix(model, bank, self.optim.remat), bank)
+            return pull_back(jax.tree.map(lambda x, like: x.astype(like.dtype), cotangent, opening))[0]
+
+        (direct, cotangent), sums = jax.tree.map(lambda leaf: leaf.sum(axis=0), totals)
+        indirect = on_own_worlds(through_opening, self.mesh, WHOLE, WHOLE)(model, bank, cotangent)
+        return jax.tree.map(jnp.add, direct, indirect), sums

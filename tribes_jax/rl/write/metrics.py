@@ -1,0 +1,79 @@
+"""The numbers that an update of the `write` agent logs."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tribes_jax.envs.text_protocol import Outcome
+from tribes_jax.rl.write.batches import Example
+from tribes_jax.rl.write.groups import DROPS, Candidate
+from tribes_jax.rl.write.objectives import LOSSES
+from tribes_jax.rl.write.schedule import Phase
+
+
+def episode_scores(outcome: Outcome) -> dict[str, float]:
+    """The return, each of its parts and the world's metrics."""
+    parts = {f"reward/{name}": float(value) for name, value in outcome.rewards.items()}
+    return {name: float(value) for name, value in outcome.metrics.items()} | {
+        "reward": sum(parts.values()),
+        **parts,
+    }
+
+
+def episode_metrics(candidates: Sequence[Candidate]) -> dict[str, float]:
+    """Means over all candidates but the errors: those that the filters keep are a biased sample."""
+    sound = [candidate for candidate in candidates if candidate.dropped != "error"]
+    rows = [episode_scores(candidate.transcript.outcome) for candidate in sound]
+    names = dict.fromkeys(name for row in rows for name in row)
+    drops = [candidate.dropped for candidate in candidates]
+    turns = [turn for candidate in sound for turn in candidate.transcript.turns]
+    return {
+        **{name: float(np.mean([row.get(name, 0.0) for row in rows])) for name in names},
+        "intrinsic_reward": float(np.mean([candidate.intrinsic for candidate in sound])),
+        "episodes": len(candidates),
+        "trained_episodes": drops.count(None),
+        **{f"dropped/{name}": drops.count(name) for name in DROPS},
+        "overflowed_episodes": sum(candidate.transcript.overflowed for candidate in sound),
+        "cut_replies": sum(turn.cut for turn in turns),
+        "decisions": len(turns),
+        "env_steps": len(turns),
+    }
+
+
+def step_metrics(steps: Sequence[Mapping[str, float]], phase: Phase) -> dict[str, float]:
+    """From each optimizer step's sums and its count of "written" tokens. Skipped steps are left out."""
+    taken = [step for step in steps if step["taken"]]
+
+    def per_token(name: str, over: Sequence[Mapping[str, float]] = taken) -> float:
+        return sum(step[name] for step in over) / max(sum(step["written"] for step in over), 1)
+
+    metrics = {
+        name: sum(step[name] for step in taken) / max(len(taken), 1) for name in (*LOSSES, "grad_norm")
+    }
+    if phase.objective != "none":
+        metrics["entropy"] = per_token("entropy")
+    if phase.reinforces:
+        metrics |= {
+            "sampled_kl": per_token("log_ratio_squared") / 2,
+            "sampled_log_ratio": per_token("log_ratio"),
+            "clipped": per_token("clipped"),
+            # Before the first step the weights are those that acted, so any gap is numerical.
+            "sampler_drift": per_token("log_ratio_size", taken[:1]),
+        }
+    return metrics | {"steps": len(steps), "skipped_steps": len(steps) - len(taken)}
+
+
+def sampled_entropy(examples: Sequence[Example]) -> float:
+    return -_over_sampled(examples, [example.transcript.logprobs for example in examples])
+
+
+def kl_from_sampler(examples: Sequence[Example], log_probabilities: Sequence[np.ndarray]) -> float:
+    """KL(sampler || other) for each sampled token, by an estimate that is unbiased and never negative."""
+    pairs = zip(examples, log_probabilities, strict=True)
+    gaps = [other.astype(np.float64) - example.transcript.logprobs for example, other in pairs]
+    return _over_sampled(examples, [np.expm1(gap) - gap for gap in gaps])
+
+
+def _over_sampled(examples: Sequence[Example], values: Sequence[np.ndarray]) -> float:
+    own = [value[example.transcript.sampled] for example, value in zip(examples, values, strict=True)]
+    return float(np.concatenate(own).sum(dtype=np.float64) / max(sum(map(len, own)), 1))

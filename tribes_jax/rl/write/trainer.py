@@ -1,0 +1,148 @@
+"""One update of the `write` agent: fill a batch with episodes, then learn from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tribes_jax.agents.banks import Bank, init_bank
+from tribes_jax.rl.mesh import replicated
+from tribes_jax.rl.optimizer import Trained
+from tribes_jax.rl.settings import FilterSettings, IntrinsicSettings, RolloutSettings, ScheduleSettings
+from tribes_jax.rl.trainer import TrainState
+from tribes_jax.rl.write import metrics as measure
+from tribes_jax.rl.write.batches import Example
+from tribes_jax.rl.write.episodes import TRAINING, Stage
+from tribes_jax.rl.write.groups import Candidate, Judge, fill_batch
+from tribes_jax.rl.write.intrinsic import intrinsic_signal
+from tribes_jax.rl.write.learner import WriteLearner
+from tribes_jax.rl.write.schedule import Phase, phase_at
+
+
+@dataclass
+class WriteTrainer:
+    stage: Stage
+    learner: WriteLearner
+    rollout: RolloutSettings
+    filters: FilterSettings
+    schedule: ScheduleSettings
+    intrinsic: IntrinsicSettings
+    log_update_kl: bool = False  # each of these costs one more pass over the batch
+    log_base_kl: bool = False
+    candidates: list[Candidate] = field(default_factory=list, init=False)  # of the last update
+    metrics: dict[str, float] = field(default_factory=dict, init=False)  # likewise
+
+    def __post_init__(self) -> None:
+        self.mesh, self.model = self.learner.mesh, self.learner.model
+        self.max_in_flight = self.stage.sampler.slots
+        self._open = jax.jit(self._own_and_rate, out_shardings=replicated(self.mesh))
+        self._close = jax.jit(_next_state, out_shardings=replicated(self.mesh))
+
+    def init(self, seed: int) -> TrainState:
+        return jax.jit(self._init, out_shardings=replicated(self.mesh))(np.uint32(seed))
+
+    def bank(self, state: TrainState) -> Bank:
+        """As the sampler takes it."""
+        return self._open(state)[0][0]
+
+    def compile(self, state: TrainState) -> None:
+        """The programs that all updates use. Those for a row length wait until an episode needs them."""
+        own, rate = self._open(state)
+        gradient, _ = self.learner.gradient(own[0], [], Phase("none", 1.0))
+        jax.block_until_ready(self.learner.step(own, gradient, rate))
+
+    def update(self, state: TrainState) -> tuple[TrainState, dict[str, float]]:
+        """`state` is not donated, so it can still be saved while the update runs."""
+        learner, stage = self.learner, self.stage
+        key, update = tuple(np.asarray(state.key).tolist()), int(state.update) + 1
+        position = int(np.asarray(state.position))
+        phase = phase_at(update, learner.loss, self.schedule, self.intrinsic)
+        player = self._scripted_player(phase, update)
+        own, rate = self._open(state)
+        bank, learner.tokens = own[0], 0
+        stage.sampler.usage()  # an evaluation's work is not this update's
+
+        signal = partial(intrinsic_signal, self.intrinsic.signal, learner, bank, rate)
+        judge = Judge(phase, learner.loss, self.filters, self.model.shape.vocabulary, bool(player), signal)
+        # A scripted player would only repeat itself in a group.
+        group_size = 1 if player else self.rollout.group_size
+
+        def play(numbers: range) -> list[Candidate]:
+            tasks = {n: stage.world.training_task(key[0] >> 1, position + n) for n in numbers}
+            seats = [(n, member) for n in numbers for member in range(group_size)]
+            keys = [(TRAINING, *key, position + n, member) for n, member in seats]
+            tries = stage.play([tasks[n] for n, _ in seats], keys, bank, player)
+            groups = (tries[first : first + group_size] for first in range(0, len(tries), group_size))
+            return judge.candidates([[one for own in group for one in own] for group in groups], numbers[0])
+
+        candidates, groups = fill_batch(play, self.rollout.worlds, group_size, self.filters)
+        examples = [judge.example(one.transcript, one.advantage) for one in candidates if not one.dropped]
+        metrics = measure.episode_metrics(candidates)
+        if phase.reinforces and (learner.loss.base_kl or self.log_base_kl):
+            base = self._sampled_under(learner.zeros_like(bank), examples)
+            examples = [example._replace(base=found) for example, found in zip(examples, base, strict=True)]
+            metrics["base_kl"] = measure.kl_from_sampler(examples, base)
+        own, steps = self._learn(own, rate, examples, phase, np.random.default_rng([*key, update]))
+        metrics |= measure.step_metrics(steps, phase)
+        if not player:
+            metrics["sampled_entropy"] = measure.sampled_entropy(examples)
+        if not player and self.log_update_kl and not metrics["skipped_steps"]:
+            metrics["update_kl"] = measure.kl_from_sampler(examples, self._sampled_under(own[0], examples))
+
+        acting = stage.sampler.usage()
+        metrics |= {
+            "lr": float(rate),
+            "echo": phase.echo,
+            "tokens": acting["tokens_computed"] + learner.tokens,
+        }
+        metrics |= {f"acting/{name}": value for name, value in acting.items()} | dict(stage.world.usage())
+        self.candidates, self.metrics = candidates, metrics
+        return self._close(state, own, np.int32(groups)), metrics
+
+    def _scripted_player(self, phase: Phase, update: int) -> str | None:
+        if update <= self.schedule.observe_updates:
+            return self.schedule.observe_player
+        teacher = self.learner.loss.teacher
+        return teacher or self.stage.world.players[0] if phase.objective == "imitation" else None
+
+    def _sampled_under(self, bank: Bank, examples: Sequence[Example]) -> list[np.ndarray]:
+        episodes = [example.transcript for example in examples]
+        sampled = [Example(episode, episode.sampled, np.zeros_like(episode.body)) for episode in episodes]
+        return self.learner.log_probabilities(bank, sampled)
+
+    def _learn(
+        self,
+        own: Trained,
+        rate: jax.Array,
+        examples: Sequence[Example],
+        phase: Phase,
+        generator: np.random.Generator,
+    ) -> tuple[Trained, list[dict[str, float]]]:
+        learner, steps = self.learner, []
+        count = min(learner.optim.minibatches or 1, len(examples))
+        for _ in range(learner.optim.epochs):
+            for numbers in np.array_split(generator.permutation(len(examples)), count):
+                minibatch = [examples[number] for number in sorted(numbers)]
+                gradient, sums = learner.gradient(own[0], minibatch, phase)
+                own, outcome = learner.step(own, gradient, rate)
+                steps.append(sums | outcome | {"written": sum(one.written.sum() for one in minibatch)})
+        return own, jax.tree.map(float, jax.device_get(steps))
+
+    def _init(self, seed: jax.Array) -> TrainState:
+        bank_key, run_key = jax.random.split(jax.random.key(seed))
+        bank = init_bank(bank_key, self.model.shape, self.learner.agent.lora, head=False)
+        banks, optimizer = jax.tree.map(lambda leaf: leaf[None], (bank, self.learner.optimizer.init(bank)))
+        return TrainState(banks, optimizer, jax.random.key_data(run_key), jnp.int32(0), None, jnp.int32(0))
+
+    def _own_and_rate(self, state: TrainState) -> tuple[Trained, jax.Array]:
+        own = jax.tree.map(lambda leaf: leaf[0], (state.banks, state.optimizer))
+        return own, self.learner.optimizer.learning_rate(state.update)
+
+
+def _next_state(state: TrainState, own: Trained, groups: jax.Array) -> TrainState:
+    assert state.position is not None
+    banks, optimizer = jax.tree.map(lambda leaf: leaf[None], own)
+    return TrainState(banks, optimizer, state.key, state.update + 1, None, state.position + groups)

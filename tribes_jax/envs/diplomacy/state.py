@@ -4,6 +4,7 @@ Everything is indexed by province. An *action* is integers of shape [provinces, 
 kind, source and target of the order given there.
 """
 
+from collections.abc import Mapping
 from enum import IntEnum, IntFlag
 from typing import Any, NamedTuple
 
@@ -135,3 +136,19 @@ def orderers(state: State) -> Array:
         is_movement(state), state.owner, xp.where(is_winter(state), winter, state.dislodged_owner)
     )
     return xp.where(state.winner == NOBODY, power, NOBODY)
+
+
+def without_dislodged(state: State, gone: Array) -> State:
+    """With the dislodged units in `gone` [provinces] taken off the board."""
+    xp = arrays_of(state)
+    return state._replace(
+        dislodged_unit=xp.where(gone, NO_UNIT, state.dislodged_unit),
+        dislodged_owner=xp.where(gone, NOBODY, state.dislodged_owner),
+        dislodged_location=xp.where(gone, HERE.astype(np.int8), state.dislodged_location),
+        retreats=state.retreats * ~gone,
+    )
+
+
+def flags(raised: Mapping[Result, Array]) -> Array:
+    """[provinces] uint8, from where each flag is raised."""
+    return sum(where * np.uint8(flag) for flag, where in raised.items())

@@ -1,0 +1,68 @@
+"""Diplomacy's bare rules for all seven powers, as `tribes_jax.make("diplomacy")` gives them."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from tribes_jax.envs.diplomacy import bots, rules
+from tribes_jax.envs.diplomacy.board import HERE, NOBODY, POWERS
+from tribes_jax.envs.diplomacy.legal import legal_mask
+from tribes_jax.envs.diplomacy.state import State, count_by_power, orderers
+from tribes_jax.envs.protocol import TimeStep
+from tribes_jax.errors import InputError
+
+
+class Observation(NamedTuple):
+    """Nothing on the board is hidden, so all powers see the same."""
+
+    board: State
+    power: jax.Array  # [provinces] int8: who gives an order here now, or NOBODY
+    alive: jax.Array  # [provinces] bool: somebody does
+    centres: jax.Array  # [powers] int32
+
+
+class Diplomacy:
+    """One game. Its methods are pure: batch them with `jax.vmap` and compile them with `jax.jit`."""
+
+    name = "diplomacy"
+    version = 1
+    teams = POWERS
+
+    def __init__(self, phases: int = 500, settings: Any = None) -> None:
+        self.ticks = phases
+        self.settings = settings
+
+    def reset(self, key: jax.Array) -> tuple[State, TimeStep]:
+        """Spring 1901. The rules have no chance in them, so neither this nor `step` uses its key."""
+        state = jax.tree.map(jnp.asarray, rules.start())
+        return state, self._timestep(state, state)
+
+    def step(self, key: jax.Array, state: State, action: jax.Array) -> tuple[State, TimeStep]:
+        """Play `action` [provinces, 3] for one phase. The reward [powers] is the centres gained."""
+        action, shape = jnp.asarray(action), (len(HERE), 3)
+        if action.shape != shape or not jnp.issubdtype(action.dtype, jnp.integer):
+            raise InputError(
+                f"The action is {action.dtype} of shape {action.shape}; give integers of shape {shape}: "
+                "kind, source and target for each province. Use jax.vmap to step several games."
+            )
+        after = rules.choose(state.played < self.ticks, rules.advance(state, action)[0], state)
+        return after, self._timestep(state, after)
+
+    def legal_orders(self, state: State) -> jax.Array:
+        """All of them, as a packed mask. `legal.listed` and `menus.Menus` read it."""
+        return legal_mask(jax.tree.map(jnp.asarray, state))
+
+    def random_action(self, key: jax.Array, state: State) -> jax.Array:
+        """A uniform legal order in each place that takes one."""
+        return bots.random(key, state)
+
+    def scores(self, timestep: TimeStep) -> dict[str, jax.Array]:
+        """The standing after this step, [powers] float32."""
+        return {"centers": timestep.obs.centres.astype(jnp.float32)}
+
+    def _timestep(self, before: State, state: State) -> TimeStep:
+        won, out_of_time = state.winner != NOBODY, state.played >= self.ticks
+        power, centres = jnp.where(out_of_time, NOBODY, orderers(state)), count_by_power(state.centre)
+        reward = (centres - count_by_power(before.centre)).astype(jnp.float32)
+        return TimeStep(Observation(state, power, power != NOBODY, centres), reward, won, out_of_time & ~won)

@@ -1,0 +1,190 @@
+"""The adjudicator of a movement phase. All arrays are [provinces], by where a unit starts.
+
+Decisions depend on one another in layers: convoys, then supports, then battles head to head, then moves.
+Only the first and the last can go round in a circle, so only they loop.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tribes_jax.envs.diplomacy.bits import pack
+from tribes_jax.envs.diplomacy.board import (
+    ARMY,
+    HERE,
+    NO_UNIT,
+    NOBODY,
+    PART_OF,
+    PROVINCE_OF,
+    REACHES,
+    SEAS,
+)
+from tribes_jax.envs.diplomacy.legal import MOVE_SETS
+from tribes_jax.envs.diplomacy.routes import ROUTES, SEA_BIT, seas_of, within
+from tribes_jax.envs.diplomacy.state import Kind, Result, State, flags
+
+# Two small numbers share an int32, so that one scatter serves both.
+_HIGH = 128
+
+
+class _Orders(NamedTuple):
+    """What follows from the orders alone."""
+
+    source: jax.Array
+    aim: jax.Array  # the province that a move or a support is aimed at
+    moves: jax.Array
+    supports: jax.Array  # what was in fact ordered
+    convoys: jax.Array  # likewise
+    by_sea: jax.Array
+    routes: jax.Array  # [provinces, routes] for a move by sea
+    carriers: jax.Array  # the seas whose fleets convoy this army
+    occupied: jax.Array
+    against_own: jax.Array  # aimed at a unit of the same power
+    would_cut: jax.Array  # a move that cuts any support given from its target, if it has a path
+
+    def paths(self, lost_seas: jax.Array) -> jax.Array:
+        return self.moves & (~self.by_sea | within(self.routes, self.carriers & ~lost_seas).any(axis=1))
+
+
+class _Strengths(NamedTuple):
+    full: jax.Array  # of a move: to keep others out, to defend head to head, or to enter a place just left
+    hard: jax.Array  # of a move, against a unit that stays: no power helps to dislodge its own
+    hold: jax.Array  # of the unit in a move's target, if it stays
+    rival: jax.Array  # the largest `full` of the other moves into that target
+
+
+def adjudicate(state: State, orders: jax.Array) -> tuple[State, jax.Array]:
+    """The units after the legal `orders` [provinces, 3], and each order's `Result`."""
+    given = _read(state, orders)
+    aim, path = given.aim, _settle_convoys(given)
+
+    # An attack from where a support is aimed does not cut it, but may still dislodge the supporter.
+    uncut = _uncut(given, path)
+    first = _strengths(given, uncut, path)
+    breaks_in = first.hard > jnp.maximum(first.hold, first.rival)
+    supporting = uncut & ~(breaks_in[aim] & (aim[aim] == HERE))
+    full, hard, hold, rival = _strengths(given, supporting, path)
+
+    by_land = given.moves & ~given.by_sea
+    head_to_head = by_land & by_land[aim] & (aim[aim] == HERE)
+    wins = head_to_head & (hard > jnp.maximum(full[aim], rival))
+    # The loser of such a battle keeps nobody out of the province that the winner came from.
+    rival, strongest = _rivals(aim, jnp.where(head_to_head & wins[aim], 0, full))
+    forced = wins | (~head_to_head & (hard > jnp.maximum(hold, rival)))
+    follows = ~head_to_head & given.moves[aim] & (full > rival)
+    moved = _settle_chains(forced, follows, aim)
+
+    entrant, contested = strongest % _HIGH, strongest >= _HIGH
+    entered = contested & moved[entrant]
+    stays = given.occupied & ~moved
+    dislodged = stays & entered
+    after = _relocate(state, orders[:, 2], entrant, entered, stays)
+
+    attacker = jnp.asarray(pack(PART_OF.T))[entrant] * ~given.by_sea[entrant][:, None]
+    closed = pack((stays | contested)[PROVINCE_OF]) | attacker
+    retreats = (jnp.asarray(MOVE_SETS)[after.dislodged_unit, state.location] & ~closed).T
+    helping = (orders[:, 0] >= Kind.SUPPORT_HOLD) & (orders[:, 0] <= Kind.CONVOY)
+    results = flags(
+        {
+            Result.VOID: helping & ~given.supports & ~given.convoys,
+            Result.NO_CONVOY: given.moves & ~path,
+            Result.BOUNCE: path & ~moved,
+            Result.CUT: given.supports & ~supporting,
+            Result.DISLODGED: dislodged,
+            Result.DISBAND: dislodged & ~retreats.any(axis=0),
+        }
+    )
+    return after._replace(retreats=retreats), results
+
+
+def _read(state: State, orders: jax.Array) -> _Orders:
+    kind, source, target = orders.T
+    aim = jnp.asarray(PROVINCE_OF)[target]
+    moves = (kind == Kind.MOVE) | (kind == Kind.MOVE_VIA_CONVOY)
+    matches = moves[source] & (aim[source] == aim)
+    supports = jnp.where(kind == Kind.SUPPORT_HOLD, ~moves[source], (kind == Kind.SUPPORT_MOVE) & matches)
+    convoys = (kind == Kind.CONVOY) & matches
+
+    # Above the bits of the seas, a count of the army's own fleets.
+    own = (state.owner == state.owner[source]).astype(jnp.uint32) << SEAS
+    carriers = jnp.zeros(len(HERE), jnp.uint32).at[source[:SEAS]].add(((SEA_BIT | own) * convoys)[:SEAS])
+    intends = (kind == Kind.MOVE_VIA_CONVOY) | (carriers >> SEAS > 0)
+    routes = jnp.asarray(ROUTES)[HERE, aim]
+    adjacent = jnp.asarray(REACHES[ARMY])[HERE, aim]
+    by_sea = moves & (state.unit == ARMY) & (~adjacent | (intends & within(routes, carriers).any(axis=1)))
+
+    against_own = state.owner[aim] == state.owner
+    would_cut = ~against_own & (aim[aim] != HERE)
+    occupied = state.unit != NO_UNIT
+    return _Orders(
+        source, aim, moves, supports, convoys, by_sea, routes, carriers, occupied, against_own, would_cut
+    )
+
+
+def _uncut(given: _Orders, path: jax.Array) -> jax.Array:
+    attacked = jnp.zeros(len(HERE), jnp.int32).at[given.aim].add((path & given.would_cut).astype(jnp.int32))
+    return given.supports & (attacked == 0)
+
+
+def _strengths(given: _Orders, supporting: jax.Array, path: jax.Array) -> _Strengths:
+    weights = supporting * jnp.where(given.against_own, jnp.int32(1), jnp.int32(1 + _HIGH))
+    backing = jnp.full(len(HERE), 1 + _HIGH, jnp.int32).at[given.source].add(weights)
+    full = path * (backing % _HIGH)
+    hard = (path & ~given.against_own) * (backing // _HIGH)
+    hold = given.occupied * jnp.where(given.moves, 1, backing % _HIGH)
+    return _Strengths(full, hard, hold[given.aim], _rivals(given.aim, full)[0])
+
+
+def _rivals(aim: jax.Array, strength: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each move's strongest rival, and for each province the best `strength * _HIGH + origin` aimed at it."""
+    bid, nothing = strength * _HIGH + HERE, jnp.zeros(len(HERE), jnp.int32)
+    best = nothing.at[aim].max(bid)
+    leads = best[aim] == bid
+    second = nothing.at[aim].max(jnp.where(leads, 0, bid))
+    return jnp.where(leads, second[aim], best[aim]) // _HIGH, best
+
+
+def _settle_convoys(given: _Orders) -> jax.Array:
+    """Which moves have a path. It narrows a lower and an upper bound until they meet or stop changing.
+
+    What is then still open is a paradox. By the Szykman rule those armies stay and cut no support.
+    """
+
+    def narrow(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        bounds, _ = carry  # [2, provinces]: sure to have a path, and able to
+        weak_and_strong = jax.vmap(lambda cutting, path: _strengths(given, _uncut(given, cutting), path))
+        strengths = weak_and_strong(bounds[::-1], bounds)
+        # The strongest attack on the weakest defence may dislodge a fleet. The reverse is sure to.
+        dislodges = strengths.hard[::-1] > jnp.maximum(strengths.hold, strengths.rival)
+        lost = (dislodges[..., None] & (given.aim[:, None] == HERE[:SEAS])).any(axis=1)
+        narrowed = jax.vmap(given.paths)(seas_of(lost))
+        return narrowed, (narrowed != bounds).any() & (narrowed[0] != narrowed[1]).any()
+
+    bounds = jnp.stack([given.moves & ~given.by_sea, given.paths(jnp.uint32(0))])
+    return jax.lax.while_loop(lambda carry: carry[1], narrow, (bounds, (bounds[0] != bounds[1]).any()))[0][0]
+
+
+def _settle_chains(forced: jax.Array, follows: jax.Array, aim: jax.Array) -> jax.Array:
+    """Assume that all succeed, then fail those behind a failure. A ring has none, and so it turns."""
+
+    def fail_more(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        moved = forced | (follows & carry[0][aim])
+        return moved, (moved != carry[0]).any()
+
+    return jax.lax.while_loop(lambda carry: carry[1], fail_more, (forced | follows, np.True_))[0]
+
+
+def _relocate(
+    state: State, target: jax.Array, entrant: jax.Array, entered: jax.Array, stays: jax.Array
+) -> State:
+    here, dislodged = HERE.astype(np.int8), stays & entered
+    return state._replace(
+        unit=jnp.where(entered, state.unit[entrant], jnp.where(stays, state.unit, NO_UNIT)),
+        owner=jnp.where(entered, state.owner[entrant], jnp.where(stays, state.owner, NOBODY)),
+        location=jnp.where(entered, target[entrant].astype(jnp.int8), jnp.where(stays, state.location, here)),
+        dislodged_unit=jnp.where(dislodged, state.unit, NO_UNIT),
+        dislodged_owner=jnp.where(dislodged, state.owner, NOBODY),
+        dislodged_location=jnp.where(dislodged, state.location, here),
+    )

@@ -1,0 +1,73 @@
+"""The job behind `tribes replay GAME.json`: a saved game of Diplomacy, played again by our engine."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tribes_jax.analysis.replay_files import GENERATOR, may_replace
+from tribes_jax.envs.diplomacy.board import POWERS
+from tribes_jax.envs.diplomacy.replay import Replay, replay
+from tribes_jax.envs.diplomacy.saved_game import read_game
+from tribes_jax.envs.diplomacy.viewer import render_page
+from tribes_jax.errors import InputError
+from tribes_jax.jobs.devices import start_devices
+from tribes_jax.jobs.outputs import check_writable
+from tribes_jax.runs.files import write_bytes
+
+_REFUSALS_SHOWN = 5
+
+
+def replay_game(path: Path, out: Path) -> dict[str, Any]:
+    """Write the positions that the game's orders lead to, as JSON or as a page, and return that record."""
+    game = read_game(path)
+    check_game_out(out)
+    if out.exists() and out.samefile(path):
+        raise InputError(f"--out {out} is the saved game itself. Give another path.")
+    print(start_devices(None))
+    played = replay(game)
+    if game.others:
+        print(f"{path} holds {game.others + 1:,} games. This is the first.")
+    _show(played)
+    write_game(played.record, out)
+    return played.record
+
+
+def check_game_out(out: Path) -> None:
+    if out.suffix.lower() not in (".html", ".json"):
+        raise InputError(f"--out {out} names no format for a game of Diplomacy. End it in .html or .json.")
+    check_writable(out, "--out")
+    if out.exists() and not may_replace(out):
+        raise InputError(f"--out {out} holds something else, which would be lost. Give another path.")
+
+
+def write_game(record: Mapping[str, Any], out: Path) -> None:
+    """Any `saved_game.game_record`, to a path that `check_game_out` has passed."""
+    if out.suffix.lower() == ".html":
+        data = render_page(record).encode(errors="replace")
+    else:
+        data = json.dumps({"generator": GENERATOR, **record}, separators=(",", ":")).encode() + b"\n"
+    write_bytes(out, data)
+    print(f"Written to {out} ({len(data) / 1000:,.0f} kB)")
+
+
+def _show(played: Replay) -> None:
+    phases = played.record["phases"]
+    centres = phases[-1]["state"]["centers"]
+    print(f"Phases played: {len(phases) - 1}, from {phases[0]['name']} to {phases[-1]['name']}.")
+    print("Centres: " + ", ".join(f"{power.title()} {len(centres[power])}" for power in POWERS) + ".")
+    if played.end.winner >= 0:
+        later = f" Later phases left out: {played.unplayed}." if played.unplayed else ""
+        print(f"{POWERS[played.end.winner].title()} has won.{later}")
+    refused = [(phase["name"], entry) for phase in phases for entry in phase.get("refused", ())]
+    if refused:
+        print(f"Orders refused: {len(refused):,}. The output lists each under its phase.")
+    for name, entry in refused[:_REFUSALS_SHOWN]:
+        print(f"  {name} {entry['power']} {entry['order'][:60]!r}: {entry['reason']}")
+    if played.differing:
+        print(
+            f"Units or centres differ from the saved game in {len(played.differing)} of its {played.compared} "
+            f"later positions, first in {played.differing[0]}. See the rule choices in docs/diplomacy-engine.md."
+        )
+    elif played.compared:
+        print(f"Units and centres agree with the saved game's later positions ({played.compared} compared).")

@@ -41,12 +41,12 @@ def visible(state: State) -> jax.Array:
 
 
 def objects_in_view(state: State, seen: jax.Array) -> jax.Array:
-    """[objects] bool: those on a cell that `seen`, the result of `visible`, shows. A carried one is not."""
+    """[objects] bool: those that the image shows on the grid. `seen` is the result of `visible`."""
     dx, dy = heading(state.direction)
     x, y = state.objects.x - state.x, state.objects.y - state.y
     i, j = VIEW // 2 + y * dx - x * dy, VIEW - 1 - x * dx - y * dy
     inside = (i >= 0) & (i < VIEW) & (j >= 0) & (j < VIEW) & (state.objects.x != NOWHERE)
-    return inside & cells_at(seen, i, j)
+    return inside & ((x != 0) | (y != 0)) & cells_at(seen, i, j)
 
 
 def _cells(state: State) -> jax.Array:

@@ -1,0 +1,1 @@
+"""Fresh levels on the device, from the recipes in `catalogue`."""

@@ -1,0 +1,73 @@
+"""Random draws by name.
+
+A draw is a hash of the seed, its name and its place in its array. So a level does not depend on which
+other levels share the generator, and the many small draws cost no more to compile than arithmetic.
+"""
+
+import math
+import zlib
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_BITS = 20  # leaves room in an int32 for a factor of 2,047
+
+
+class Dice(NamedTuple):
+    seed: jax.Array  # [2] uint32
+
+    def roll(self, name: str, shape: tuple[int, ...] = ()) -> jax.Array:
+        """int32, uniform below 2 ** 20."""
+        counters = np.arange(math.prod(shape), dtype=np.uint32) + np.uint32(zlib.crc32(name.encode()))
+        bits = scramble(scramble(self.seed[0] ^ scramble(counters).reshape(shape)) + self.seed[1])
+        return (bits >> 32 - _BITS).astype(jnp.int32)
+
+    def below(self, name: str, limit: Any, shape: tuple[int, ...] = ()) -> jax.Array:
+        return self.roll(name, shape) * limit >> _BITS
+
+    def chance(self, name: str, chance: Any, shape: tuple[int, ...] = ()) -> jax.Array:
+        return self.roll(name, shape) < chance * (1 << _BITS)
+
+    def one_of(self, name: str, options: Any, width: int, shape: tuple[int, ...] = ()) -> jax.Array:
+        """The place of a random set bit of `options`, which has at most `width` bits."""
+        return nth_bit(options, self.below(name, count(options), shape), width)
+
+    def weighted(self, name: str, totals: Any) -> jax.Array:
+        """A place on the last axis of `totals`, the running sums of whole weights."""
+        ticket = self.below(name, totals[..., -1], totals.shape[:-1])
+        return total(totals[..., :-1] <= ticket[..., None])
+
+    def shuffled(self, name: str, allowed: Any, size: int) -> jax.Array:
+        """[size] 0 to size - 1 in a random order, those whose bit is set in `allowed` first."""
+        places = np.arange(size, dtype=np.int32)
+        order = ((~allowed >> places & 1) << _BITS | self.roll(name, (size,))) << 5 | places
+        rank = total(order < order[:, None])
+        return total((rank == places[:, None]) * places)
+
+
+def scramble(bits: Any) -> Any:
+    """MurmurHash3's finaliser: a bijection of uint32 in which each bit affects all."""
+    bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
+    return bits ^ bits >> 16
+
+
+def count(bits: Any) -> jax.Array:
+    return jax.lax.population_count(jnp.asarray(bits, jnp.int32))
+
+
+def nth_bit(bits: Any, nth: Any, width: int) -> jax.Array:
+    up_to = (2 << np.arange(width - 1, dtype=np.int32)) - 1
+    return total(count(jnp.asarray(bits)[..., None] & up_to) <= jnp.asarray(nth)[..., None])
+
+
+def total(values: Any) -> jax.Array:
+    """The sum over the last axis."""
+    return jnp.sum(values, -1, jnp.int32)
+
+
+def union(bits: Any) -> jax.Array:
+    """The bitwise or over the last axis."""
+    return jax.lax.reduce_or(bits, (bits.ndim - 1,))

@@ -1,0 +1,174 @@
+"""Where the items and the agent go, and what the items look like."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tribes_jax.envs.babyai.generate import plan
+from tribes_jax.envs.babyai.generate.dice import Dice, count, nth_bit, total, union
+from tribes_jax.envs.babyai.generate.doors import Doors, Hub
+from tribes_jax.envs.babyai.generate.table import Table, padded
+from tribes_jax.envs.babyai.names import ANY, Direction, Kind
+from tribes_jax.envs.babyai.recipe import Item, Recipe, Room, Spot, Start, Where
+from tribes_jax.envs.babyai.state import NOWHERE, heading
+
+_LOOKS = 24  # an item's look is `6 * (kind - KEY) + colour`; the last kind is the goal
+_PORTABLE_LOOKS = 18
+_POSES = 24  # tried at once for an agent that comes after the items
+# The agent's cell and its neighbours, in the order of a room's cell numbers.
+_AROUND_AGENT = np.array([[-1, 0, 0, 0, 1], [0, -1, 0, 1, 0]], np.int32)
+
+
+class Pose(NamedTuple):
+    x: jax.Array
+    y: jax.Array
+    direction: jax.Array
+
+
+class Things(NamedTuple):
+    """[rows] of items, of doors or of both."""
+
+    kind: jax.Array  # NONE in a spare row
+    colour: jax.Array
+    x: jax.Array  # NOWHERE in a spare row
+    y: jax.Array
+
+
+def draw_poses(dice: Dice, table: Table, hub: Hub) -> Pose:
+    """[poses] in one room. An agent that comes first takes the first."""
+    allowed = _rooms(table(lambda recipe: _room_bits(recipe, recipe.start_rooms)), hub)
+    room = dice.one_of("start room", allowed, plan.ROOMS)
+    pitch = table(lambda recipe: recipe.size - 1)
+    north, south = table(_gaps_open_to_start)
+    shape = (_POSES if table.uses(lambda recipe: recipe.start not in (Start.FIRST, Start.CORNER)) else 1,)
+    pose = Pose(
+        room % 3 * pitch + 1 + dice.below("start x", pitch - 1, shape),
+        room // 3 * pitch + 1 - north + dice.below("start y", pitch - 1 + north + south, shape),
+        dice.below("start direction", 4, shape),
+    )
+    cornered = table(lambda recipe: recipe.start == Start.CORNER)
+    return Pose(*(jnp.where(cornered, fixed, drawn) for fixed, drawn in zip((1, 1, 0), pose, strict=True)))
+
+
+def choose_pose(table: Table, poses: Pose, things: Things, doors: Doors | None) -> tuple[Pose, jax.Array]:
+    """The first pose that stands on nothing and faces nothing, and whether there is one."""
+    if poses.x.size == 1:
+        return Pose(*(field[0] for field in poses)), jnp.bool_(True)
+    start = table(lambda recipe: recipe.start)
+    cells = things.x << 5 | things.y
+    if doors is not None:
+        there_yet = jnp.concatenate([np.ones(table.item_rows, bool), doors.on_hub | (start == Start.LAST)])
+        cells = jnp.where(there_yet, cells, NOWHERE)
+    dx, dy = heading(poses.direction)
+    own = poses.x << 5 | poses.y
+    faced = jnp.where(start == Start.ANY_FREE_CELL, own, own + 32 * dx + dy)
+    blocked = ((cells == own[:, None]) | (cells == faced[:, None])).any(1) & (start != Start.FIRST)
+    first = jnp.min(jnp.where(blocked, _POSES, np.arange(_POSES, dtype=np.int32)))
+    return Pose(*(field[first % _POSES] for field in poses)), first < _POSES
+
+
+def draw_items(
+    dice: Dice, table: Table, hub: Hub, doors: Doors | None, poses: Pose
+) -> tuple[Things, jax.Array]:
+    """The items, and whether their rooms had space for them."""
+    look, present = _draw_looks(dice, table, hub)
+    shape = (table.item_rows,)
+    allowed = _rooms(table(lambda r: padded([_room_bits(r, item.rooms) for item in r.items], *shape, 1)), hub)
+    nth = table.items(lambda item: ANY if item.nth_room is None else item.nth_room, ANY)
+    room = nth_bit(
+        allowed, jnp.where(nth == ANY, dice.below("rooms", count(allowed), shape), nth), plan.ROOMS
+    )
+    on_grid = present & table.items(lambda item: item.spot != Spot.IN_BOX, False)
+
+    # Cell `side * x + y` of a room. Each item draws among those that the agent and the earlier items leave.
+    side = table(lambda recipe: recipe.size - 2)
+    barred_room, barred = _around_agent(table, poses)
+    bars = (room[:, None] == barred_room) & table.items(lambda i: i.spot == Spot.CLEAR_OF_AGENT, False)[
+        :, None
+    ]
+    follows = (
+        (room[:, None] == room) & on_grid & np.tri(table.item_rows, k=-1, dtype=bool)
+    )  # [later, earlier]
+    space = side * side - total(bars) - total(follows)
+    cell = dice.below("cells", space, shape)
+    spot = table.items(lambda item: item.spot)
+    cell = jnp.where(spot == Spot.FAR_CORNER, side * side - 1, cell)
+    if doors is not None and table.uses_item(lambda item: item.spot == Spot.BEFORE_DOOR):
+        door_y = total((table.walls == hub.wall[0]) * doors.y) % (side + 1)
+        cell = jnp.where(spot == Spot.BEFORE_DOOR, side * (side - 1) + door_y - 1, cell)
+
+    def step_over(cell: jax.Array, earlier: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        taken, affected = earlier
+        return cell + (affected & (cell >= taken)), None
+
+    steps = (jnp.concatenate([cell[::-1], barred]), jnp.concatenate([follows.T[::-1], bars.T]))
+    cell, _ = jax.lax.scan(step_over, cell, steps)
+
+    items = Things(
+        jnp.where(present, int(Kind.KEY) + look // 6, int(Kind.NONE)),
+        jnp.where(present, look % 6, 0),
+        jnp.where(on_grid, room % 3 * (side + 1) + 1 + cell // side, NOWHERE),
+        jnp.where(on_grid, room // 3 * (side + 1) + 1 + cell % side, NOWHERE),
+    )
+    return items, ((space > 0) | ~on_grid).all()
+
+
+def _draw_looks(dice: Dice, table: Table, hub: Hub) -> tuple[jax.Array, Any]:
+    look = dice.one_of("looks", table.items(_look_bits, 1), _LOOKS, (table.item_rows,))
+    present = table.items(lambda _: True, False)
+    if table.uses_item(lambda item: item.key_of is not None):
+        is_key, door = (
+            table.items(lambda i: i.key_of is not None, False),
+            table.items(lambda i: i.key_of or 0),
+        )
+        look = jnp.where(is_key, hub.colour[door], look)
+        present = present & ~(is_key & (hub.wall[door] == plan.WALLS))
+    if table.uses_item(lambda item: item.unique):
+        unique = table.items(lambda item: item.unique, False)
+        unused = dice.shuffled("unique looks", ~union((present & ~unique) * (1 << look)), _PORTABLE_LOOKS)
+        turn = table(
+            lambda r: padded(
+                [sum(i.unique for i in r.items[:n]) for n in range(len(r.items))], table.item_rows, 0
+            )
+        )
+        look = jnp.where(unique, unused[turn], look)
+    return look, present
+
+
+def _around_agent(table: Table, poses: Pose) -> tuple[jax.Array, jax.Array]:
+    """[5] the room of each cell that items keep clear of, or NOWHERE for a wall, and its number there."""
+    size = table(lambda recipe: recipe.size)
+    middle = table(lambda recipe: np.array(recipe.rooms) // 2 * (recipe.size - 1) + recipe.size // 2)
+    agent = jnp.where(table(lambda r: r.start == Start.FIRST), jnp.stack([poses.x[0], poses.y[0]]), middle)
+    (column, row), (x, y) = jnp.divmod(agent[:, None] + _AROUND_AGENT, size - 1)
+    return jnp.where((x > 0) & (y > 0), 3 * row + column, NOWHERE), (size - 2) * (x - 1) + y - 1
+
+
+def _look_bits(item: Item) -> int:
+    looks = ((kind, colour) for kind in item.kinds for colour in item.colours)
+    return plan.bits(
+        6 * (k - Kind.KEY) + c for k, c in looks if k != Kind.BALL or c not in item.never_ball_of
+    )
+
+
+def _room_bits(recipe: Recipe, rooms: Where | tuple[Room, ...]) -> int:
+    """A set of rooms, and above it one bit for "only the hub" and one for "not a locked hub"."""
+    if not isinstance(rooms, Where):
+        return plan.bits(map(plan.number, rooms))
+    flags = {Where.ANYWHERE: 0, Where.HUB: 1, Where.NOT_HUB: 2}[rooms]
+    return plan.bits(plan.rooms_of(recipe)) | flags << plan.ROOMS
+
+
+def _rooms(bits: Any, hub: Hub) -> jax.Array:
+    flags, rooms = bits >> plan.ROOMS, bits & (1 << plan.ROOMS) - 1
+    return jnp.where(flags == 1, 1 << hub.room, rooms & ~(((flags == 2) & hub.sealed) * (1 << hub.room)))
+
+
+def _gaps_open_to_start(recipe: Recipe) -> list[int]:
+    """Whether the agent may start in the gap to the north of its room, and in that to the south."""
+    if isinstance(recipe.start_rooms, Where):
+        return [0, 0]
+    walls = plan.AROUND[plan.number(recipe.start_rooms[0]), [Direction.NORTH, Direction.SOUTH]]
+    return [plan.gaps_of(recipe) >> int(wall) & 1 for wall in walls]

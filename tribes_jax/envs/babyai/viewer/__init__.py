@@ -1,0 +1,27 @@
+"""BabyAI for `tribes replay`: what a frame records, and how it is drawn. See docs/babyai.md."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from PIL.Image import Image
+
+from tribes_jax.envs.babyai.game.rules import GameState
+from tribes_jax.envs.babyai.viewer.frame import snapshot
+from tribes_jax.envs.babyai.viewer.page import render_page
+from tribes_jax.envs.babyai.viewer.pictures import Painter
+
+
+class BabyAIViewer:
+    frame_ms = 1200  # a turn has text to read
+
+    def check_size(self, world: Any) -> None:
+        """Every episode that the settings allow can be shown."""
+
+    def snapshot(self, state: GameState, obs: Any = None) -> dict[str, Any]:
+        return snapshot(state)
+
+    def page(self, record: dict[str, Any]) -> str:
+        return render_page(record)
+
+    def pictures(self, record: dict[str, Any]) -> Iterator[Image]:
+        return map(Painter(record).picture, range(len(record["frames"])))

@@ -1,0 +1,139 @@
+"""One seed of one condition: how it sees, what it remembers and how it acts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tribes_jax.agents.small import tables
+from tribes_jax.agents.small.conditions import Condition
+from tribes_jax.agents.small.dqn import DQN
+from tribes_jax.agents.small.features import Features
+from tribes_jax.agents.small.learners import Learner, Linear, Neural, Tabular, View
+from tribes_jax.agents.small.settings import LearnerSettings
+from tribes_jax.envs import bits
+from tribes_jax.envs.small_protocol import Lane, Rules
+
+_RATES = {"tabular": 0.4, "linear": 0.06, "neural": 0.05, "dqn": 0.001}
+
+
+class Memory(NamedTuple):
+    heads: tuple[Any, ...]  # a learner's weights, and those of an auxiliary one
+    keys: Any  # of the states met, unless the encoder gives rows
+    visits: Any = None  # [rows] uint16: 1 + the last episode in which a state was met
+    counts: tables.Counts | None = None
+
+
+@dataclass(frozen=True)
+class SmallAgent:
+    """All of a condition that shapes a compiled program. The rest is data, so conditions share programs."""
+
+    learner: Learner
+    encoder: str
+    features: Features | None
+    rows: int
+    hashed: bool
+    actions: int
+    heads: int
+    counted_steps: int  # 0 without an intrinsic signal
+    predicts: bool
+
+    def init(self, key: jax.Array) -> Memory:
+        return Memory(
+            tuple(self.learner.init(jax.random.fold_in(key, head)) for head in range(self.heads)),
+            tables.no_keys(self.rows) if self.hashed else None,
+            jnp.zeros(self.rows, jnp.uint16),
+            tables.no_counts(self.rows * self.actions, self.counted_steps) if self.counted_steps else None,
+        )
+
+    def look(self, memory: Memory, rules: Rules, state: Any) -> tuple[View, Any]:
+        """Also returns the key that the view's row is to be claimed with."""
+        encoder = rules.encoders[self.encoder]
+        if not self.hashed:
+            return View(encoder.key(state)), None
+        places = vector = None
+        if self.features:
+            places = self.features.places(encoder, encoder.values(state))
+            vector = self.features.vector(places)
+        key = encoder.key(state) if vector is None else bits.fingerprint(vector > 0)
+        key |= np.uint32([1, 0])
+        return View(tables.find(memory.keys, key), places, vector), key
+
+    def values(self, memory: Memory, view: View) -> jax.Array:
+        first, *others = (self.learner.values(head, view) for head in memory.heads)
+        return sum(others, first)
+
+
+def choose(values: jax.Array, epsilon: jax.Array, noise: jax.Array) -> jax.Array:
+    """One of the best actions, or with chance `epsilon` any. Each half of the uint32 `noise` is a draw."""
+    explores = (noise >> 16).astype(jnp.float32) < epsilon * 2**16
+    candidates = bits.pack(explores | ~(values < values.max()))  # never none, even for values that are NaN
+    rank = (noise & 0xFFFF).astype(jnp.int32) * bits.count(candidates) >> 16
+    return bits.nth(candidates, rank, len(values))
+
+
+class AgentMaker:
+    """Makes equal agents for conditions that can share a program."""
+
+    def __init__(
+        self, settings: LearnerSettings, stages: Sequence[tuple[Lane, int]], others: Sequence[Lane] = ()
+    ) -> None:
+        """`stages` are the lanes that train, with their episodes, and `others` those that only test."""
+        self._settings, self._stages = settings, stages
+        self._lanes = [*(lane for lane, _ in stages), *others]
+        self._features: dict[tuple[str, int], Features] = {}
+
+    def __call__(self, condition: Condition) -> SmallAgent:
+        features, actions = self._features_of(condition), self._lanes[0].rules.actions
+        encoders = [lane.rules.encoders[condition.encoder] for lane, _ in self._stages]
+        rows = max(encoder.rows or 0 for encoder in encoders)
+        hashed = features is not None or not rows
+        if hashed:
+            met = sum(
+                episodes * min(lane.steps + 1, encoder.per_episode or lane.steps + 1)
+                for encoder, (lane, episodes) in zip(encoders, self._stages, strict=True)
+            )
+            rows = tables.rows_for(min(met, rows or met))
+        steps = min(sum(lane.steps * episodes for lane, episodes in self._stages), rows * actions * rows)
+        return SmallAgent(
+            self._learner(condition, features, rows, actions),
+            condition.encoder,
+            features,
+            rows,
+            hashed,
+            actions,
+            heads=1 + condition.auxiliary,
+            counted_steps=0 if condition.signal == "none" else steps,
+            predicts=condition.predictor > 0,
+        )
+
+    def _features_of(self, condition: Condition) -> Features | None:
+        if condition.learner == "tabular":
+            return None
+        size = self._settings.features or (4096 if condition.learner == "linear" else 1024)
+        if (condition.encoder, size) not in self._features:
+            encoders = [lane.rules.encoders[condition.encoder] for lane in self._lanes]
+            self._features[condition.encoder, size] = Features(encoders, size)
+        return self._features[condition.encoder, size]
+
+    def _learner(self, condition: Condition, features: Features | None, rows: int, actions: int) -> Learner:
+        settings, kind = self._settings, condition.learner
+        # One step size cannot suit two kinds of learner, so it is only for the run's own.
+        lr = settings.lr if settings.lr is not None and kind == settings.kind else _RATES[kind]
+        if features is None:
+            return Tabular(rows, actions, lr)
+        if kind == "linear":
+            return Linear(features.width, actions, lr)
+        if kind == "neural":
+            hidden = settings.hidden or 24
+            return Neural(features.width, actions, lr, hidden, settings.hidden_lr, settings.init_scale)
+        predicted = 0
+        if condition.predictor:
+            lane = self._lanes[0]
+            state = lane.state_shapes()
+            (predicted,) = jax.eval_shape(lane.rules.change, state, state).shape
+        replay = (settings.batch, settings.replay, settings.target_every)
+        return DQN(features, actions, lr, settings.hidden or 64, *replay, predicted)

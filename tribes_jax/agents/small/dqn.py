@@ -1,0 +1,155 @@
+"""DQN with replay and a target network, and a predictor that trains the same encoder."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from tribes_jax.agents.small.features import Features
+from tribes_jax.agents.small.learners import Experience, View, td_error
+from tribes_jax.agents.small.tables import NOWHERE, put, read
+
+Layers = dict[str, dict[str, jax.Array]]  # by name, each with a weight [inputs, outputs] and a bias
+_VALUE_LAYERS, _PREDICTOR_LAYERS = ("encoder", "values"), ("encoder", "mixer", "prediction")
+_ADAM = optax.scale_by_adam()
+
+
+class Replay(NamedTuple):
+    """Leaves lead with [capacity]."""
+
+    places: jax.Array  # [2, columns] uint16: before and after
+    action: jax.Array
+    reward: jax.Array
+    discount: jax.Array
+
+
+class Weights(NamedTuple):
+    layers: Layers
+    adam: dict[str, Any]  # for each layer, which counts only the steps whose loss reaches it
+    target: Layers
+    replay: Replay
+    stored: jax.Array  # steps ever put in the replay
+    key: jax.Array  # key data, for the batches
+
+
+@dataclass(frozen=True)
+class DQN:
+    features: Features
+    actions: int
+    lr: float
+    hidden: int
+    batch: int
+    capacity: int
+    target_every: int
+    predicted: int  # how many values the predictor gives; 0 for none
+
+    def init(self, key: jax.Array) -> Weights:
+        hidden, features, keys = self.hidden, self.features, jax.random.split(key, 5)
+        layers = {
+            "encoder": _layer(keys[0], features.width, hidden, features.size),
+            "values": _layer(keys[1], hidden, self.actions, hidden),
+        }
+        target = dict(layers)
+        if self.predicted:
+            layers["mixer"] = _layer(keys[2], hidden + self.actions, hidden, hidden + self.actions)
+            layers["prediction"] = _layer(keys[3], hidden, self.predicted, hidden)
+        places = jnp.zeros((self.capacity, 2, features.columns), jnp.uint16)
+        replay = Replay(places, *(jnp.zeros(self.capacity, kind) for kind in ("int32", "float32", "float32")))
+        adam = {name: _ADAM.init(layer) for name, layer in layers.items()}
+        return Weights(layers, adam, target, replay, jnp.int32(0), jax.random.key_data(keys[4]))
+
+    def representation(self, weights: Weights, view: View) -> jax.Array:
+        return _encode(weights.layers, view.vector)
+
+    def values(self, weights: Weights, view: View) -> jax.Array:
+        return _values(weights.layers, view.vector)
+
+    def judge(self, weights: Weights, step: Experience) -> tuple[Experience, jax.Array]:
+        return step, td_error(self, weights, step)
+
+    def absorb(self, weights: Weights, lesson: Experience) -> Weights:
+        if self.predicted:
+            weights = _when(lesson.predictor > 0, lambda weights: self._predict(weights, lesson), weights)
+        places = jnp.stack([lesson.view.places, lesson.next_view.places])
+        row = jnp.where(lesson.learns, weights.stored % self.capacity, NOWHERE)
+        entry = Replay(places, lesson.action, lesson.reward, lesson.discount)
+        replay = jax.tree.map(lambda table, value: put(table, row, value), weights.replay, entry)
+        weights = weights._replace(replay=replay, stored=weights.stored + lesson.learns)
+
+        gradients = weights.stored - self.batch + 1  # with the one that is due now
+        due = lesson.learns & (gradients > 0)
+        weights = _when(due, self._rehearse, weights)
+        return _when(due & (gradients % self.target_every == 0), _copy_target, weights)
+
+    def batch_rows(self, weights: Weights) -> jax.Array:
+        """[batch] different rows of the replay, by Floyd's sampling."""
+        key = jax.random.fold_in(jax.random.wrap_key_data(weights.key), weights.stored)
+        highest = (
+            jnp.minimum(weights.stored, self.capacity) - self.batch + jnp.arange(self.batch, dtype="int32")
+        )
+        luck = jax.random.uniform(key, (self.batch,), jnp.float32)
+        drawn = jnp.minimum((luck * (highest + 1)).astype(jnp.int32), highest)
+
+        def take(place: jax.Array, rows: jax.Array) -> jax.Array:
+            return rows.at[place].set(jnp.where((rows == drawn[place]).any(), highest[place], drawn[place]))
+
+        return jax.lax.fori_loop(0, self.batch, take, jnp.full(self.batch, -1, jnp.int32))
+
+    def _rehearse(self, weights: Weights) -> Weights:
+        rows = self.batch_rows(weights)
+        batch = jax.tree.map(lambda table: read(table, rows), weights.replay)
+        before, after = (jax.vmap(self.features.vector)(batch.places[:, side]) for side in range(2))
+        target = batch.reward + batch.discount * _values(weights.target, after).max(axis=-1)
+        taken = jax.nn.one_hot(batch.action, self.actions, dtype=jnp.float32)
+
+        def loss(layers: Layers) -> jax.Array:
+            return (((_values(layers, before) * taken).sum(axis=-1) - target) ** 2).mean()
+
+        return self._descend(weights, loss, _VALUE_LAYERS)
+
+    def _predict(self, weights: Weights, step: Experience) -> Weights:
+        action = jax.nn.one_hot(step.action, self.actions, dtype=jnp.float32)
+
+        def loss(layers: Layers) -> jax.Array:
+            both = jnp.concatenate([_encode(layers, step.view.vector), action])
+            prediction = _apply(layers["prediction"], jax.nn.relu(_apply(layers["mixer"], both)))
+            return step.predictor * ((prediction - step.change) ** 2).mean()
+
+        return self._descend(weights, loss, _PREDICTOR_LAYERS)
+
+    def _descend(self, weights: Weights, loss: Callable, names: tuple[str, ...]) -> Weights:
+        layers, adam = dict(weights.layers), dict(weights.adam)
+        for name, gradient in jax.grad(loss)({name: layers[name] for name in names}).items():
+            direction, adam[name] = _ADAM.update(gradient, adam[name])
+            layers[name] = jax.tree.map(lambda old, way: old - self.lr * way, layers[name], direction)
+        return weights._replace(layers=layers, adam=adam)
+
+
+def _layer(key: jax.Array, inputs: int, outputs: int, fan_in: int) -> dict[str, jax.Array]:
+    """As PyTorch starts a linear layer."""
+    values = jax.random.uniform(key, (inputs + 1, outputs), jnp.float32, -(fan_in**-0.5), fan_in**-0.5)
+    return {"weight": values[:-1], "bias": values[-1]}
+
+
+def _apply(layer: dict[str, jax.Array], inputs: jax.Array) -> jax.Array:
+    return inputs @ layer["weight"] + layer["bias"]
+
+
+def _encode(layers: Layers, vectors: jax.Array) -> jax.Array:
+    return jax.nn.relu(_apply(layers["encoder"], vectors))
+
+
+def _values(layers: Layers, vectors: jax.Array) -> jax.Array:
+    return _apply(layers["values"], _encode(layers, vectors))
+
+
+def _copy_target(weights: Weights) -> Weights:
+    return weights._replace(target={name: weights.layers[name] for name in _VALUE_LAYERS})
+
+
+def _when(flag: jax.Array, function: Callable[[Weights], Weights], weights: Weights) -> Weights:
+    """A loop of one trip or none works in place, where a `cond` may copy all that it leaves alone."""
+    return jax.lax.while_loop(lambda at: at[0], lambda at: (False, function(at[1])), (flag, weights))[1]

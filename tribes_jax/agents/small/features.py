@@ -1,0 +1,43 @@
+"""Hashed features: each token of a state adds 1 to the slot that its text hashes to."""
+
+import hashlib
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tribes_jax.agents.small.tables import add, read
+from tribes_jax.envs.small_protocol import Encoder
+
+BIAS = "bias"
+
+
+def slot(token: str, size: int) -> int:
+    return int.from_bytes(hashlib.blake2b(token.encode(), digest_size=8).digest(), "big") % size
+
+
+class Features:
+    """Only the slots that some token of `encoders` reaches are kept. The others would always be 0."""
+
+    def __init__(self, encoders: Sequence[Encoder], size: int) -> None:
+        tokens = {BIAS} | {token for encoder in encoders for column in encoder.words for token in column}
+        slots = {token: slot(token, size) for token in tokens - {""}}
+        self.size, self.slots = size, sorted(set(slots.values()))
+        self.width = len(self.slots)
+        self.columns = 1 + max(len(encoder.words) for encoder in encoders)
+        places = {slot: place for place, slot in enumerate(self.slots)}
+        self._places = {token: places[slot] for token, slot in slots.items()} | {"": self.width}
+
+    def places(self, encoder: Encoder, values: jax.Array) -> jax.Array:
+        """[columns] uint16: where each token counts. `width` stands for no token."""
+        words = (*encoder.words, (BIAS,))
+        table = np.full((self.columns, max(map(len, words))), self.width, np.uint16)
+        for row, column in zip(table, words, strict=False):
+            row[: len(column)] = [self._places[token] for token in column]
+        values = jnp.pad(values, (0, self.columns - len(values)))
+        return read(jnp.asarray(table.ravel()), np.arange(self.columns) * table.shape[1] + values)
+
+    def vector(self, places: jax.Array) -> jax.Array:
+        """[columns] -> [width] float32."""
+        return add(jnp.zeros(self.width, jnp.float32), places.astype(jnp.int32), jnp.float32(1))

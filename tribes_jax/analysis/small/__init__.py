@@ -1,0 +1,1 @@
+"""Measures and figures for the small learners."""

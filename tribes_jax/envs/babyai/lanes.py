@@ -1,0 +1,165 @@
+"""BabyAI as the small learners play it: MiniGrid's image and actions, and the words of the mission."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tribes_jax.envs import bits
+from tribes_jax.envs.babyai import dynamics
+from tribes_jax.envs.babyai.engine import BabyAI
+from tribes_jax.envs.babyai.levels import RECIPES
+from tribes_jax.envs.babyai.mission import WORDS, mission_words
+from tribes_jax.envs.babyai.names import ANY, COLOURS, Action, Door, Kind
+from tribes_jax.envs.babyai.state import State, unpack
+from tribes_jax.envs.babyai.view import VIEW, view
+from tribes_jax.envs.small_protocol import Encoder, Lane
+
+MISSION_WORDS = 12
+_OWN, _AHEAD = (3, 6), (3, 5)
+_MOST_COUNTED = 8
+_UNUSED = (Kind.FLOOR, Kind.LAVA)  # no level has them, so they need no feature
+
+
+class Sighted(NamedTuple):
+    world: State
+    cells: jax.Array  # [7, 7] the image, packed
+    words: jax.Array  # [MISSION_WORDS] places in WORDS
+
+
+def lanes(levels: Sequence[tuple[str, int | None]]) -> list[Lane]:
+    """One for each level and its cap on steps. All have the same array sizes, and so share programs."""
+    rules = _Rules(tuple(dict.fromkeys(level for level, _ in levels)))
+    return [
+        Lane(rules, min(cap or RECIPES[level].longest, RECIPES[level].longest), rules.levels.index(level))
+        for level, cap in levels
+    ]
+
+
+def sight(state: State) -> Sighted:
+    words = mission_words(state.mission)[: MISSION_WORDS + 1]
+    after_comma = jnp.cumsum(words == WORDS.index(",")) > 0
+    return Sighted(state, view(state), jnp.where(after_comma[:-1], words[1:], words[:-1]))
+
+
+@dataclass(frozen=True)
+class _Rules:
+    levels: tuple[str, ...]
+    actions: ClassVar[int] = len(Action)
+
+    @cached_property
+    def encoders(self) -> dict[str, Encoder]:
+        direction = tuple(f"direction:{value}" for value in range(4))
+        image = [column for i, j in np.ndindex(VIEW, VIEW) for column in _cell_words(i, j)]
+        mission = [tuple(word and f"mission:{word}" for word in WORDS)] * MISSION_WORDS
+
+        def coarse(*places: tuple[int, int]) -> Encoder:
+            def values(state: Sighted) -> jax.Array:
+                kinds = unpack(state.cells)[0]
+                counts = [
+                    jnp.minimum((kinds == kind).sum(), _MOST_COUNTED) for kind in (Kind.WALL, Kind.GOAL)
+                ]
+                cells = [part for place in places for part in unpack(state.cells[place])]
+                return jnp.stack([jnp.int32(value) for value in (state.world.direction, *cells, *counts)])
+
+            counts = [tuple(f"{name}:{n}" for n in range(_MOST_COUNTED + 1)) for name in ("walls", "goals")]
+            words = (direction, *(column for place in places for column in _cell_words(*place)), *counts)
+            return Encoder(values, words, lambda state: bits.fingerprint(values(state)))
+
+        return {
+            # A table's key leaves the mission out.
+            "raw": Encoder(_raw, (direction, *image, *mission), lambda state: bits.fingerprint(_seen(state))),
+            # baby-model's, which means to read the cells that `near` does, but reads two further off.
+            "coarse": coarse((3, 3), (2, 3)),
+            "near": coarse(_OWN, _AHEAD),
+        }
+
+    @cached_property
+    def _engine(self) -> BabyAI:
+        return BabyAI(self.levels)
+
+    def reset(self, key: jax.Array, level: jax.Array) -> Sighted:
+        return sight(self._engine.generate(key, level))
+
+    def step(self, state: Sighted, action: jax.Array) -> tuple[Sighted, jax.Array, jax.Array]:
+        world = dynamics.advance(state.world, action)
+        following = Sighted(world, view(world), state.words)
+        return following, jnp.float32(dynamics.reward(world)), world.terminated | world.truncated
+
+    def change(self, before: Sighted, after: Sighted) -> jax.Array:
+        """107 values: 16 signs before, after and whether they changed, 10 events, and the target's move."""
+        old, new = _Signs.of(before), _Signs.of(after)
+        key, door = old.needs_key, old.needs_door
+        comes = new.ahead & ~old.ahead
+        events = [
+            key & (old.keys > 0) & (new.keys == 0),
+            key & (old.keys == 0) & (new.keys > 0),
+            door & (new.locked < old.locked),
+            door & (new.opened > old.opened),
+            (old.goals == 0) & (new.goals > 0),
+            *(key & comes[0], door & comes[3], door & comes[2], comes[4]),
+        ]
+        events.append(events[0] | events[2] | events[3] | events[4])
+        move = 7 * _target_place(before) + _target_place(after)
+        parts = [old.values, new.values, old.values != new.values, jnp.stack(events)]
+        return jnp.concatenate([*parts, (np.arange(49) == move) & (move > 0)], dtype=jnp.float32)
+
+
+class _Signs(NamedTuple):
+    values: jax.Array  # [16] float32
+    ahead: jax.Array  # [6] bool: a key, a door, an open door, a locked door, the goal, a wall
+    keys: jax.Array  # how many are in view
+    opened: jax.Array
+    locked: jax.Array
+    goals: jax.Array
+    needs_key: jax.Array
+    needs_door: jax.Array
+
+    @staticmethod
+    def of(state: Sighted) -> "_Signs":
+        kind, _, shut = unpack(state.cells)
+        door = kind == Kind.DOOR
+        things = [kind == Kind.KEY, door, door & (shut == Door.OPEN), door & (shut == Door.LOCKED)]
+        cells = jnp.stack([*things, kind == Kind.GOAL, kind == Kind.WALL])
+        keys, doors, opened, locked, goals, _ = cells.sum(axis=(1, 2))
+        unlock, opens, key, names_door = said = [
+            (state.words == WORDS.index(word)).any() if word in WORDS else jnp.bool(False)
+            for word in ("unlock", "open", "key", "door")
+        ]
+        needs_key, needs_door = key | unlock, names_door | opens | unlock
+        ahead, missing = cells[:, *_AHEAD], needs_key & (keys == 0) | needs_door & (doors == 0)
+        flags = [*said, *ahead, keys > 0, doors > 0, locked > 0, goals > 0, missing]
+        values = jnp.stack([jnp.float32(value) for value in (state.world.direction / 3, *flags)])
+        return _Signs(values, ahead, keys, opened, locked, goals, needs_key, needs_door)
+
+
+def _target_place(state: Sighted) -> jax.Array:
+    """0 if none is in view, and else the nearest: left, ahead or right, each near and then far."""
+    kind, colour, _ = unpack(state.cells)
+    wanted, tint = state.world.mission.kind[0, 0], state.world.mission.colour[0, 0]
+    matches = (kind == wanted) & (colour == tint) & (wanted != Kind.NONE) & (tint != ANY)
+    i, j = np.indices((VIEW, VIEW))
+    distance = abs(i - _OWN[0]) + abs(j - _OWN[1])
+    places = 1 + 2 * (np.sign(i - _OWN[0]) + 1) + (distance > 2)
+    return jnp.where(matches, distance * 8 + places, 8 * 2 * VIEW).min() % 8
+
+
+def _cell_words(i: int, j: int) -> list[tuple[str, ...]]:
+    return [
+        tuple("" if kind in _UNUSED else f"cell:{i}:{j}:object:{kind.value}" for kind in Kind),
+        tuple(f"cell:{i}:{j}:color:{value}" for value in range(len(COLOURS))),
+        tuple(f"cell:{i}:{j}:state:{value}" for value in range(len(Door))),
+    ]
+
+
+def _seen(state: Sighted) -> jax.Array:
+    image = jnp.stack(unpack(state.cells), axis=-1).ravel()
+    return jnp.concatenate([state.world.direction[None], image], dtype=jnp.int32)
+
+
+def _raw(state: Sighted) -> jax.Array:
+    return jnp.concatenate([_seen(state), state.words], dtype=jnp.int32)

@@ -1,0 +1,85 @@
+"""Where things are, and drawing that at random. A cell's number is y * size + x."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tribes_jax.envs import bits
+from tribes_jax.envs.babygrid.settings import BabyGridSettings
+
+
+class State(NamedTuple):
+    agent: jax.Array  # [] int32 cell
+    goal: jax.Array  # [] int32 cell
+    toys: jax.Array  # [toys] int32 cells
+    obstacles: jax.Array  # [size] uint32: bit x of row y
+    steps: jax.Array  # [] int32
+
+
+def draw(settings: BabyGridSettings, key: jax.Array) -> State:
+    """The agent, the goal, the obstacles and the toys in turn, each on a cell that is still unused."""
+    size, (pieces_key, obstacles_key) = settings.size, jax.random.split(key)
+    luck = jax.random.uniform(pieces_key, (2 + settings.toys,), jnp.float32)
+    used, (agent, goal) = jax.lax.scan(_take, jnp.zeros(size, jnp.uint32), luck[:2])
+    obstacles = jnp.zeros(size, jnp.uint32)
+    if settings.obstacles:
+        obstacles = _draw_obstacles(settings, obstacles_key, agent, goal)
+    toys = jax.lax.scan(_take, used | obstacles, luck[2:])[1]
+    return State(agent, goal, toys, obstacles, jnp.int32(0))
+
+
+def _only(cell: jax.Array, size: int) -> jax.Array:
+    """[size] uint32 rows that hold just `cell`."""
+    return jnp.where(np.arange(size) == cell // size, jnp.uint32(1) << (cell % size).astype(jnp.uint32), 0)
+
+
+def _free(used: jax.Array) -> jax.Array:
+    return ~used & np.uint32(2 ** len(used) - 1)
+
+
+def _take(used: jax.Array, luck: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """One of the unused cells, all equally likely."""
+    size, free = len(used), _free(used)
+    up_to = jnp.where(np.tri(size, dtype=bool), bits.count(free), 0).sum(axis=1, dtype=jnp.int32)
+    rank = jnp.minimum((luck * up_to[-1]).astype(jnp.int32), up_to[-1] - 1)
+    y = (up_to <= rank).sum(dtype=jnp.int32)
+    cell = y * size + bits.nth(free[y], rank - up_to[y] + bits.count(free[y]), size)
+    return used | _only(cell, size), cell
+
+
+def _draw_obstacles(
+    settings: BabyGridSettings, key: jax.Array, agent: jax.Array, goal: jax.Array
+) -> jax.Array:
+    """A cell that would cut the path is not tried again, for it always would.
+
+    So the loop ends, with fewer obstacles than were asked for if only the path is left.
+    """
+    size = settings.size
+    start, end = _only(agent, size), _only(goal, size)
+
+    def unfinished(rows: tuple[jax.Array, jax.Array]) -> jax.Array:
+        obstacles, tried = rows
+        return (bits.count(obstacles).sum() < settings.obstacles) & _free(tried).any()
+
+    def try_one(rows: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        obstacles, tried = rows
+        luck = jax.random.uniform(jax.random.fold_in(key, bits.count(tried).sum()), (), jnp.float32)
+        tried, cell = _take(tried, luck)
+        more = obstacles | _only(cell, size)
+        return jnp.where(_joined(start, end, _free(more)), more, obstacles), tried
+
+    return jax.lax.while_loop(unfinished, try_one, (jnp.zeros(size, jnp.uint32), start | end))[0]
+
+
+def _joined(start: jax.Array, end: jax.Array, passable: jax.Array) -> jax.Array:
+    def spreading(flood: tuple[jax.Array, jax.Array]) -> jax.Array:
+        before, reached = flood
+        return (before != reached).any() & ~(reached & end).any()
+
+    def spread(flood: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        reached, padded = flood[1], jnp.pad(flood[1], 1)
+        return reached, (reached | reached << 1 | reached >> 1 | padded[2:] | padded[:-2]) & passable
+
+    return (jax.lax.while_loop(spreading, spread, (jnp.zeros_like(start), start))[1] & end).any()

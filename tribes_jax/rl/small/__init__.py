@@ -1,0 +1,1 @@
+"""Training the small learners, at many seeds at once."""

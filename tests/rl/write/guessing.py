@@ -1,0 +1,36 @@
+"""The guessing game as a world that a configuration can name."""
+
+from dataclasses import dataclass
+
+from tests.text_world import Guessing
+from tribes_jax.envs.settings import WorldSettings
+from tribes_jax.settings import setting
+
+SETTINGS = {
+    "env.name": "guessing",
+    "agent.kind": "write",
+    "agent.menu": True,
+    "agent.temperature": 8,  # the embedded base is all but certain of itself
+    "agent.max_episode_tokens": 140,
+    "rollout.worlds": 8,
+    "rollout.group_size": 4,
+    "rollout.max_in_flight": 8,
+    "optim.microbatch": 2,
+    "optim.max_grad_norm": None,
+    "eval.episodes": 8,
+}
+
+
+@dataclass(frozen=True)
+class GuessingSettings(WorldSettings):
+    """Guess a word."""
+
+    players = Guessing.players
+    name: str = setting("guessing", "The world.")
+    voices: tuple[str, ...] = setting((), "Other guessers.")
+    fixed: int | None = setting(None, "Held-out tasks.")
+
+    def text_world(self):
+        world = Guessing(voices=self.voices, words=("red", "blue"))
+        world.benchmark_tasks = self.fixed
+        return world

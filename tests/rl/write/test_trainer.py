@@ -1,0 +1,240 @@
+"""The whole update on the embedded base. The tests share one sampler and one learner, and so their programs."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.rl.write.guessing import SETTINGS, GuessingSettings
+from tests.small import assert_trees_close, first_gradients, lively_state
+from tests.text_world import Guessing
+from tribes_jax import envs
+from tribes_jax.agents.write.agent import build_agent
+from tribes_jax.envs.text_protocol import Outcome
+from tribes_jax.errors import Stopped
+from tribes_jax.jobs.kinds.write_build import build_stage, resolve_base
+from tribes_jax.jobs.presets import load_config
+from tribes_jax.rl.mesh import make_mesh
+from tribes_jax.rl.settings import IntrinsicSettings, ScheduleSettings
+from tribes_jax.rl.write.batches import Example
+from tribes_jax.rl.write.intrinsic import intrinsic_signal
+from tribes_jax.rl.write.learner import WriteLearner
+from tribes_jax.rl.write.trainer import WriteTrainer
+from tribes_jax.runs.checkpoints import arrays_to_state, digest, state_to_arrays
+
+ECHO, BASE_KL, TEMPERATURE = 0.5, 0.25, SETTINGS["agent.temperature"]
+
+
+def build(devices=1, **overrides):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(envs.SETTINGS, "guessing", GuessingSettings)
+        values = SETTINGS | {"loss.echo": ECHO, "loss.base_kl": BASE_KL, "optim.lr": 0.01} | overrides
+        config, base = resolve_base(load_config(None, values))
+    world, mesh = config.env.text_world(), make_mesh(config.mesh, jax.devices()[:devices])
+    agent, model = build_agent(base, world.opening, config.agent, config.lora), base.load("float32", mesh)
+    learner = WriteLearner(agent, model, mesh, config.loss, config.optim, config.rollout.worlds)
+    stage = build_stage(config, world, agent, model, mesh, {})
+    return WriteTrainer(
+        stage, learner, config.rollout, config.filter, config.schedule, config.intrinsic, True
+    )
+
+
+@pytest.fixture(scope="module")
+def trainer():
+    return build()
+
+
+@pytest.fixture(scope="module")
+def start(trainer):
+    return lively_state(trainer)
+
+
+@pytest.fixture(scope="module")
+def first_update(trainer, start):
+    return *trainer.update(start), trainer.candidates
+
+
+def run(trainer, state, updates):
+    history = []
+    for _ in range(updates):
+        state, metrics = trainer.update(state)
+        tasks = [one.transcript.task.name for one in trainer.candidates]
+        history.append(
+            {name: value for name, value in metrics.items() if "seconds" not in name} | {"": tasks}
+        )
+    return state, history
+
+
+def in_world(trainer, world, **changes):
+    return replace(trainer, stage=replace(trainer.stage, world=world), **changes)
+
+
+def held_out_reward(trainer, state):
+    tasks = [trainer.stage.world.held_out_task(0, number) for number in range(32)]
+    return np.mean([tries[-1].reward for tries in trainer.stage.play_held_out(tasks, 0, trainer.bank(state))])
+
+
+def test_the_gradient_is_that_of_the_plain_formula_on_whole_sequences(trainer, start, first_update):
+    """No shared opening, no microbatches, no merged episodes, and all the logits."""
+    after, metrics, candidates = first_update
+    kept = [one for one in candidates if one.dropped is None]
+    episodes, width = [one.transcript for one in kept], SETTINGS["agent.max_episode_tokens"]
+    assert len({episode.ids.tobytes() for episode in episodes}) < len(kept) == 8
+    ids, sampled, body, sampler = (
+        np.stack([np.pad(getattr(one, name), (0, width - len(one.ids))) for one in episodes])[:, 1:]
+        for name in ("ids", "sampled", "body", "logprobs")
+    )
+    inputs = np.stack([np.pad(one.ids, (0, width - len(one.ids)))[:-1] for one in episodes])
+    barred = np.zeros((*ids.shape, trainer.model.shape.vocabulary), bool)
+    for row, episode in enumerate(episodes):
+        for place, allowed in episode.allowed.items():
+            barred[row, place - 1] = ~np.isin(np.arange(barred.shape[-1]), allowed)
+    advantages = np.float32([[one.advantage] for one in kept])
+
+    def loss(bank, model, barred, base):
+        logits = model.logits(inputs, lora=trainer.learner.agent.adapter(bank)) / TEMPERATURE
+        every = jax.nn.log_softmax(jnp.where(barred, -1e9, logits))
+        own = jnp.take_along_axis(every, ids[..., None], axis=-1)[..., 0]
+        policy = -advantages * jnp.exp(own - sampler) + 0.001 * (own - sampler) ** 2
+        to_base = jnp.exp(base - own) - (base - own) - 1
+        total = (policy + BASE_KL * to_base).mean(where=sampled) - ECHO * own.mean(where=body)
+        entropy = -(jnp.exp(every) * every).sum(axis=-1).mean(where=sampled)
+        return total, (own, entropy, to_base.mean(where=sampled))
+
+    plain, bank = jax.jit(jax.value_and_grad(loss, has_aux=True)), jax.device_get(trainer.bank(start))
+    base = np.asarray(plain(jax.tree.map(np.zeros_like, bank), trainer.model, barred, sampler)[0][1][0])
+    (expected, (_, entropy, to_base)), gradient = plain(bank, trainer.model, barred, base)
+    assert_trees_close(jax.tree.map(lambda leaf: leaf[0], first_gradients(after)), gradient, 1e-3)
+    moved = (
+        np.asarray(plain(jax.device_get(trainer.bank(after)), trainer.model, barred, base)[0][1][0]) - sampler
+    )
+    assert metrics["update_kl"] == pytest.approx((np.expm1(moved) - moved)[sampled].mean(), rel=1e-2)
+    found = [metrics[name] for name in ("loss", "entropy", "base_kl")]
+    assert found == pytest.approx([float(expected), float(entropy), float(to_base)], rel=1e-3)
+    assert metrics["sampler_drift"] < 1e-4 and metrics["sampled_kl"] < 1e-8 < metrics["update_kl"]
+
+
+def test_two_updates_a_restart_and_two_more_equal_four_across_a_switch(trainer, start):
+    schedule = ScheduleSettings(switch_after=3, then_objective="importance", then_echo=0.0)
+    whole, history = run(replace(trainer, schedule=schedule), start, 4)
+    half, early = run(trainer, start, 2)  # the unswitched twin
+    restored = arrays_to_state(state_to_arrays(half), start)
+    resumed, late = run(replace(trainer, schedule=schedule), restored, 2)
+    assert digest(state_to_arrays(resumed)) == digest(state_to_arrays(whole))
+    assert early + late == history
+    assert [record["echo"] for record in history] == [ECHO, ECHO, ECHO, 0]
+    assert [record["echo_loss"] > 0 for record in history] == [True, True, True, False]
+    tasks = [name for record in history for name in dict.fromkeys(record[""])]
+    assert tasks == [f"guess-{2 * position}" for position in range(int(whole.position))]
+    assert int(whole.position) > 4 * 2  # so some groups were refills
+
+
+def test_a_row_length_is_compiled_once_for_all_objectives(trainer, start):
+    schedule = ScheduleSettings(
+        observe_updates=1, imitate_updates=1, switch_after=3, then_objective="clipped"
+    )
+    run(replace(trainer, schedule=schedule), start, 4)
+    assert trainer.learner._add._cache_size() <= len(trainer.learner.lengths) == 2
+
+
+def test_reinforcement_raises_the_held_out_reward(trainer, start):
+    schedule = ScheduleSettings(switch_after=0, then_objective="importance", then_echo=0.0)
+    filters = replace(trainer.filters, zero_advantage=False)
+    learner = in_world(trainer, Guessing(words=("blue",)), schedule=schedule, filters=filters)
+    assert held_out_reward(learner, run(learner, start, 8)[0]) > held_out_reward(learner, start) + 0.15
+
+
+def test_imitation_follows_the_teacher_on_different_tasks(trainer, start):
+    pupil = in_world(trainer, Guessing(words=("North",)), schedule=ScheduleSettings(imitate_updates=8))
+    after, history = run(pupil, start, 8)
+    assert history[0]["success"] == 1 and len(set(history[0][""])) == 8
+    assert history[0]["acting/tokens_computed"] == 0 and "sampled_kl" not in history[0]
+    assert held_out_reward(pupil, after) > 0.9 > 0.6 > held_out_reward(pupil, start)
+
+
+def test_observing_learns_the_worlds_replies_alone(trainer, start):
+    schedule = ScheduleSettings(observe_updates=6, observe_player="in_order")
+    _, history = run(in_world(trainer, Guessing(words=("North",)), schedule=schedule), start, 6)
+    assert {record["policy_loss"] for record in history} == {0}
+    assert history[-1]["echo_loss"] < 0.8 * history[0]["echo_loss"]
+
+
+def test_surprise_and_progress_follow_their_definitions(trainer, start, first_update):
+    learner, bank = trainer.learner, trainer.bank(start)
+    episodes = [one.transcript for one in first_update[2]]
+    examples = [Example(one, np.zeros_like(one.body), one.body) for one in episodes]
+    expected = []
+    for episode, own in zip(episodes, learner.log_probabilities(bank, examples), strict=True):
+        replies = [own[a:b][episode.body[a:b]] for a, b in episode.spans if episode.body[a:b].any()]
+        expected.append(np.mean([1 - np.exp(reply.mean()) for reply in replies] or [0]))
+    rate = trainer._open(start)[1]
+    assert intrinsic_signal("surprise", learner, bank, rate, episodes) == pytest.approx(expected, abs=1e-6)
+    progress = np.array(intrinsic_signal("progress", learner, bank, rate, episodes))
+    assert (progress > 0).tolist() == [bool(one.body.any()) for one in episodes]
+    assert not any(intrinsic_signal("progress", learner, bank, 0 * rate, episodes))
+
+
+@pytest.mark.parametrize("signal", ["surprise", "progress"])
+def test_an_intrinsic_reward_trains_where_the_world_pays_nothing(trainer, start, signal):
+    barren = in_world(
+        trainer, Guessing(words=("on no menu",)), filters=replace(trainer.filters, max_batches=1)
+    )
+    with pytest.raises(Stopped, match="zero_advantage 8"):
+        barren.update(start)
+    _, metrics = replace(barren, intrinsic=IntrinsicSettings(signal=signal)).update(start)
+    assert metrics["reward"] == 0 < metrics["intrinsic_reward"] <= 0.05 and metrics["trained_episodes"] > 0
+
+
+class Failing(Guessing):
+    """The first `failures` episodes of the first task end in an error."""
+
+    def __init__(self, failures):
+        super().__init__(words=("red", "blue"))
+        self.failures = failures
+
+    def start(self, tasks):
+        episodes = super().start(tasks)
+        for episode in episodes:
+            if episode.task.name == "guess-0" and self.failures:
+                self.failures -= 1
+                episode.outcome = lambda: Outcome({"found": 1000.0}, {}, "error", "the opponent is down")
+        return episodes
+
+    def usage(self):
+        return {"endpoint_calls": len(self.started)}
+
+
+@pytest.mark.parametrize(("failures", "errors", "sound"), [(6, 6, 4), (1000, 4 * (1 + 3), 0)])
+def test_failed_episodes_are_counted_dropped_and_played_again_up_to_a_bound(
+    trainer, start, failures, errors, sound
+):
+    unlucky = in_world(trainer, Failing(failures))
+    _, metrics = unlucky.update(start)
+    assert sum(one.group == 0 and one.dropped != "error" for one in unlucky.candidates) == sound
+    assert (metrics["dropped/error"], metrics["trained_episodes"]) == (errors, 8)
+    assert metrics["reward"] <= 1 and metrics["endpoint_calls"] == metrics["episodes"]
+
+
+def test_minibatches_and_epochs_take_more_steps_and_move_the_ratio(trainer, start, monkeypatch):
+    monkeypatch.setattr(trainer.learner, "optim", replace(trainer.learner.optim, minibatches=2, epochs=2))
+    after, metrics = trainer.update(start)
+    assert metrics["steps"] == np.asarray(after.optimizer[1].count)[0] == 4
+    assert metrics["sampler_drift"] < 1e-4 < metrics["sampled_kl"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("data", "model"), [(4, 1), (2, 2)])
+def test_a_mesh_changes_only_rounding(first_update, data, model):
+    other = build(data * model, **{"mesh.model": model, "optim.microbatch": 1})
+    after, metrics = other.update(lively_state(other))
+    expected, expected_metrics, candidates = first_update
+    for found, wanted in zip(other.candidates, candidates, strict=True):
+        assert found.transcript.ids.tolist() == wanted.transcript.ids.tolist() and found[1:] == wanted[1:]
+    assert_trees_close(first_gradients(after), first_gradients(expected), 1e-3)
+    for name in ("loss", "entropy", "base_kl", "grad_norm", "reward"):
+        assert metrics[name] == pytest.approx(expected_metrics[name], rel=1e-3)
+    if model == 1:  # a microbatch sends nothing between devices
+        program, arguments = other.learner.longest_gradient()
+        assert "all-reduce" not in program.lower(*arguments).compile().as_text()

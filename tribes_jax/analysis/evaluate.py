@@ -21,7 +21,7 @@ from tribes_models.decoder import LanguageModel
 
 EVALUATION_VERSION = 1
 UNITS_AT_ONCE = 16_384  # on one device; more episodes than that are played in chunks
-SHARE_SCORES = ("lifetime", "progress", "success")  # these lie between 0 and 1
+SHARE_SCORES = ("lifetime", "progress", "success", "grounding")  # these lie between 0 and 1
 
 
 class ModelPlayer(NamedTuple):

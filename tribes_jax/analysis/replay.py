@@ -4,7 +4,7 @@ Evaluation keeps neither states nor the chances of the options not taken. So thi
 the host, with the same keys and the same draws as `rl.rollout`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -26,6 +26,8 @@ DECIMALS = 4  # of probabilities and rewards
 
 class Viewer(Protocol):
     """What a replay needs of a world, beyond its rules."""
+
+    frame_ms: int  # how long a GIF shows each frame
 
     def check_size(self, world: Any) -> None:
         """Raise InputError if an episode of `world` is too large to show."""
@@ -72,7 +74,11 @@ class ModelSeat:
 
 
 def record_episode(
-    world: World, viewer: Viewer, seats: Sequence[str | ModelSeat], seed: int, episode: int
+    world: World,
+    snapshot: Callable[[Any, Any], Any],
+    seats: Sequence[str | ModelSeat],
+    seed: int,
+    episode: int,
 ) -> dict[str, Any]:
     """The `phrases`, `questions`, `scores` and `frames` of a record. A text seat is a scripted player."""
     wording = world.wording()
@@ -96,7 +102,7 @@ def record_episode(
     for tick in range(1, world.ticks + 1):
         facts, uniforms, proposed = jax.device_get(look(keys.policy, tick, now.obs))
         answers, chances = _answer(world, seats, now.obs.alive, facts, uniforms, proposed)
-        before, alive = viewer.snapshot(state, now.obs), now.obs.alive
+        before, alive = snapshot(state, now.obs), now.obs.alive
         state, now, score = jax.device_get(step(keys.world, tick, state, answers))
         decisions: list[Any] = [None] * len(alive)
         for unit in np.flatnonzero(alive).tolist():
@@ -113,7 +119,7 @@ def record_episode(
         scores.append(score)
         if now.terminated or now.truncated:
             break
-    frames.append({"world": viewer.snapshot(state, now.obs), "decisions": [None] * len(now.obs.alive)})
+    frames.append({"world": snapshot(state, now.obs), "decisions": [None] * len(now.obs.alive)})
     return {
         "scores": jax.tree.map(lambda *ticks: np.sum(ticks, axis=0, dtype=float).tolist(), *scores),
         "phrases": wording.phrases,

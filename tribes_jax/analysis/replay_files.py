@@ -11,7 +11,7 @@ from tribes_jax.analysis.replay import Viewer
 REPLAY_VERSION = 1
 SUFFIXES = (".html", ".gif", ".json")
 GENERATOR = "tribes replay"
-FRAME_MS, FIRST_FRAME_MS, LAST_FRAME_MS = 250, 1000, 2500
+FIRST_FRAME_MS, LAST_FRAME_MS = 1000, 2500
 
 # How each format names its generator: a JSON field, a meta tag, and a GIF's comment block.
 _SIGNATURE = re.compile(
@@ -32,7 +32,7 @@ def encode(record: dict[str, Any], viewer: Viewer, suffix: str) -> bytes:
         "GIF",
         save_all=True,
         append_images=pictures,
-        duration=[FIRST_FRAME_MS, *[FRAME_MS] * (len(record["frames"]) - 2), LAST_FRAME_MS],
+        duration=[FIRST_FRAME_MS, *[viewer.frame_ms] * (len(record["frames"]) - 2), LAST_FRAME_MS],
         loop=0,
         comment=GENERATOR,
     )

@@ -3,10 +3,12 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tribes_jax.cli.flags import Parser, parse_with_config
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.config import Config
+from tribes_jax.runs.files import read_json
 
 
 def main(argv: Sequence[str]) -> None:
@@ -21,11 +23,23 @@ def main(argv: Sequence[str]) -> None:
         "--rollouts-per-task", "In place of --episodes, where the tasks are a fixed set.", low=1, high=10_000
     )
     parser.add_count("--seed", "Chooses the held-out worlds.", low=0, high=2**32 - 1, default=0)
+    add(
+        "--all-snapshots",
+        action="store_true",
+        help="Score each snapshot of a writer's run; --out is a folder.",
+    )
+    add("--against", metavar="FILE", help="Compare a writer with this evaluation, by a paired test.")
     options, config = parse_with_config(parser, argv, stored=_trained_settings)
+    if (options.all_snapshots or options.against) and config.agent.kind != "write":
+        raise InputError("--all-snapshots and --against are for --agent.kind write. Leave them out.")
+    if options.all_snapshots and (options.against or not options.checkpoint):
+        raise InputError("--all-snapshots takes its run from --checkpoint RUN, and no --against.")
+    earlier = options.against and _read_evaluation(Path(options.against).expanduser())
 
     from tribes_jax.jobs.kinds import kind_of
 
-    kind_of(config).evaluate(
+    kind = kind_of(config)
+    result = (kind.evaluate_snapshots if options.all_snapshots else kind.evaluate)(
         config,
         options.seats or options.policy or _as_path(options.checkpoint),
         episodes=options.episodes,
@@ -35,6 +49,18 @@ def main(argv: Sequence[str]) -> None:
         devices=options.devices,
         overrides=options.overrides,
     )
+    if earlier:
+        from tribes_jax.jobs.kinds.write_evaluate import show_comparison
+
+        print(f"Against {options.against}:")
+        show_comparison(earlier, result)
+
+
+def _read_evaluation(path: Path) -> dict[str, Any]:
+    evaluation = read_json(path)
+    if "episode_scores" not in evaluation:
+        raise InputError(f"--against {path} is no evaluation of a writer. Make one with `tribes eval --out`.")
+    return evaluation
 
 
 def _as_path(source: str) -> str:

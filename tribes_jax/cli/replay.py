@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> None:
         "run",
         nargs="?",
         metavar="RUN",
-        help="A run folder, FOLDER@N, an export, a PEFT folder or a scripted player's name.",
+        help="A run folder, FOLDER@N, an export, a PEFT folder, a scripted player's name, or a saved game of Diplomacy (.json).",
     )
     add("--out", required=True, metavar="FILE", help="The file to write: .html, .gif or .json.")
     add("--seats", nargs="+", metavar="SEAT", help="For each team, a RUN or a scripted player's name.")
@@ -24,12 +24,21 @@ def main(argv: Sequence[str]) -> None:
     parser.add_count("--episode", "Which of that seed's episodes to play.", low=0, high=999_999, default=0)
     options, config = parse_with_config(parser, argv, stored=_trained_settings)
 
+    out = Path(options.out.strip()).expanduser()
+    if game := _saved_game(options):
+        if options.seats or options.overrides or options.config:
+            raise InputError(f"{game} is a saved game, which holds its own orders. Give only --out with it.")
+        from tribes_jax.jobs.replay_game import replay_game
+
+        replay_game(game, out)
+        return
+
     from tribes_jax.jobs.replay import replay
 
     replay(
         config,
         options.seats or options.run,
-        Path(options.out.strip()).expanduser(),
+        out,
         seed=options.seed,
         episode=options.episode,
         devices=options.devices,
@@ -37,12 +46,17 @@ def main(argv: Sequence[str]) -> None:
     )
 
 
+def _saved_game(options: argparse.Namespace) -> Path | None:
+    path = Path((options.run or "").strip()).expanduser()
+    return path if path.suffix.lower() in (".json", ".jsonl") and not path.is_dir() else None
+
+
 def _trained_settings(options: argparse.Namespace) -> Config | None:
     """The world is by default the one that RUN, or else the first trained seat, learned in."""
     if not (options.run or options.seats):
         raise InputError("Say who plays: a RUN, a scripted player's name, or --seats A B C D.")
-    if options.run and options.run.lower().endswith(".json") and not Path(options.run).expanduser().is_dir():
-        raise InputError(f"{options.run} cannot play. Give the run or player, with --seed and --episode.")
+    if _saved_game(options):
+        return None
     from tribes_jax.jobs.seats import first_trained_config
 
     if options.seats:

@@ -26,10 +26,16 @@ def resolve(config: Config) -> tuple[Config, Base]:
 
 
 def resolve_base(config: Config) -> tuple[Config, Base]:
-    model = config.model
-    base = find_base(model.base, model.revision, random_weights=model.random_weights)
+    config, base = pin_base(config)
     targeted(base.shape, config.lora.targets)
     build_agent(config, base)
+    return config, base
+
+
+def pin_base(config: Config) -> tuple[Config, Base]:
+    """Find the base, and fix its revision and the dtype. Loads no weights."""
+    model = config.model
+    base = find_base(model.base, model.revision, random_weights=model.random_weights)
     # XLA's CPU backend widens bfloat16 for every product, so there it only costs time.
     quicker = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     dtype = quicker if model.dtype == "auto" else model.dtype

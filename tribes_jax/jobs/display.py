@@ -9,7 +9,7 @@ from tribes_jax.runs.log import RunLog
 
 RANDOM_MARK = "[random weights]"
 # Shown on an update's line, where the world has them.
-_HEADLINES = ("lifetime", "progress", "success", "centers", "reward", "entropy")
+_HEADLINES = ("lifetime", "progress", "success", "reward", "centers", "entropy")
 
 
 class Display:
@@ -104,3 +104,8 @@ def headline(evaluation: Mapping[str, Any]) -> str:
 def interval(score: Mapping[str, Any]) -> str:
     bounds = "" if score["low"] is None else f" ({score['low']:.3f} to {score['high']:.3f})"
     return f"{score['mean']:.3f}{bounds}"
+
+
+def paired_change(name: str, gain: Mapping[str, Any]) -> str:
+    chance = "" if gain["p_value"] is None else f", p = {gain['p_value']:.2g}"
+    return f"  {name} changed by {interval(gain)} over {gain['tasks']} paired tasks{chance}"

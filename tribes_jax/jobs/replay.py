@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from tribes_jax import envs
 from tribes_jax.analysis import replay_files
 from tribes_jax.analysis.replay import ModelSeat, Viewer, prompt_text, record_episode
+from tribes_jax.envs.babyai.viewer import BabyAIViewer
 from tribes_jax.envs.tribes.viewer import TribesViewer
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.build import resolve_base
@@ -18,10 +19,12 @@ from tribes_jax.jobs.devices import start_devices
 from tribes_jax.jobs.display import RANDOM_MARK
 from tribes_jax.jobs.outputs import check_writable
 from tribes_jax.jobs.presets import override
+from tribes_jax.jobs.replay_game import check_game_out, write_game
+from tribes_jax.jobs.replay_writer import record_writer
 from tribes_jax.jobs.seats import PlayerLoader, evaluation_mesh, first_trained_config, name_seats
 from tribes_jax.runs.files import write_bytes
 
-VIEWERS: dict[str, Viewer] = {"tribes": TribesViewer()}
+VIEWERS: dict[str, Viewer] = {"tribes": TribesViewer(), "babyai": BabyAIViewer()}
 
 
 def replay(
@@ -35,11 +38,52 @@ def replay(
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Play what evaluation does as episode number `episode` of `seed`, write it, and return its record."""
-    world, overrides = envs.build(config.env), overrides or {}
-    viewer = VIEWERS[world.name]
-    viewer.check_size(world)
+    if config.agent.kind == "small":
+        raise InputError(
+            "The small learners train many seeds at once and have no replay. See `tribes report`."
+        )
+    viewer, overrides = VIEWERS.get(config.env.name), overrides or {}
+    if viewer is None:  # the world has a format of its own for saved games
+        check_game_out(out)
+    else:
+        _check_out(out)
+    if config.agent.kind == "write":
+        print(start_devices(devices))
+        played, game = record_writer(config, seats, viewer, seed, episode, overrides)
+    else:
+        played, game = _record_chooser(config, seats, viewer, seed, episode, overrides, devices)
+    record = {
+        "format_version": replay_files.REPLAY_VERSION,
+        "generator": replay_files.GENERATOR,
+        "env": config.to_json()["env"],
+        "seed": seed,
+        "episode": episode,
+        "random_weights": any(team.get("random_weights") for team in played["teams"]),
+    } | played
+    _show(record)
+    if viewer is None:
+        assert game is not None
+        write_game(game, out)
+        return game
+    data = replay_files.encode(record, viewer, out.suffix)
+    write_bytes(out, data)
+    print(f"Written to {out} ({len(data) / 1000:,.0f} kB)")
+    return record
+
+
+def _record_chooser(
+    config: Config,
+    seats: str | Sequence[str],
+    viewer: Viewer | None,
+    seed: int,
+    episode: int,
+    overrides: Mapping[str, Any],
+    devices: int | None,
+) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    world: Any = envs.build(config.env)
+    if viewer is not None:
+        viewer.check_size(world)
     names = name_seats(world, seats)
-    _check_out(out)
     print(start_devices(devices))
     whole = evaluation_mesh(config, overrides)
     # One world cannot be shared out, so only the devices that hold one copy of the base take part.
@@ -53,26 +97,14 @@ def replay(
         else:
             seated[name], about[name] = _load(loader, name)
 
-    played = record_episode(world, viewer, [seated[name] for name in names], seed, episode)
+    snapshot = viewer.snapshot if viewer else lambda state, obs: state
+    played = record_episode(world, snapshot, [seated[name] for name in names], seed, episode)
     teams = [
         {"name": team, "individual_weight": weight} | about[name]
         for team, weight, name in zip(world.teams, world.individual_weights, names, strict=True)
     ]
-    record = {
-        "format_version": replay_files.REPLAY_VERSION,
-        "generator": replay_files.GENERATOR,
-        "env": config.to_json()["env"],
-        "world_version": world.version,
-        "seed": seed,
-        "episode": episode,
-        "random_weights": any(team.get("random_weights") for team in teams),
-        "teams": teams,
-    } | played
-    data = replay_files.encode(record, viewer, out.suffix)
-    write_bytes(out, data)
-    _show(record, names)
-    print(f"Written to {out} ({len(data) / 1000:,.0f} kB)")
-    return record
+    game = None if viewer else world.saved_game([frame["world"] for frame in played["frames"]])
+    return {"world_version": world.version, "teams": teams} | played, game
 
 
 def _check_out(out: Path) -> None:
@@ -94,10 +126,10 @@ def _load(loader: PlayerLoader, source: str) -> tuple[ModelSeat, dict[str, Any]]
     return ModelSeat(player, banks), about | {"prompt": prompt_text(player.agent.prompt, base.tokenizer())}
 
 
-def _show(record: Mapping[str, Any], names: Sequence[str]) -> None:
+def _show(record: Mapping[str, Any]) -> None:
     mark = f"  {RANDOM_MARK}" if record["random_weights"] else ""
     print(f"Held-out episode {record['episode']} of seed {record['seed']}:{mark}")
-    labels = [f"{team['name']} ({name})" for team, name in zip(record["teams"], names, strict=True)]
+    labels = [f"{team['name']} ({team.get('player') or team['source']})" for team in record["teams"]]
     for n, label in enumerate(labels):
         cells = (f"{name} {score[n]:.3f}" for name, score in record["scores"].items())
         print(f"  {label:<{max(map(len, labels))}}  " + "  ".join(cells))

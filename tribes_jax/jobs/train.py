@@ -13,6 +13,7 @@ from tribes_jax.errors import InputError, Stopped
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.display import Display, duration
 from tribes_jax.jobs.hosts import Hosts
+from tribes_jax.jobs.kinds import Training
 from tribes_jax.jobs.loggers import Loggers
 from tribes_jax.jobs.pause import Watcher, exit_now
 from tribes_jax.jobs.recorder import NonFinite, Recorder
@@ -70,7 +71,7 @@ class _Job:
 
         snapshot = partial(training.write_snapshot, folder)
         with self.watcher.shield:
-            saved = hosts.decide("begin", partial(self._begin, folder, arrays))
+            saved = hosts.decide("begin", partial(self._begin, training, folder, arrays))
             self.recorder = Recorder(
                 folder, self.start.writer, hosts, config.checkpoint, snapshot, arrays, saved=saved
             )
@@ -78,9 +79,10 @@ class _Job:
         loop.run(state, profile=self.launch.profile)
         return folder
 
-    def _begin(self, folder: Path, arrays: Arrays) -> bool:
+    def _begin(self, training: Training, folder: Path, arrays: Arrays) -> bool:
         """On the leader. True if the folder holds the checkpoint of `arrays`."""
         update, provenance = int(arrays["update"]), self.start.begin(arrays)
+        training.begin(folder)
         self.log.open(folder / LOG)
         self.loggers.open(self.start.config, folder, update, provenance["created"])
         self.display.say(f"Run folder: {folder}")

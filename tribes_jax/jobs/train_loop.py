@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tribes_jax.jobs.config import Config
-from tribes_jax.jobs.display import Display, duration
+from tribes_jax.jobs.display import Display, duration, headline, paired_change
 from tribes_jax.jobs.hosts import Hosts
 from tribes_jax.jobs.kinds import Trainer, Training
 from tribes_jax.jobs.loggers import Loggers
@@ -121,6 +121,11 @@ class Loop:
             if all(result.get(key) == last.get(key) for key in ("env", "episodes"))
         }
         self.display.summary(last["episodes"], agents, self.training.baselines(last))
+        if len(agents) == 2 and "episode_scores" in last:
+            from tribes_jax.analysis.write_evaluation import compare
+
+            name = headline(last)
+            self.display.say(paired_change(name, compare(*agents.values())[name]))
 
     @contextlib.contextmanager
     def _compiling(self, what: str) -> Iterator[None]:

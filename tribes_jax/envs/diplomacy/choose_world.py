@@ -1,21 +1,28 @@
 """Diplomacy without press, as a `World`: each unit of one power picks an order, and bots play the rest."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from tribes_jax.envs.diplomacy import bots, choose_text, menus, rules
-from tribes_jax.envs.diplomacy.board import CENTRES_TO_WIN, NOBODY, POWERS
+from tribes_jax.envs.diplomacy.board import CENTRES_TO_WIN, HERE, NOBODY, POWERS
 from tribes_jax.envs.diplomacy.legal import legal_mask
+from tribes_jax.envs.diplomacy.saved_game import game_record, phase_record
 from tribes_jax.envs.diplomacy.settings import DiplomacySettings
-from tribes_jax.envs.diplomacy.state import Phase, State, count_by_power
+from tribes_jax.envs.diplomacy.state import Phase, Report, State, all_hold, count_by_power
 from tribes_jax.envs.protocol import Hindsight, Player, TimeStep, Wording
 
 MOST_ORDERS = 255  # an answer is stored in one byte
 _BANDS = 16
+
+
+class Game(NamedTuple):
+    board: State
+    report: Report  # of the phase before
 
 
 class Observation(NamedTuple):
@@ -46,27 +53,24 @@ class DiplomacyChoices:
             name: partial(self._answer_as, bot) for name, bot in bots.BOTS.items()
         }
 
-    def reset(self, key: jax.Array) -> tuple[State, TimeStep]:
-        state = jax.tree.map(jnp.asarray, rules.start())
-        return state, self._timestep(state, jnp.float32(0), jnp.int32(0))
+    def reset(self, key: jax.Array) -> tuple[Game, TimeStep]:
+        nothing_yet = Report(all_hold(), jnp.zeros(len(HERE), jnp.uint8))
+        game = jax.tree.map(jnp.asarray, Game(rules.start(), nothing_yet))
+        return game, self._timestep(game.board, jnp.float32(0), jnp.int32(0))
 
-    def step(self, key: jax.Array, state: State, action: jax.Array) -> tuple[State, TimeStep]:
-        after = rules.advance(state, self.orders(key, state, action))[0]
-        playing = ~self._over(state)
-        had, has = (count_by_power(each.centre)[self.power] for each in (state, after))
-        reward = sum(self.settings.phase_reward(had, has).values())
-        added = has - jnp.where(state.played == 0, 0, had)
-        after = rules.choose(playing, after, state)
-        return after, self._timestep(after, reward * playing, added * playing)
-
-    def orders(self, key: jax.Array, state: State, action: jax.Array) -> jax.Array:
-        """What all seven powers order when the learner's answers are `action` [units, 1]."""
+    def step(self, key: jax.Array, game: Game, action: jax.Array) -> tuple[Game, TimeStep]:
+        state, playing = game.board, ~self._over(game.board)
         places = menus.places(state, self.power, self.team_size)
         own = menus.Menus(legal_mask(state)).pick(jnp.maximum(places, 0), action[:, 0])
-        return menus.with_orders(bots.bot_orders(key, state, self._bots), places, own)
+        orders = menus.with_orders(bots.bot_orders(key, state, self._bots), places, own)
+        after = rules.choose(playing, Game(*rules.advance(state, orders)), game)
+        had, has = (count_by_power(each.board.centre)[self.power] for each in (game, after))
+        reward = sum(self.settings.phase_reward(had, has).values())
+        added = has - jnp.where(state.played == 0, 0, had)
+        return after, self._timestep(after.board, reward * playing, added)
 
-    def random_action(self, key: jax.Array, state: State) -> jax.Array:
-        return self._numbers(state, bots.random(key, state))
+    def random_action(self, key: jax.Array, game: Game) -> jax.Array:
+        return self._numbers(game.board, bots.random(key, game.board))
 
     def scores(self, timestep: TimeStep) -> dict[str, jax.Array]:
         return {"reward": timestep.reward[:1], "centers": timestep.obs.centers_added[:1]}
@@ -78,7 +82,8 @@ class DiplomacyChoices:
         return obs.facts
 
     def hindsight(self) -> Hindsight:
-        def read(state: State) -> jax.Array:
+        def read(game: Game) -> jax.Array:
+            state = game.board
             centres, units = (count_by_power(owners)[self.power] for owners in (state.centre, state.owner))
             taking = (state.owner == self.power) & choose_text.wanted_centres(state, self.power)
             left = (self.ticks - state.played) * (_BANDS - 1) // max(self.ticks, _BANDS - 1)
@@ -86,6 +91,11 @@ class DiplomacyChoices:
             return jnp.tile(jnp.minimum(columns, _BANDS - 1).astype(jnp.uint8), (self.team_size, 1))
 
         return Hindsight((1, _BANDS, len(Phase), _BANDS, _BANDS, _BANDS), read)
+
+    def saved_game(self, games: Sequence[Game]) -> dict[str, Any]:
+        """From all the states of an episode, on the host."""
+        phases = [phase_record(before.board, after.report) for before, after in pairwise(games)]
+        return game_record([*phases, phase_record(games[-1].board)])
 
     def _over(self, state: State) -> jax.Array:
         return (state.winner != NOBODY) | (state.played >= self.ticks)

@@ -41,6 +41,9 @@ class Training(Protocol):
 
     def load(self) -> Trainer: ...
 
+    def begin(self, folder: Path) -> None:
+        """On the leader, once `folder` is a run."""
+
     def compile_evaluation(self, state: "TrainState") -> None: ...
 
     def evaluate(self, state: "TrainState") -> dict[str, Any]:

@@ -35,6 +35,9 @@ class ChooseTraining:
         self._trainer = build.build_trainer(self.config, self.base)
         return self._trainer
 
+    def begin(self, folder: Path) -> None:
+        """Nothing but checkpoints has to outlast a start."""
+
     def compile_evaluation(self, state: TrainState) -> None:
         trainer = self._trainer
         player = (trainer.world, trainer.agent, trainer.model, trainer.mesh)

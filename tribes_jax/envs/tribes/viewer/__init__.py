@@ -19,6 +19,8 @@ _COLOURS = {NO_MEAL: None, RED: "red", BLUE: "blue"}
 
 
 class TribesViewer:
+    frame_ms = 250
+
     def check_size(self, world: Tribes) -> None:
         settings, wording = world.settings, world.wording()
         for name, most in LIMITS.items():

@@ -12,13 +12,14 @@ from pathlib import Path
 from safetensors.numpy import save_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from tribes_jax import envs
 from tribes_jax.agents.prompts import CUE, MARKERS, OPTION, QUESTION, STATE
+from tribes_jax.envs import BabyAISettings, DiplomacySettings, TribesSettings, WorldSettings
 from tribes_models.shape import shape_from_config
 from tribes_models.weights import published_slots, random_tensor
 
 END_OF_TEXT = "<|endoftext|>"
-WORLDS = {"v1": ("tribes",), "v2": ("babyai", "diplomacy")}  # whose words each revision has
+# Whose words each revision has.
+WORLDS = {"v1": (TribesSettings(),), "v2": (BabyAISettings(level=("all",)), DiplomacySettings())}
 CONFIG = {
     "architectures": ["Qwen3_5ForCausalLM"],
     "model_type": "qwen3_5_text",
@@ -49,11 +50,11 @@ CONFIG = {
 }
 
 
-def make_tokenizer(worlds: tuple[str, ...]) -> Tokenizer:
+def make_tokenizer(worlds: tuple[WorldSettings, ...]) -> Tokenizer:
     """Bytes, so that any text can be written; the worlds' words; and each of their phrases as one token."""
     texts: list[str] = []
     for world in worlds:
-        wording = envs.SETTINGS[world]().world().wording()
+        wording = world.world().wording()
         texts += [*wording.rules, *(phrase for phrases in wording.phrases for phrase in phrases)]
         for question in wording.questions:
             texts += [CUE.format(question.name), QUESTION.format(question.name, question.text), question.text]

@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> None:
         "run",
         nargs="?",
         metavar="RUN",
-        help="A run folder, FOLDER@N, an export, a PEFT folder, a scripted player's name, or a saved game of Diplomacy (.json).",
+        help="A run folder, FOLDER@N, an export, a PEFT folder, a scripted player, or a saved GAME.json.",
     )
     add("--out", required=True, metavar="FILE", help="The file to write: .html, .gif or .json.")
     add("--seats", nargs="+", metavar="SEAT", help="For each team, a RUN or a scripted player's name.")

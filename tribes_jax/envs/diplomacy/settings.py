@@ -1,7 +1,7 @@
 """The `env` section for Diplomacy. This module does not import JAX."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 POWER_NAMES = ("austria", "england", "france", "germany", "italy", "russia", "turkey")
 BOTS = ("hold", "random", "greedy", "dumbbot")
 WRITERS = ("base", "adapter", "endpoint")
+SCRIPTED_WRITERS = ("full", "terse")
 DEFAULT_OPPONENT = "dumbbot"
 
 
@@ -28,6 +29,7 @@ class Opponent(NamedTuple):
 class DiplomacySettings(WorldSettings):
     """Diplomacy on the standard map, as one power against six frozen ones."""
 
+    players = (*SCRIPTED_WRITERS, *BOTS)
     name: str = setting("diplomacy", "The world.", choices=("diplomacy",))
     power: str = setting("france", "The power that learns.", choices=POWER_NAMES)
     opponents: tuple[str, ...] = setting(
@@ -172,10 +174,21 @@ class DiplomacySettings(WorldSettings):
                 f"{self.flag('endpoint_prices')} takes two numbers: for prompts, then for replies."
             )
 
-    def engine(self) -> Any:
-        from tribes_jax.envs.diplomacy.game import Diplomacy
+    def offline(self) -> "DiplomacySettings":
+        seating = self.seating()
+        kept = [
+            f"{POWER_NAMES[power]}={':'.join(filter(None, who))}"
+            for power, who in seating.items()
+            if who.kind != "endpoint"
+        ]
+        if len(kept) == len(seating):
+            return self
+        return replace(self, opponents=(DEFAULT_OPPONENT, *kept), endpoint_url=None)
 
-        return Diplomacy(self)
+    def engine(self) -> Any:
+        from tribes_jax.envs.diplomacy.engine import Diplomacy
+
+        return Diplomacy(self.phases, self)
 
     def world(self) -> "World":
         for opponent in self.seating().values():

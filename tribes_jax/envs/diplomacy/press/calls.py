@@ -1,0 +1,174 @@
+"""Tool calls out of a reply. What is read decides what is penalised, so leniency is part of the reward."""
+
+import re
+from typing import Any, NamedTuple
+
+from tribes_jax.envs.diplomacy.press.loose_json import Reader, Unreadable, read_whole, sound
+from tribes_jax.envs.diplomacy.press.schema import TOOLS
+
+# A broken block can be read to the reply's end, so this cap also keeps the time linear in the reply.
+MAX_CALLS = 64
+REPAIRS = (
+    "arguments_key",
+    "flat_args",
+    "json_string",
+    "native_format",
+    "xml_format",
+    "no_tags",
+    "no_closing_tag",
+    "wrapped",
+    "missing_brace",
+    "extra_brace",
+    "trailing_comma",
+    "comment",
+    "python_literal",
+    "loose_key",
+    "loose_string",
+    "name_spelling",
+    "order_form",
+    "order_spelling",
+)
+
+_OPEN = re.compile(r"<tool_call\s{0,9}>", re.IGNORECASE)
+_CLOSE = re.compile(r"\s*+</tool_call\s{0,9}>", re.IGNORECASE)
+_FENCE = re.compile(r"\s*+```(?:json|python)?", re.IGNORECASE)
+_EXTRA_BRACES = re.compile(r"(?:\s*+[}\]])++")
+_ANOTHER = re.compile(r"\s*+,?\s*+(?=\{)")
+_BARE = re.compile(r"""\{\s{0,40}["']?(?:name|args|arguments|function|type|id)["']?\s{0,9}:|<function=""")
+_FUNCTION = re.compile(r"\s*+<function=([^<>]{1,100})>")
+_PARAMETER = re.compile(r"\s*+<parameter=([^<>]{1,100})>(.*?)</parameter>", re.DOTALL)
+_FUNCTION_END = re.compile(r"\s*+</function>")
+_THOUGHT = re.compile(r"\s*+<think>.*?(?:</think>|\Z)|.*?^</think>$", re.DOTALL | re.MULTILINE)
+_ATTEMPT = re.compile("|".join(["tool_call", "<tool", *TOOLS]), re.IGNORECASE)
+_CUT = "the reply ran out of tokens inside it"
+_ARGUMENT_KEYS = ("args", "arguments", "parameters", "input")
+
+
+class Call(NamedTuple):
+    name: str
+    args: dict[str, Any]
+    repairs: frozenset[str] = frozenset()
+    error: str | None = None  # the block could not be read, and this says why
+
+
+class Parsed(NamedTuple):
+    calls: list[Call]  # in order, the unreadable ones included
+    malformed: bool  # it tried to call a tool, and no call could be read
+
+
+def write_call(name: str, args_json: str = "{}") -> str:
+    return f'<tool_call>{{"name": "{name}", "args": {args_json}}}</tool_call>'
+
+
+def parse(text: str, cut: bool = False) -> Parsed:
+    """`cut` says that the reply ran out of tokens, so that a call left open lacks more than its brackets."""
+    text = sound(text)
+    if thought := _THOUGHT.match(text):
+        text = text[thought.end() :]
+    tagged = _OPEN.search(text) is not None
+    calls: list[Call] = []
+    at = 0
+    for _ in range(MAX_CALLS + 1):
+        start = (_OPEN if tagged else _BARE).search(text, at)
+        if start is None or len(calls) > MAX_CALLS:
+            break
+        reader = Reader(text, start.end() if tagged else start.start())
+        try:
+            found = _block(reader, tagged, cut)
+            at = reader.at
+        except Unreadable as error:
+            found, at = [_broken(error)], start.end()
+        calls += found
+    if not tagged and not any(call.name in TOOLS for call in calls):
+        calls = []  # JSON in prose
+    if len(calls) > MAX_CALLS:
+        calls[MAX_CALLS:] = [
+            Call("", {}, error=f"A reply holds at most {MAX_CALLS} calls; the rest were not run.")
+        ]
+    return Parsed(calls, all(call.error for call in calls) and _ATTEMPT.search(text) is not None)
+
+
+def from_native(item: dict[str, Any], cut: bool) -> Call:
+    """One of the `tool_calls` of an API's reply, whose arguments are JSON in a string."""
+    call = _call({"function": item.get("function")}, set())
+    return _broken(Unreadable(_CUT)) if cut and "missing_brace" in call.repairs else call
+
+
+def _call(value: Any, repairs: set[str]) -> Call:
+    try:
+        return _from_object(value, set(repairs))
+    except Unreadable as error:
+        return _broken(error)
+
+
+def _broken(error: Unreadable) -> Call:
+    return Call("", {}, error=f"This call could not be read: {error}.")
+
+
+def _block(reader: Reader, tagged: bool, cut: bool) -> list[Call]:
+    if reader.take(_FENCE):
+        reader.repairs.add("wrapped")
+    values = [_xml(reader) if _FUNCTION.match(reader.text, reader.at) else reader.value()]
+    while tagged:
+        if reader.take(_EXTRA_BRACES):
+            reader.repairs.add("extra_brace")
+        if not reader.take(_ANOTHER):
+            break
+        values.append(reader.value())
+    if cut and "missing_brace" in reader.repairs and not reader.peek():
+        raise Unreadable(_CUT)
+    reader.take(_FENCE)
+    if not tagged:
+        reader.repairs.add("no_tags")
+    elif not reader.take(_CLOSE):
+        # JSON that goes on was closed too early, and running its first half would lose the rest.
+        if reader.peek() in (",", '"', ":"):
+            raise Unreadable("more follows the JSON object; check its braces")
+        reader.repairs.add("no_closing_tag")
+    if len(values) > 1 or (isinstance(values[0], list) and values[0]):
+        reader.repairs.add("wrapped")
+        values = values if len(values) > 1 else values[0]
+    return [_call(value, reader.repairs) for value in values[: MAX_CALLS + 1]]
+
+
+def _xml(reader: Reader) -> dict[str, Any]:
+    """The format that Qwen3.5 was trained on. Every value is text, which the tools convert."""
+    function = reader.take(_FUNCTION)
+    assert function is not None
+    args = {}
+    while parameter := reader.take(_PARAMETER):
+        args[parameter[1].strip("\"' ")] = parameter[2].strip()
+    if not reader.take(_FUNCTION_END):
+        raise Unreadable("a <function> or <parameter> is never closed")
+    reader.repairs.add("xml_format")
+    return {"name": function[1].strip("\"' "), "args": args}
+
+
+def _from_object(value: Any, repairs: set[str]) -> Call:
+    if isinstance(value, dict) and isinstance(value.get("function"), dict):
+        value = value["function"]
+        repairs.add("native_format")
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        raise Unreadable('it must be a JSON object with a "name"')
+    name = value["name"].strip().lower()
+    if name != value["name"]:
+        repairs.add("name_spelling")
+    keys = [key for key in _ARGUMENT_KEYS if value.get(key) not in (None, "", {}, [])]
+    if len(keys) > 1:
+        raise Unreadable(f"it has both {keys[0]} and {keys[1]}")
+    args = value[keys[0]] if keys else {}
+    if "args" not in keys and any(key in value for key in _ARGUMENT_KEYS[1:]):
+        repairs.add("arguments_key")
+    if isinstance(args, str):
+        args = read_whole(args, repairs)
+    if isinstance(args, list) and name == "submit_all_orders":
+        args = {"orders": args}
+        repairs.add("flat_args")
+    if not isinstance(args, dict):
+        raise Unreadable("args must be a JSON object")
+    if beside := {
+        key: item for key, item in value.items() if key not in ("name", "type", "id", *_ARGUMENT_KEYS)
+    }:
+        args = beside | args
+        repairs.add("flat_args")
+    return Call(name, args, frozenset(repairs))

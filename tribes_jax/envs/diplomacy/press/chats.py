@@ -1,0 +1,116 @@
+"""A seat's side of a conversation: replies in, calls made, and what it is told next."""
+
+import json
+from typing import Any
+
+from tribes_jax.envs.diplomacy.press import calls, prompts, schema, tools
+from tribes_jax.envs.diplomacy.press.calls import Call
+from tribes_jax.envs.diplomacy.press.completions import Completion
+from tribes_jax.envs.diplomacy.press.table import Seat, Table
+from tribes_jax.envs.text_protocol import LEARNER, Cue, Message
+
+MAX_EMPTY_REPLIES = 3
+
+
+def take_turn(table: Table, seat: Seat, made: list[Call]) -> list[str]:
+    """Every reply is a turn, whatever it holds, and the last one's calls count like any others."""
+    results = [tools.run(table, seat, call) for call in made]
+    seat.turns += 1
+    seat.counts["turns"] += 1
+    if not seat.finished and seat.turns >= table.settings.turns:
+        seat.finished = True
+        seat.counts["phases_timed_out"] += 1
+        seat.counts["phases_unordered"] += bool(table.lacking(seat))
+    return results
+
+
+class LocalChat:
+    """The learner, or a frozen speaker on the same base. The sampler keeps what was said."""
+
+    def __init__(self, table: Table, seat: Seat, speaker: int) -> None:
+        self.table, self.seat, self.speaker = table, seat, speaker
+        self.fresh = False
+        self._unsaid = self._late = ""
+
+    def begin_phase(self) -> None:
+        self._unsaid, self._late = self._late + prompts.phase(self.table, self.seat), ""
+        self.fresh = self.speaker != LEARNER
+
+    def cue(self) -> Cue:
+        text = self._unsaid + prompts.news(self.table.deliver(self.seat))
+        return Cue(self.speaker, (Message("user", text),), fresh=self.fresh)
+
+    def hear(self, text: str, cut: bool) -> bool:
+        """Whether any call could be read."""
+        made, malformed = calls.parse(text, cut)
+        self.seat.counts["malformed_replies"] += malformed
+        too_late = self.seat.counts["calls_after_finish"]
+        results = take_turn(self.table, self.seat, made)
+        self._unsaid = prompts.results([call.name for call in made], results) or prompts.REMINDER
+        if self.speaker == LEARNER and self.seat.counts["calls_after_finish"] > too_late:
+            self._late = "Your calls after finish_phase were not run.\n"
+        self.fresh = False
+        return any(call.error is None for call in made)
+
+
+class EndpointChat:
+    """An opponent behind an API. It starts each phase with a fresh chat and its diary."""
+
+    def __init__(self, table: Table, seat: Seat, model: str) -> None:
+        self.table, self.seat, self.model = table, seat, model
+        self.native = table.settings.endpoint_native_tools
+        self._messages: list[dict[str, Any]] = []
+        self._empty = 0
+
+    @property
+    def silent(self) -> bool:
+        """It answers, but with nothing, as a model does that spends all its tokens on reasoning."""
+        return self._empty >= min(MAX_EMPTY_REPLIES, self.table.settings.turns)
+
+    def begin_phase(self) -> None:
+        self._empty = 0
+        self._messages = [
+            {"role": "system", "content": prompts.system(self.table.settings, self.native)},
+            {"role": "user", "content": prompts.phase(self.table, self.seat)},
+        ]
+
+    def request(self) -> dict[str, Any]:
+        # Some chat templates refuse a user's turn after a user's or a tool's, so news joins the last one.
+        self._messages[-1]["content"] += prompts.news(self.table.deliver(self.seat))
+        offered = {"tools": schema.functions()} if self.native else {}
+        return {"model": self.model, "messages": self._messages, **offered}
+
+    def hear(self, reply: Completion) -> None:
+        self._empty = 0 if reply.tool_calls or reply.text.strip() else self._empty + 1
+        if reply.tool_calls:
+            self._hear_native(reply)
+            return
+        made = calls.parse(reply.text, reply.cut).calls
+        results = prompts.results([call.name for call in made], take_turn(self.table, self.seat, made))
+        if not self._empty:
+            reminder = prompts.NATIVE_REMINDER if self.native else prompts.REMINDER
+            self._messages += [
+                {"role": "assistant", "content": reply.text},
+                {"role": "user", "content": results or reminder},
+            ]
+
+    def _hear_native(self, reply: Completion) -> None:
+        sent = reply.tool_calls[: calls.MAX_CALLS]
+        made = [calls.from_native(item, reply.cut) for item in sent]
+        results = take_turn(self.table, self.seat, made)
+        # Providers check the history that they are sent, so it holds the calls as they were understood.
+        echoed = [
+            item
+            | {
+                "id": str(item.get("id") or f"call_{self.seat.turns}_{number}"),
+                "type": "function",
+                "function": {"name": call.name or "unreadable", "arguments": json.dumps(call.args)},
+            }
+            for number, (item, call) in enumerate(zip(sent, made, strict=True))
+        ]
+        reasoning = {"reasoning_details": reply.reasoning} if reply.reasoning else {}
+        self._messages.append({"role": "assistant", "content": reply.text, "tool_calls": echoed, **reasoning})
+        self._messages += [
+            {"role": "tool", "tool_call_id": item["id"], "content": result}
+            for item, result in zip(echoed, results, strict=True)
+        ]

@@ -1,0 +1,126 @@
+"""What an OpenAI-compatible server sends back, good or bad, and what to do about it."""
+
+import contextlib
+import json
+import math
+import time
+from email.utils import parsedate_to_datetime
+from typing import Any, NamedTuple
+
+from tribes_jax.envs.diplomacy.press.loose_json import sound
+
+_NO_CREDIT = ("insufficient_quota", "billing_hard_limit_reached")
+
+
+class Completion(NamedTuple):
+    text: str
+    tool_calls: list[dict[str, Any]]
+    cut: bool
+    model: str  # which may not be the one asked for
+    reasoning: Any = None  # some providers want it back with the next call
+
+
+class Failure(Exception):
+    """`verdict` is "retry", "drop" (this episode cannot go on) or "stop" (no episode can)."""
+
+    def __init__(self, message: str, verdict: str, wait: float | None = None) -> None:
+        super().__init__(message)
+        self.verdict, self.wait = verdict, wait
+
+
+def failure(status: int, error: Any, retry_after: str | None = None) -> Failure:
+    """From an HTTP status and the body's `error`. Inside a 200, the error's own code is the status."""
+    fields = error if isinstance(error, dict) else {"message": error}
+    code = str(fields.get("code"))
+    if status == 200:
+        status = int(code) if code.isascii() and code.isdigit() and len(code) == 3 else 502
+    wait = _seconds(retry_after)
+    metadata = fields.get("metadata")
+    in_flight = isinstance(metadata, dict) and metadata.get("limit_source") == "openrouter_in_flight_budget"
+    if status == 401 or code in _NO_CREDIT or fields.get("type") in _NO_CREDIT:
+        verdict = "stop"
+    elif status == 402:
+        verdict = "retry" if wait is not None or in_flight else "stop"
+    else:
+        verdict = "retry" if status in (408, 409, 429) or status >= 500 else "drop"
+    return Failure(
+        f"{status}: {fields.get('message') or fields.get('detail') or 'no message'}", verdict, wait
+    )
+
+
+def decode(body: str) -> dict[str, Any]:
+    """The JSON of a 200. Some servers stream though nobody asked, so events are joined into one reply."""
+    body = body.lstrip("\ufeff \t\r\n")
+    try:
+        value = _join_events(body) if body.startswith((":", "data:", "event:")) else json.loads(body)
+    except (ValueError, RecursionError, TypeError, AttributeError, LookupError):
+        value = None
+    if not isinstance(value, dict):
+        raise Failure("200, but the reply is not a JSON object", "retry")
+    return value
+
+
+def completion(reply: dict[str, Any]) -> Completion:
+    if reply.get("error"):
+        raise failure(200, reply["error"])
+    choices = reply.get("choices")
+    choice = choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else {}
+    if choice.get("error") or choice.get("finish_reason") == "error":
+        raise failure(200, choice.get("error") or "the provider failed while writing")
+    message = choice.get("message")
+    if not isinstance(message, dict):
+        raise Failure("200, but the reply has no message", "retry")
+    content, calls = message.get("content"), message.get("tool_calls")
+    if isinstance(content, list):
+        content = "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
+    return Completion(
+        sound(content) if isinstance(content, str) else "",
+        [call for call in calls if isinstance(call, dict)] if isinstance(calls, list) else [],
+        choice.get("finish_reason") == "length",
+        sound(str(reply.get("model") or "unnamed")[:200]),
+        message.get("reasoning_details"),
+    )
+
+
+def reported(reply: dict[str, Any], name: str) -> float | None:
+    """One number of the reply's `usage`."""
+    usage = reply.get("usage")
+    value = usage.get(name) if isinstance(usage, dict) else None
+    return float(value) if isinstance(value, int | float) and 0 <= value < 1e15 else None
+
+
+def _seconds(retry_after: str | None) -> float | None:
+    if retry_after:
+        with contextlib.suppress(ValueError):
+            seconds = float(retry_after)
+            return max(0.0, seconds) if math.isfinite(seconds) else None
+        with contextlib.suppress(ValueError, OverflowError):
+            return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    return None
+
+
+def _join_events(body: str) -> dict[str, Any]:
+    reply: dict[str, Any] = {}
+    choice: dict[str, Any] = {}
+    pieces: list[str] = []
+    calls: dict[int, dict[str, Any]] = {}
+    lines = [line.strip() for line in body.split("\n") if line.strip() and not line.startswith(":")]
+    if lines and lines[0].startswith("{"):  # comments kept the line open for an ordinary reply
+        return json.loads("".join(lines))
+    for data in (line[5:].strip() for line in lines if line.startswith("data:")):
+        event = {} if data == "[DONE]" else json.loads(data)
+        reply |= {key: event[key] for key in ("error", "usage", "model") if event.get(key)}
+        for part in (event.get("choices") or [])[:1]:
+            choice |= {key: part[key] for key in ("error", "finish_reason") if part.get(key)}
+            delta = part.get("delta") or {}
+            pieces.append(delta.get("content") or "")
+            for piece in delta.get("tool_calls") or []:
+                empty = {"id": piece.get("id"), "function": {"name": "", "arguments": ""}}
+                function = calls.setdefault(piece.get("index", 0), empty)["function"]
+                for key in function:
+                    function[key] += (piece.get("function") or {}).get(key) or ""
+    if choice:  # else the stream broke off
+        reply["choices"] = [
+            choice | {"message": {"content": "".join(pieces), "tool_calls": [*calls.values()]}}
+        ]
+    return reply

@@ -1,0 +1,181 @@
+"""Calls to an OpenAI-compatible API: a bounded number at once, each with a deadline, none past a cap."""
+
+import asyncio
+import os
+import random
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+from tribes_jax.envs.diplomacy.press import completions
+from tribes_jax.envs.diplomacy.press.completions import Completion, Failure
+from tribes_jax.envs.diplomacy.press.meter import Meter
+from tribes_jax.envs.diplomacy.settings import DiplomacySettings
+from tribes_jax.errors import InputError, Stopped
+
+FIRST_WAIT = 1.0  # seconds before the first retry, doubled for each further one
+LONGEST_WAIT = 60.0
+MAX_DEAD_BATCHES = 5
+
+Request = dict[str, Any]  # model, messages and perhaps tools
+
+
+class Endpoint:
+    def __init__(self, settings: DiplomacySettings) -> None:
+        if settings.endpoint_url is None:
+            raise InputError(
+                f"An opponent is `endpoint`, and none is named. Give {settings.flag('endpoint_url')}, "
+                f"or play against a bot with {settings.flag('opponents')} dumbbot."
+            )
+        try:
+            import openai
+        except ImportError:
+            raise InputError('An endpoint opponent needs `pip install "tribes-jax[openai]"`.') from None
+        self.settings, self.meter = settings, Meter(settings)
+        self.url = settings.endpoint_url.rstrip("/").removesuffix("/chat/completions")
+        host = urlsplit(self.url).hostname
+        self._variable = settings.endpoint_key_variable or (
+            "OPENROUTER_API_KEY" if host == "openrouter.ai" else "OPENAI_API_KEY"
+        )
+        self._key = os.environ.get(self._variable, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise InputError(f"{self._variable} holds characters that no key has. Set it again.")
+        if settings.endpoint_key_variable and not self._key:
+            raise InputError(f"The environment variable {self._variable} is not set. Put the key in it.")
+        # OpenAI's own reasoning models refuse the older name, which is the only one that some servers know.
+        self._length = "max_completion_tokens" if host == "api.openai.com" else "max_tokens"
+        self._openai = openai
+        self._client = openai.AsyncOpenAI(
+            base_url=self.url,
+            api_key=self._key or "none",  # local servers need no key, but the client insists on one
+            max_retries=0,
+            timeout=settings.endpoint_deadline,
+            http_client=openai.DefaultAsyncHttpxClient(follow_redirects=False),
+        )
+        self._slots = asyncio.Semaphore(settings.endpoint_concurrency)
+        self._stop: str | None = None
+        self._dead_batches = 0
+        self._unpriced = False
+        # A loop of its own keeps connections open between batches, and works inside a notebook's loop.
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=_serve, args=(self._loop, self._client), daemon=True).start()
+        self.close = weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
+
+    def trial(self, request: Request) -> None:
+        """One call like the real ones, so that a wrong setting shows before the base is loaded."""
+        flag = self.settings.flag
+        [reply] = self._run([request])
+        if isinstance(reply, Failure):
+            key = (
+                f"the key in {self._variable}" if self._key else f"whether it needs a key in {self._variable}"
+            )
+            tools = f" If it has no function calling, give {flag('endpoint_native_tools')} false."
+            raise InputError(
+                f"The trial call to {request['model']} at {self.url} failed ({reply}). Check "
+                f"{flag('endpoint_url')}, {flag('endpoint_model')} and {key}."
+                + (tools if "tools" in request and reply.verdict == "drop" else "")
+            )
+        if reply is None:
+            raise InputError(self._stop)
+        if self._unpriced and self.settings.endpoint_max_spend is not None:
+            raise InputError(
+                f"{self.url} reports no cost, so {flag('endpoint_max_spend')} could not be kept. Give "
+                f"{flag('endpoint_prices')} if it reports tokens, or rely on {flag('endpoint_max_calls')}."
+            )
+
+    def ask(self, requests: Sequence[Request]) -> list[Completion | Failure]:
+        """An answer for each request, or what went wrong. Raises `Stopped` if the run cannot go on."""
+        replies = self._run(requests)
+        if self._stop is not None:
+            raise Stopped(self._stop)
+        dead = bool(replies) and all(isinstance(reply, Failure) for reply in replies)
+        self._dead_batches = self._dead_batches + 1 if dead else 0
+        if self._dead_batches >= MAX_DEAD_BATCHES:
+            raise Stopped(
+                f"Every call to {self.url} has failed for {MAX_DEAD_BATCHES} rounds ({replies[0]})."
+            )
+        return [reply for reply in replies if reply is not None]
+
+    def _run(self, requests: Sequence[Request]) -> list[Completion | Failure | None]:
+        async def together() -> list[Completion | Failure | None]:
+            return await asyncio.gather(*map(self._persist, requests))
+
+        self._stop = None
+        future = asyncio.run_coroutine_threadsafe(together(), self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C nothing more is sent
+            self.meter.save()
+
+    async def _persist(self, request: Request) -> Completion | Failure | None:
+        """None if the run has to stop first. Calls in flight then still finish, since they are paid for."""
+        totals, attempt = self.meter.totals, 0
+        # The slot is held while waiting, so a server that asks for a pause gets one.
+        async with self._slots:
+            while True:
+                self._stop = self._stop or self.meter.cap_reached()
+                if self._stop:
+                    return None
+                totals["calls"] += 1
+                totals["retries"] += attempt > 0
+                try:
+                    return await self._call(request)
+                except Failure as error:
+                    failure = Failure(self._printable(str(error)), error.verdict, error.wait)
+                if failure.verdict == "stop":
+                    cure = f"Check its credit, and the key in {self._variable}."
+                    self._stop = f"{self.url} refuses to go on ({failure}). {cure}"
+                if failure.verdict != "retry" or attempt == self.settings.endpoint_retries:
+                    totals["failures"] += 1
+                    return failure
+                pause = max(failure.wait or 0, FIRST_WAIT * 2**attempt / 2) * random.uniform(1, 1.5)
+                await asyncio.sleep(min(pause, LONGEST_WAIT))
+                attempt += 1
+
+    async def _call(self, request: Request) -> Completion:
+        deadline = self.settings.endpoint_deadline
+        body = request | {self._length: self.settings.endpoint_max_tokens}
+        try:
+            # Keep-alive bytes reset the client's read timeout, so the whole call gets a deadline too.
+            async with asyncio.timeout(deadline):
+                text = await self._client.post("/chat/completions", body=body, cast_to=str)
+        except (TimeoutError, self._openai.APITimeoutError):
+            raise Failure(f"no whole reply in {deadline:g} seconds", "retry") from None
+        except self._openai.APIStatusError as error:
+            retry_after = error.response.headers.get("retry-after")
+            raise completions.failure(error.status_code, error.body, retry_after) from None
+        except self._openai.APIError as error:
+            raise Failure(f"no connection: {error.__cause__ or error}", "retry") from None
+        reply = completions.decode(self._hide_key(text))
+        self._charge(reply)
+        result = completions.completion(reply)
+        self.meter.models[result.model] += 1
+        self.meter.totals["empty_replies"] += not (result.text.strip() or result.tool_calls)
+        return result
+
+    def _charge(self, reply: dict[str, Any]) -> None:
+        prompt, written, cost = (
+            completions.reported(reply, name) for name in ("prompt_tokens", "completion_tokens", "cost")
+        )
+        prices = self.settings.endpoint_prices
+        if cost is None and prices and prompt is not None and written is not None:
+            cost = (prompt * prices[0] + written * prices[1]) / 1e6
+        self._unpriced = cost is None
+        for name, value in (("prompt_tokens", prompt), ("reply_tokens", written), ("cost", cost)):
+            self.meter.totals[name] += value or 0
+
+    def _hide_key(self, text: str) -> str:
+        # A very short key is a local server's placeholder, and may be an ordinary word.
+        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+
+    def _printable(self, message: str) -> str:
+        return "".join(letter if letter.isprintable() else " " for letter in self._hide_key(message)[:300])
+
+
+def _serve(loop: asyncio.AbstractEventLoop, client: Any) -> None:
+    loop.run_forever()
+    loop.run_until_complete(client.close())
+    loop.close()

@@ -1,0 +1,178 @@
+"""One game from the learner's seat: whose turn it is, what has been earned, and when it is over."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tribes_jax.envs.diplomacy import orders
+from tribes_jax.envs.diplomacy.board import NOBODY, POWERS
+from tribes_jax.envs.diplomacy.press import adjudicate, writers
+from tribes_jax.envs.diplomacy.press.calls import REPAIRS
+from tribes_jax.envs.diplomacy.press.chats import EndpointChat, LocalChat
+from tribes_jax.envs.diplomacy.press.completions import Completion, Failure
+from tribes_jax.envs.diplomacy.press.schema import TOOLS
+from tribes_jax.envs.diplomacy.press.table import Table
+from tribes_jax.envs.diplomacy.settings import BOTS, DiplomacySettings
+from tribes_jax.envs.diplomacy.state import Report, State, orderers
+from tribes_jax.envs.text_protocol import LEARNER, Cue, Outcome, Reply, Task
+
+COUNTS = (
+    "turns",
+    "calls",
+    "refused_calls",
+    "unreadable_calls",
+    "malformed_replies",
+    "refused_orders",
+    "messages",
+    "late_messages",
+    "phases_timed_out",
+    "phases_unordered",
+    *(f"calls_{name}" for name in TOOLS),
+    *(f"repair_{name}" for name in REPAIRS),
+)
+
+
+class PressEpisode:
+    def __init__(self, settings: DiplomacySettings, task: Task, state: State) -> None:
+        self.settings, self.task = settings, task
+        self.luck = np.array(task.data["luck"], np.uint32)
+        self.cues: Sequence[Cue] = ()
+        self.stop: str | None = None
+        self._error: str | None = None
+        self._earned = dict.fromkeys(settings.phase_reward(0, 0), 0.0)
+        self._seating = settings.seating()
+        writing = {power: who for power, who in self._seating.items() if who.kind not in BOTS}
+        self.table = table = Table(settings, state, [settings.power_index, *writing])
+        self.learner = table.seats[settings.power_index]
+        local = [
+            self.learner,
+            *(table.seats[power] for power, who in writing.items() if who.kind != "endpoint"),
+        ]
+        self._speakers = [LocalChat(table, seat, speaker) for speaker, seat in enumerate(local)]
+        self._remote = [
+            EndpointChat(table, table.seats[power], who.source)
+            for power, who in writing.items()
+            if who.kind == "endpoint"
+        ]
+        self._begin_phase()
+        self.give_cues()
+
+    def scripted_reply(self, player: str) -> str:
+        state = self.table.state
+        [action] = adjudicate.bot_actions(writers.WRITERS[player], [self.luck], [state])
+        return writers.write(
+            player, self.table, self.learner, orders.order_texts(state, action, self.learner.power)
+        )
+
+    def overflow(self, speaker: int) -> None:
+        chat = self._speakers[speaker]
+        if self.stop is not None:
+            return
+        if speaker == LEARNER:
+            self._end("max_total_tokens")
+        elif chat.fresh:
+            self._end(
+                "error", f"{chat.seat.name} has no room for one reply. Raise --agent.max-episode-tokens."
+            )
+        else:  # an opponent starts its chat again, and keeps its orders, diary and count of turns
+            chat.begin_phase()
+            self.cues = tuple(chat.cue() if cue.speaker == speaker else cue for cue in self.cues)
+
+    def outcome(self) -> Outcome:
+        settings, counts, table = self.settings, self.learner.counts, self.table
+        rewards = self._earned | {
+            "messages": settings.message_reward * counts["messages"],
+            "late_messages": settings.late_message_reward * counts["late_messages"],
+            "malformed": settings.malformed_reward * counts["malformed_replies"],
+            "overflow": settings.overflow_reward * (self.stop == "max_total_tokens"),
+        }
+        others = [seat.counts for seat in table.seats.values() if seat is not self.learner]
+        metrics = {
+            "centers": table.centers[self.learner.power],
+            "won": table.state.winner == self.learner.power,
+            "phases": table.state.played,
+            "opponent_turns": sum(other["turns"] for other in others),
+            "opponent_holds": sum(other["phases_unordered"] for other in others),
+            "repairs": sum(counts[f"repair_{name}"] for name in REPAIRS),
+            **{name: counts[name] for name in COUNTS},
+        }
+        return Outcome(
+            {name: float(value) + 0.0 for name, value in rewards.items()},  # no -0.0
+            {name: float(value) for name, value in metrics.items()},
+            self.stop or "max_turns",
+            self._error,
+        )
+
+    def record(self) -> dict[str, Any]:
+        """The game so far as a saved game, with who played each power."""
+        players = {POWERS[power]: ":".join(filter(None, who)) for power, who in self._seating.items()}
+        return self.table.record() | {"players": {self.learner.name: "learner", **players}}
+
+    # The rest is for the world, which does the compiled work and the calls of many episodes at once.
+
+    def hear(self, replies: Sequence[Reply]) -> bool:
+        """Whether the endpoint's opponents get a turn, as they do after each of the learner's calls."""
+        if sorted(reply.speaker for reply in replies) != [cue.speaker for cue in self.cues]:
+            raise ValueError("An episode needs one reply for each of its cues.")
+        called = {
+            reply.speaker: self._speakers[reply.speaker].hear(reply.text, reply.cut)
+            for reply in sorted(replies)
+        }
+        return called.get(LEARNER, False) or self.learner.finished
+
+    def remote_chats(self) -> list[EndpointChat]:
+        return [chat for chat in self._remote if self.stop is None and not chat.seat.finished]
+
+    def hear_remote(self, chat: EndpointChat, reply: Completion | Failure) -> None:
+        if self.stop is not None:
+            return
+        if isinstance(reply, Failure):
+            self._end("error", f"The endpoint failed for {chat.seat.name} ({reply}).")
+            return
+        chat.hear(reply)
+        if chat.silent:
+            cure = f"If the model reasons first, raise {self.settings.flag('endpoint_max_tokens')}."
+            self._end("error", f"The endpoint's replies for {chat.seat.name} are empty. {cure}")
+
+    @property
+    def local_finished(self) -> bool:
+        return all(chat.seat.finished for chat in self._speakers)
+
+    def action(self, by_bot: dict[str, np.ndarray]) -> np.ndarray:
+        """All powers' orders, given what each bot at the table would order for everybody."""
+        state = self.table.state
+        written = {power: [given.text for given in seat.orders] for power, seat in self.table.seats.items()}
+        action, refused = orders.to_action(state, written)
+        assert not refused, refused  # submit_all_orders took them
+        powers = orderers(state)
+        for power, who in self._seating.items():
+            if who.kind in by_bot:
+                action = np.where((powers == power)[:, None], by_bot[who.kind], action)
+        return action
+
+    def move_on(self, state: State, report: Report) -> None:
+        table, power = self.table, self.learner.power
+        before = int(table.centers[power])
+        table.move_on(state, report)
+        for name, part in self.settings.phase_reward(before, int(table.centers[power])).items():
+            self._earned[name] += part
+        if state.winner != NOBODY or state.played >= self.settings.phases:
+            self._end("game_done")
+        else:
+            self._begin_phase()
+
+    def give_cues(self) -> None:
+        if self.stop is None:
+            self.cues = tuple(chat.cue() for chat in self._speakers if not chat.seat.finished)
+
+    def _begin_phase(self) -> None:
+        chats: list[LocalChat | EndpointChat] = [*self._speakers, *self._remote]
+        for chat in chats:
+            if chat.seat is self.learner or self.table.legal(chat.seat):
+                chat.begin_phase()
+            else:  # an opponent with nothing to order is not asked
+                chat.seat.finished = True
+
+    def _end(self, stop: str, error: str | None = None) -> None:
+        self.stop, self._error, self.cues = stop, error, ()

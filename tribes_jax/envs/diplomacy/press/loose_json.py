@@ -1,0 +1,151 @@
+"""JSON as language models write it, read in one pass. Every departure from strict JSON is named."""
+
+import re
+from typing import Any
+
+MAX_DEPTH = 32
+
+_SPACE = re.compile(r"\s*")
+_COMMENT = re.compile(r"//[^\n]*")
+_NUMBER = re.compile(r"-?\d{1,40}(\.\d{1,40})?([eE][-+]?\d{1,3})?", re.ASCII)
+_WORD = re.compile(r"[A-Za-z_]\w*")
+_BOLD_KEY = re.compile(r"""\*\*["']?(\w+)["']?\*\*""")
+_STRINGS = {quote: re.compile(rf"{quote}((?:[^{quote}\\]++|\\.)*+){quote}", re.DOTALL) for quote in "\"'"}
+_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)", re.DOTALL)
+_CONTROL = re.compile(r"[\x00-\x1f]")
+_ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", '"': '"', "\\": "\\", "/": "/", "'": "'"}
+_LITERALS = {"true": True, "false": False, "null": None}
+_PYTHON_LITERALS = {"True": True, "False": False, "None": None}
+
+
+class Unreadable(ValueError):
+    """The message is meant for the writer."""
+
+
+def sound(text: str) -> str:
+    """Pairs of surrogates joined and lone ones replaced, since no tokenizer or UTF-8 file takes them."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+class Reader:
+    """Reads one value from `text` at `at`, and leaves `at` just past it."""
+
+    def __init__(self, text: str, at: int = 0) -> None:
+        self.text, self.at = text, at
+        self.repairs: set[str] = set()
+
+    def peek(self) -> str:
+        """The next character that is not space or a comment; empty at the end."""
+        while True:
+            self.take(_SPACE)
+            if not self.take(_COMMENT):
+                return self.text[self.at : self.at + 1]
+            self.repairs.add("comment")
+
+    def value(self, depth: int = 0) -> Any:
+        if depth > MAX_DEPTH:
+            raise Unreadable("it is nested too deeply")
+        first = self.peek()
+        if first == "{":
+            return self._object(depth)
+        if first == "[":
+            self.at += 1
+            items: list[Any] = []
+            while self._goes_on("]", bool(items)):
+                items.append(self.value(depth + 1))
+            return items
+        if first in _STRINGS:
+            return self._string(first)
+        if number := self.take(_NUMBER):
+            return float(number[0]) if number[1] or number[2] else int(number[0])
+        word = _WORD.match(self.text, self.at)
+        if word and word[0] in _LITERALS | _PYTHON_LITERALS:
+            self.at = word.end()
+            if word[0] in _PYTHON_LITERALS:
+                self.repairs.add("python_literal")
+            return (_LITERALS | _PYTHON_LITERALS)[word[0]]
+        raise self._expected("a JSON value")
+
+    def _object(self, depth: int) -> dict[str, Any]:
+        self.at += 1
+        if self.peek() == "{":
+            self.repairs.add("extra_brace")
+            inner = self.value(depth + 1)
+            self.at += self.peek() == "}"
+            return inner
+        members: dict[str, Any] = {}
+        while self._goes_on("}", bool(members)):
+            key = self._key()
+            if self.peek() != ":":
+                raise self._expected("a colon")
+            self.at += 1
+            members[key] = self.value(depth + 1)
+        return members
+
+    def _goes_on(self, closer: str, started: bool) -> bool:
+        """Step over a comma or the closing bracket, and say whether an item follows."""
+        comma = started and self.peek() == ","
+        self.at += comma
+        following = self.peek()
+        if following not in ("", "}", "]", "<", "`"):
+            if started and not comma:
+                raise self._expected(f"a comma or {closer}")
+            return True
+        if following == closer:
+            self.at += 1
+        else:
+            self.repairs.add("missing_brace")
+        if comma:
+            self.repairs.add("trailing_comma")
+        return False
+
+    def _key(self) -> str:
+        first = self.peek()
+        if first in _STRINGS:
+            key = self._string(first)
+            if not (key.startswith("**") and key.endswith("**")):
+                return key
+        elif match := self.take(_BOLD_KEY) or self.take(_WORD):
+            key = match[0]
+        else:
+            raise self._expected("a key in quotes")
+        self.repairs.add("loose_key")
+        return key.strip("*\"'")
+
+    def _string(self, quote: str) -> str:
+        match = self.take(_STRINGS[quote])
+        if match is None:
+            raise Unreadable("a string is never closed")
+        if quote == "'":
+            self.repairs.add("python_literal")
+        if _CONTROL.search(match[1]):
+            self.repairs.add("loose_string")
+        return sound(_ESCAPE.sub(self._unescape, match[1]))
+
+    def _unescape(self, match: re.Match[str]) -> str:
+        code = match[1]
+        if len(code) == 5:
+            return chr(int(code[1:], 16))
+        if code not in _ESCAPED or code == "'":
+            self.repairs.add("loose_string")
+        return _ESCAPED.get(code, match[0])
+
+    def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        match = pattern.match(self.text, self.at)
+        if match:
+            self.at = match.end()
+        return match
+
+    def _expected(self, what: str) -> Unreadable:
+        found = self.text[self.at : self.at + 20]
+        return Unreadable(f"expected {what} at {found!r}" if found else f"it ends where {what} is due")
+
+
+def read_whole(text: str, repairs: set[str]) -> Any:
+    """The one value that `text` holds: a list or an object that was sent as a string."""
+    reader = Reader(text)
+    value = reader.value()
+    if reader.peek():
+        raise Unreadable("more follows the JSON value")
+    repairs |= reader.repairs | {"json_string"}
+    return value

@@ -1,0 +1,77 @@
+"""What an endpoint has been asked and has cost, against the run's caps."""
+
+import json
+import math
+from collections import Counter
+from pathlib import Path
+
+from tribes_jax.envs.diplomacy.settings import DiplomacySettings
+from tribes_jax.errors import InputError, Stopped
+
+FORMAT_VERSION = 1
+COUNTS = ("calls", "retries", "failures", "empty_replies", "prompt_tokens", "reply_tokens", "cost")
+
+
+class Meter:
+    def __init__(self, settings: DiplomacySettings) -> None:
+        self.settings = settings
+        self.totals = dict.fromkeys(COUNTS, 0.0)
+        self.models: Counter[str] = Counter()  # replies, by the model that the server says wrote them
+        self._reported = dict(self.totals)
+        self._file: Path | None = None
+
+    def cap_reached(self) -> str | None:
+        settings, calls, cost = self.settings, self.totals["calls"], self.totals["cost"]
+        if calls >= settings.endpoint_max_calls:
+            cap = settings.flag("endpoint_max_calls")
+            return f"The endpoint has had {calls:,.0f} calls, which reaches {cap}. Raise it to go on."
+        if settings.endpoint_max_spend is not None and cost >= settings.endpoint_max_spend:
+            cap = settings.flag("endpoint_max_spend")
+            return f"The endpoint has cost ${cost:,.4f}, which reaches {cap}. Raise it to go on."
+        return None
+
+    def since_last(self) -> dict[str, float]:
+        counts = {f"endpoint_{name}": self.totals[name] - self._reported[name] for name in COUNTS}
+        self._reported = dict(self.totals)
+        return counts
+
+    def keep_in(self, file: Path) -> None:
+        """Add what `file` holds of the run's earlier jobs, and keep it up to date from now on."""
+        if file != self._file and file.exists():
+            totals, models = _read(file)
+            self.models.update(models)
+            for name in COUNTS:
+                self.totals[name] += totals[name]
+                self._reported[name] += totals[name]
+        self._file = file
+        self.save()
+
+    def save(self) -> None:
+        if self._file is None:
+            return
+        totals = {name: value if name == "cost" else int(value) for name, value in self.totals.items()}
+        stored = {"format_version": FORMAT_VERSION, **totals, "models": self.models}
+        partial = self._file.with_name(self._file.name + ".partial")
+        try:
+            partial.write_text(json.dumps(stored, indent=2) + "\n")
+            partial.replace(self._file)
+        except OSError as error:
+            raise Stopped(
+                f"Cannot write {self._file}: {error.strerror}. Free disk space, or make the folder writable."
+            ) from None
+
+
+def _read(file: Path) -> tuple[dict[str, float], dict[str, int]]:
+    try:
+        stored = json.loads(file.read_bytes())
+        newer = stored["format_version"] > FORMAT_VERSION
+        if not newer:
+            totals = {name: float(stored[name]) for name in COUNTS}
+            if not all(0 <= value < math.inf for value in totals.values()):
+                raise ValueError
+            return totals, {name: int(count) for name, count in stored["models"].items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError):
+        raise InputError(
+            f"{file} is damaged. Correct it, or delete it to count the endpoint's use from zero."
+        ) from None
+    raise InputError(f"{file} has a newer format than this tribes-jax reads. Upgrade tribes-jax.")

@@ -1,0 +1,90 @@
+"""Diplomacy as a `TextWorld`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tribes_jax.envs.diplomacy import rules
+from tribes_jax.envs.diplomacy.press import adjudicate, prompts
+from tribes_jax.envs.diplomacy.press.endpoint import Endpoint
+from tribes_jax.envs.diplomacy.press.episode import PressEpisode
+from tribes_jax.envs.diplomacy.press.writers import WRITERS
+from tribes_jax.envs.diplomacy.settings import BOTS, DiplomacySettings
+from tribes_jax.envs.text_protocol import Message, Reply, Task
+
+
+class DiplomacyPress:
+    name = "diplomacy"
+    version = 1
+    teams: tuple[str, ...] = ("policy",)
+    players: tuple[str, ...] = tuple(WRITERS)
+    benchmark_tasks: int | None = None
+
+    def __init__(self, settings: DiplomacySettings) -> None:
+        """If an opponent is an endpoint, this makes a trial call for each of its models."""
+        self.settings = settings
+        opponents = list(settings.seating().values())
+        self._bots = sorted({who.kind for who in opponents if who.kind in BOTS})
+        self.opening: tuple[Message, ...] = (Message("system", prompts.system(settings)),)
+        self.voices = tuple(who.source for who in opponents if who.kind in ("base", "adapter"))
+        # An opponent that writes can fail to order, which flatters the learner, so that is shown beside it.
+        writers = any(who.kind not in BOTS for who in opponents)
+        self.scores = ("reward", "centers", *["opponent_holds"] * writers)
+        self.metered = any(who.kind == "endpoint" for who in opponents)
+        self._endpoint = Endpoint(settings) if self.metered else None
+        if self._endpoint is not None:
+            [episode] = self.start([self.training_task(0, 0)])
+            for chat in {chat.model: chat for chat in episode.remote_chats()}.values():
+                self._endpoint.trial(chat.request())
+
+    def training_task(self, seed: int, position: int) -> Task:
+        return self._task(seed, position, held_out=False)
+
+    def held_out_task(self, seed: int, number: int) -> Task:
+        return self._task(seed, number, held_out=True)
+
+    def start(self, tasks: Sequence[Task]) -> list[Any]:
+        return [PressEpisode(self.settings, task, rules.start()) for task in tasks]
+
+    def advance(self, episodes: Sequence[Any], replies: Sequence[Sequence[Reply]]) -> None:
+        playing = [(episode, said) for episode, said in zip(episodes, replies, strict=True) if episode.cues]
+        self._ask_endpoint([episode for episode, said in playing if episode.hear(said)])
+        self._adjudicate(
+            [episode for episode, _ in playing if episode.stop is None and episode.local_finished]
+        )
+        for episode, _ in playing:
+            episode.give_cues()
+
+    def usage(self) -> Mapping[str, float]:
+        return self._endpoint.meter.since_last() if self._endpoint else {}
+
+    def keep_usage(self, file: Path) -> None:
+        """Count against the caps what `file` holds of earlier jobs, and keep the totals there."""
+        if self._endpoint:
+            self._endpoint.meter.keep_in(file)
+
+    def _task(self, seed: int, number: int, held_out: bool) -> Task:
+        """Every game starts alike, so a task is the bots' luck. Its last bit tells the two sets apart."""
+        first, second = map(int, np.random.SeedSequence([seed, number, held_out]).generate_state(2))
+        return Task(self.settings.power, {"luck": [first, second & ~1 | held_out]})
+
+    def _ask_endpoint(self, episodes: list[PressEpisode]) -> None:
+        """One turn for each opponent, and then, where all others have finished, as many as they need."""
+        while turns := [(episode, chat) for episode in episodes for chat in episode.remote_chats()]:
+            assert self._endpoint is not None
+            replies = self._endpoint.ask([chat.request() for _, chat in turns])
+            for (episode, chat), reply in zip(turns, replies, strict=True):
+                episode.hear_remote(chat, reply)
+            episodes = [episode for episode in episodes if episode.local_finished]
+
+    def _adjudicate(self, episodes: list[PressEpisode]) -> None:
+        states, lucks = [episode.table.state for episode in episodes], [episode.luck for episode in episodes]
+        by_bot = {name: adjudicate.bot_actions(name, lucks, states) for name in self._bots}
+        actions = [
+            episode.action({name: games[number] for name, games in by_bot.items()})
+            for number, episode in enumerate(episodes)
+        ]
+        for episode, (state, report) in zip(episodes, adjudicate.advance(states, actions), strict=True):
+            episode.move_on(state, report)

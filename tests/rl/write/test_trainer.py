@@ -1,4 +1,4 @@
-"""The whole update on the embedded base. The tests share one sampler and one learner, and so their programs."""
+"""The whole update on the embedded base. The tests share one sampler and one learner, to compile once."""
 
 from dataclasses import replace
 
@@ -14,7 +14,8 @@ from tribes_jax import envs
 from tribes_jax.agents.write.agent import build_agent
 from tribes_jax.envs.text_protocol import Outcome
 from tribes_jax.errors import Stopped
-from tribes_jax.jobs.kinds.write_build import build_stage, resolve_base
+from tribes_jax.jobs.build import pin_base
+from tribes_jax.jobs.kinds.write_build import build_stage
 from tribes_jax.jobs.presets import load_config
 from tribes_jax.rl.mesh import make_mesh
 from tribes_jax.rl.settings import IntrinsicSettings, ScheduleSettings
@@ -31,7 +32,7 @@ def build(devices=1, **overrides):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(envs.SETTINGS, "guessing", GuessingSettings)
         values = SETTINGS | {"loss.echo": ECHO, "loss.base_kl": BASE_KL, "optim.lr": 0.01} | overrides
-        config, base = resolve_base(load_config(None, values))
+        config, base = pin_base(load_config(None, values))
     world, mesh = config.env.text_world(), make_mesh(config.mesh, jax.devices()[:devices])
     agent, model = build_agent(base, world.opening, config.agent, config.lora), base.load("float32", mesh)
     learner = WriteLearner(agent, model, mesh, config.loss, config.optim, config.rollout.worlds)

@@ -9,12 +9,14 @@ import jax
 
 from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.write.agent import build_agent
+from tribes_jax.agents.write.sampler import check_slots
 from tribes_jax.analysis.write_evaluation import held_out_set
 from tribes_jax.envs.text_protocol import TextWorld
 from tribes_jax.errors import InputError
 from tribes_jax.jobs import plan
+from tribes_jax.jobs.build import pin_base
 from tribes_jax.jobs.config import Config
-from tribes_jax.jobs.kinds.write_build import Adapters, build_stage, player_name, resolve_base
+from tribes_jax.jobs.kinds.write_build import Adapters, build_stage, player_name
 from tribes_jax.jobs.kinds.write_evaluate import (
     evaluate,
     evaluate_snapshots,
@@ -74,8 +76,9 @@ def check_settings(config: Config, warn: Callable[[str], None]) -> None:
 
 class WriteTraining:
     def __init__(self, config: Config, world: TextWorld, warn: Callable[[str], None]) -> None:
+        check_slots(config.rollout.max_in_flight, len(world.voices))
         self._mesh = make_mesh(config.mesh)
-        self.config, self.base = resolve_base(_with_exact_players(config, world))
+        self.config, self.base = pin_base(_with_exact_players(config, world))
         targeted(self.base.shape, config.lora.targets)
         self.world = world
         self._agent = build_agent(self.base, world.opening, config.agent, config.lora)

@@ -1,7 +1,6 @@
 """From a configuration to a writer that can play: its base, its adapter and the world's other voices."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +18,7 @@ from tribes_jax.rl.mesh import replicated
 from tribes_jax.rl.write.episodes import Stage
 from tribes_jax.runs.tensor_files import agent_kind
 from tribes_jax.runs.weights import fit_banks, read_banks
-from tribes_models.base import Base, find_base
+from tribes_models.base import Base
 from tribes_models.decoder import LanguageModel
 from tribes_models.lora import Lora
 
@@ -69,15 +68,6 @@ class Adapters:
                 for note in record["notes"]:
                     say(note)
         return found
-
-
-def resolve_base(config: Config) -> tuple[Config, Base]:
-    """Pin the base and the dtype. Loads no weights."""
-    model = config.model
-    base = find_base(model.base, model.revision, random_weights=model.random_weights)
-    quicker = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    dtype = quicker if model.dtype == "auto" else model.dtype
-    return replace(config, model=replace(model, base=base.name, revision=base.revision, dtype=dtype)), base
 
 
 def build_stage(

@@ -10,16 +10,18 @@ import jax
 
 from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.write.agent import build_agent
+from tribes_jax.agents.write.sampler import check_slots
 from tribes_jax.agents.write.transcript import Transcript
 from tribes_jax.analysis.write_evaluation import HeldOutSet, compare, held_out_set, summarise
 from tribes_jax.envs.text_protocol import Episode, Task, TextWorld
 from tribes_jax.errors import InputError
+from tribes_jax.jobs.build import pin_base
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.config_values import nearest
 from tribes_jax.jobs.devices import start_devices
 from tribes_jax.jobs.display import interval
 from tribes_jax.jobs.evaluate import count_episodes, show_scores
-from tribes_jax.jobs.kinds.write_build import Adapters, build_stage, resolve_base
+from tribes_jax.jobs.kinds.write_build import Adapters, build_stage
 from tribes_jax.jobs.outputs import check_report_path, check_writable
 from tribes_jax.jobs.seats import evaluation_mesh
 from tribes_jax.rl.mesh import replicated
@@ -197,8 +199,9 @@ class _Watched:
 
 def _seat(config: Config, world: TextWorld, seat: str, overrides: Mapping[str, Any]) -> Seated:
     """Everything is read and checked before the base's weights are."""
+    check_slots(config.rollout.max_in_flight, len(world.voices))
     mesh = evaluation_mesh(config, overrides)
-    config, base = resolve_base(config)
+    config, base = pin_base(config)
     adapters, player = Adapters(base, world), seat if seat in world.players else None
     bank, lora, record = None, config.lora, dict[str, Any](player=seat)
     if not player and seat != BARE_BASE:

@@ -1,12 +1,14 @@
-"""Make a faction's decisions in PyTorch, with no JAX. Needs torch, transformers and peft.
+"""Make a choosing agent's decisions in PyTorch, with no JAX. Needs torch, transformers and peft.
 
     tribes export RUN --out EXPORT --format peft --with-base
     python play_in_pytorch.py EXPORT [TEAM [UNITS.json]]
 
 UNITS.json lists units, each as one number for each fact in prompt.json. Without it, the units in
-probes.json play. Each output line has a unit's state, its answers and their probabilities.
+probes.json play. Each output line has a unit's state, its answers and their probabilities. The
+answer from a menu is the entry's number.
 """
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -16,9 +18,13 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-export, team = Path(sys.argv[1]), sys.argv[2] if len(sys.argv) > 2 else "faction_0"
+export = Path(sys.argv[1])
+verification = json.loads((export / "export-verification.json").read_bytes())
+team = sys.argv[2] if len(sys.argv) > 2 else verification["teams"][0]
 prompt = json.loads((export / "prompt.json").read_bytes())
-if json.loads((export / "export-verification.json").read_bytes())["format"] != "peft":
+if "facts" not in prompt:
+    sys.exit("This agent writes text. Play it with write_in_pytorch.py.")
+if verification["format"] != "peft":
     sys.exit("Only one format has the names that PEFT looks for. Export with --format peft --with-base.")
 adapter = export / "adapters" / team
 config = json.loads((adapter / "adapter_config.json").read_bytes())
@@ -35,15 +41,24 @@ head = load_file(adapter / "pointer_head.safetensors")
 def decide(facts):
     phrases = [choices[value] for choices, value in zip(prompt["facts"], facts, strict=True)]
     state = [token for phrase in phrases for token in phrase["tokens"]]
+    ends = list(
+        itertools.accumulate((len(phrase["tokens"]) for phrase in phrases), initial=len(prompt["opening"]))
+    )
     decision = {"state": "".join(phrase["text"] for phrase in phrases), "answers": {}, "probabilities": {}}
     for row in prompt["rows"]:
         tokens = torch.tensor([prompt["opening"] + state + row["tail"]])
         hidden = decoder(tokens, use_cache=False).last_hidden_state[0]
         for question in row["questions"]:
-            keys = hidden[question["option_places"]] @ head["key.weight"].T + head["key.bias"]
+            # An entry of a menu is read where its fact's phrase ends, and is on offer unless that fact is 0.
+            menu = question.get("menu", [])
+            places = question["option_places"] or [ends[fact + 1] - 1 for fact in menu]
+            keys = hidden[places] @ head["key.weight"].T + head["key.bias"]
             query = hidden[question["decision_place"]] @ head["query.weight"].T + head["query.bias"]
-            chances = (keys @ query / len(query) ** 0.5 / prompt["temperature"]).softmax(-1)
-            decision["answers"][question["name"]] = question["options"][torch.multinomial(chances, 1).item()]
+            logits = keys @ query / len(query) ** 0.5 / prompt["temperature"]
+            logits[[entry for entry, fact in enumerate(menu) if not facts[fact]]] = -torch.inf
+            chances = logits.softmax(-1)
+            answer = torch.multinomial(chances, 1).item()
+            decision["answers"][question["name"]] = answer if menu else question["options"][answer]
             decision["probabilities"][question["name"]] = chances.tolist()
     return decision
 

@@ -7,10 +7,10 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from tribes_jax import envs
 from tribes_jax.agents.banks import init_bank
 from tribes_jax.jobs.export import export
 from tribes_jax.jobs.presets import load_config
+from tribes_jax.jobs.worlds import offline_world
 from tribes_jax.runs.manifest import write_manifest
 from tribes_jax.runs.provenance import new_provenance
 from tribes_jax.runs.writer import RunWriter
@@ -20,27 +20,37 @@ TEAMS = tuple(f"faction_{n}" for n in range(4))
 SMALL = {"env.size": 5, "env.units": 2, "env.ticks": 4, "lora.rank": 2, "lora.alpha": 3}
 
 
-def random_banks(shape, lora, seed=0):
+WRITER = {"env.name": "babyai", "agent.kind": "write", "env.wording": "terse"}
+WRITER |= {"env.level": "GoToObjS6", "env.max_turns": 3, "agent.menu": True, "agent.max_episode_tokens": 1024}
+WRITER |= {"agent.max_reply_tokens": 16, "rollout.worlds": 4, "rollout.max_in_flight": 2}
+
+
+def random_banks(shape, lora, seed=0, teams=TEAMS, head=True):
     """B is not zero and the head is not uniform, so that every tensor counts."""
     generator = np.random.default_rng(seed)
 
     def fill(path, leaf):
         size = 0.1 if path[-1].key in ("b", "bias") else leaf.shape[-1] ** -0.5
-        return np.float32(size) * generator.standard_normal((len(TEAMS), *leaf.shape), np.float32)
+        return np.float32(size) * generator.standard_normal((len(teams), *leaf.shape), np.float32)
 
-    return jax.tree.map_with_path(fill, jax.eval_shape(lambda: init_bank(jax.random.key(0), shape, lora)))
+    return jax.tree.map_with_path(
+        fill, jax.eval_shape(lambda: init_bank(jax.random.key(0), shape, lora, head))
+    )
 
 
 def make_run(folder, settings=None, updates=(3,), spoil=lambda banks: None):
     """A run with a checkpoint at each of `updates`. Returns the last one's banks."""
-    config = load_config(None, SMALL | {"model.dtype": "float32"} | (settings or {}))
-    base = find_base(config.model.base, random_weights=config.model.random_weights)
+    settings = settings or {}
+    small = {name: value for name, value in SMALL.items() if not ("env.name" in settings and "env." in name)}
+    config = load_config(None, small | {"model.dtype": "float32"} | settings)
+    base = find_base(config.model.base, config.model.revision, random_weights=config.model.random_weights)
     facts = {"id": base.name, "revision": base.revision, "random_weights": base.random_weights}
-    world = {"name": "tribes", "version": envs.build(config.env).version}
+    played = offline_world(config)
+    world = {"name": played.name, "version": played.version}
     writer = RunWriter(folder, new=True)
     writer.begin(config.to_json(), new_provenance(facts | {"weight_digest": base.digest()}, world, {}))
     for update in updates:
-        banks = random_banks(base.shape, config.lora, seed=update)
+        banks = random_banks(base.shape, config.lora, update, played.teams, config.agent.kind == "choose")
         spoil(banks)
         writer.save_first(update, {"banks": banks, "update": np.array(update, np.int32)})
     writer.close()

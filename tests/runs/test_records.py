@@ -106,6 +106,11 @@ def test_an_empty_population_and_a_new_metric_keep_the_tables_square(tmp_path):
     assert [path.name for path in (tmp_path / "rollouts").rglob("*.*")] == ["traces.jsonl"]
 
 
+def test_an_example_in_the_opening_is_no_turn():
+    episode = trace(0.0, ["a", "b"])
+    assert episode._replace(messages=[episode.messages[-1], *episode.messages]).replies == ["a", "b"]
+
+
 def test_samples_go_by_reward_and_no_success_is_called_a_failure():
     assert choose_samples(EPISODES) == {"best": 0, "median": 1, "failed": 2}
     assert choose_samples([trace(1.0, "abc"), trace(1.0, "a")]) == {"best": 1, "median": 0}

@@ -11,9 +11,9 @@ import numpy as np
 from tribes_jax.analysis import seeds
 from tribes_jax.analysis.seeds import Estimate
 
-MOST_DRAWN = 8  # groups of one world, in its pictures and its comparisons
+MOST_DRAWN = 10  # groups of one world, in its pictures and its comparisons
 
-Source = Literal["held_out", "training"]
+Source = Literal["held_out", "training", "behaviour"]
 
 
 class Table(NamedTuple):
@@ -47,6 +47,8 @@ class Record:
     held_out: Table
     training: Table
     evaluation: Mapping[str, Any]  # the last held-out one, as in its file; empty if there is none
+    bounds: Table  # of each held-out score's interval over episodes, as `NAME/low` and `NAME/high`
+    behaviour: Table  # as `POPULATION/NAME`; only an agent that writes has it
 
 
 class Curve(NamedTuple):
@@ -104,6 +106,14 @@ class Comparison(NamedTuple):
     p_value: float | None
 
 
+class Family(NamedTuple):
+    """Groups that began as forks of another, and so share its weights up to an update."""
+
+    parent: Group
+    update: int
+    forks: list[Group]
+
+
 @dataclass
 class Section:
     """The groups that played one world. Scores of different worlds are never compared."""
@@ -114,6 +124,8 @@ class Section:
     teams: dict[str, str]  # name: caption
     scripted: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # player: evaluation
     notes: list[str] = field(default_factory=list)
+    families: list[Family] = field(default_factory=list)
+    paired: list[dict[str, Any]] = field(default_factory=list)  # each fork against its parent, task by task
 
     def __post_init__(self) -> None:
         def rank(group: Group) -> tuple[bool, float]:

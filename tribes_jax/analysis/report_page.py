@@ -6,7 +6,8 @@ from importlib import resources
 
 import jinja2
 
-from tribes_jax.analysis.curve_plots import COLOURS, Picture
+from tribes_jax.analysis.curve_panels import COLOURS
+from tribes_jax.analysis.curve_plots import Picture
 from tribes_jax.analysis.curves import Section
 from tribes_jax.analysis.report_tables import run_row
 from tribes_jax.analysis.seeds import RESAMPLES

@@ -10,6 +10,7 @@ import numpy as np
 
 from tribes_jax.analysis.curves import Group, Record, Section, Source
 from tribes_jax.analysis.spreadsheet import never_a_formula
+from tribes_jax.runs.behaviour import ALL, RETAINED
 
 Row = dict[str, Any]
 
@@ -20,8 +21,10 @@ def tables(sections: Sequence[Section]) -> dict[str, bytes]:
         "runs.csv": _runs,
         "held-out.csv": lambda section: _by_update(section, "held_out"),
         "training.csv": lambda section: _by_update(section, "training"),
+        "behaviour.csv": _behaviour,
         "groups.csv": _groups,
         "comparisons.csv": _comparisons,
+        "forks.csv": lambda section: iter(section.paired),
         "scripted.csv": _scripted,
     }
     files = {}
@@ -74,6 +77,16 @@ def _by_update(section: Section, source: Source) -> Iterator[Row]:
                 yield start | dict(zip(("update", *columns), values, strict=True))
 
 
+def _behaviour(section: Section) -> Iterator[Row]:
+    for row in _by_update(section, "behaviour"):
+        start = {name: row[name] for name in ("group", "run", "seed", "random_weights")} | {
+            "step": row["update"]
+        }
+        for population in (ALL, RETAINED):
+            own = (name for name in row if name.startswith(f"{population}/"))
+            yield start | {"population": population} | {name.partition("/")[2]: row[name] for name in own}
+
+
 def _groups(section: Section) -> Iterator[Row]:
     for group in section.groups:
         for name in (section.metric, *(f"{team}/{section.metric}" for team in section.teams)):
@@ -105,7 +118,7 @@ def _comparisons(section: Section) -> Iterator[Row]:
 
 def _scripted(section: Section) -> Iterator[Row]:
     for player, result in section.scripted.items():
-        teams = {f"{team}/": scores for team, scores in result["teams"].items()}
+        teams = {f"{team}/": scores for team, scores in result.get("teams", {}).items()}
         for prefix, scores in {"": result["metrics"], **teams}.items():
             for name in (name for name in result["metrics"] if name in scores):
                 row = {"player": player, "metric": prefix + name, "episodes": result["episodes"]}

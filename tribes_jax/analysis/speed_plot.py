@@ -6,7 +6,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-RATES = {"world_steps_per_s": "world steps/s, no policy", "decisions_per_s": "living decisions/s"}
+RATES = {
+    "world_steps_per_s": "world steps/s, no policy",
+    "world_episodes_per_s": "episodes/s, scripted writer",
+    "decisions_per_s": "living decisions/s",
+}
 
 
 def plot_speed(points: Sequence[dict[str, Any]], path: Path, title: str) -> None:

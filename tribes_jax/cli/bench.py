@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tribes_jax.cli.flags import MAX_DEVICES, Parser, parse_with_config
 from tribes_jax.errors import InputError
-from tribes_jax.jobs.bench import bench
+from tribes_jax.jobs.bench import bench, worlds_of
 from tribes_jax.jobs.config_values import whole_number
 
 WORLD_SWEEP = (1, 4, 16, 64, 256, 1024, 4096, 16_384)
@@ -28,7 +28,7 @@ def main(argv: Sequence[str]) -> None:
     bench(
         config,
         worlds=_counts(options.sweep_worlds, "--sweep-worlds", WORLD_SWEEP, MAX_WORLDS)
-        or [config.rollout.worlds],
+        or [worlds_of(config)],
         devices=_counts(options.sweep_devices, "--sweep-devices", DEVICE_SWEEP, MAX_DEVICES)
         or [options.devices],
         repeats=options.repeats,

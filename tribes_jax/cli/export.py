@@ -11,7 +11,9 @@ from tribes_jax.jobs.display import RANDOM_MARK
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = Parser("export", "Write a run's adapters and pointer heads as a folder that can be published.")
+    parser = Parser(
+        "export", "Write a run's adapters, and any pointer heads, as a folder that can be published."
+    )
     add = parser.add_argument
     add("run", metavar="RUN", help="A run folder, FOLDER@N, or an export to convert.")
     add("--out", metavar="DIR", required=True, help="A new or empty folder.")

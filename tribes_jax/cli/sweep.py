@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tribes_jax.cli.flags import Parser, parse_with_config
 from tribes_jax.errors import InputError
-from tribes_jax.jobs.config import Config
+from tribes_jax.jobs.config import MAX_UPDATES, Config
 from tribes_jax.jobs.sweep import Launch, sweep
 from tribes_jax.jobs.sweep_grid import MAX_MEMBERS, SweepFile, grid_from_flags, plan_members, read_sweep
 
@@ -36,6 +36,7 @@ def main(argv: Sequence[str]) -> int:
         dry_run=options.dry_run,
     )
     file = SweepFile() if options.file is None else read_sweep(_path(options.file))
+    file.fork_after = options.fork_after or file.fork_after
     members = plan_members(
         file, options.preset, options.settings, grid_from_flags(options.grid, options.seeds)
     )
@@ -63,6 +64,7 @@ def _parser() -> Parser:
     )
     add("--seeds", nargs="+", action="extend", metavar="SEED", help="The seeds, as in `0 1 2` or `0-2`.")
     add("--shard", metavar="I/N", default="1/1", help="Train only the Ith of N shares. I counts from 1.")
+    parser.add_count("--fork-after", "In place of the file's fork_after.", low=1, high=MAX_UPDATES)
     add("--dry-run", action="store_true", help="List the members and how far each is, and change nothing.")
     add("--deterministic", action="store_true", help="Make GPUs repeat bit for bit, at some cost in speed.")
     return parser

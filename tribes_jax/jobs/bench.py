@@ -27,6 +27,9 @@ Point = dict[str, Any]
 # key: (label, format)
 _LINES = {
     "world_steps_per_s": ("world steps/s, no policy", ",.0f"),
+    "world_episodes_per_s": ("episodes/s, scripted writer", ",.1f"),
+    "episodes_per_s": ("episodes/s, acted and learned", ",.2f"),
+    "tokens_per_s": ("tokens/s, acted and learned", ",.0f"),
     "decisions_per_s": ("living decisions/s, acted and learned", ",.1f"),
     "acting_tokens_per_s": ("tokens/s, acting", ",.0f"),
     "learning_tokens_per_s": ("tokens/s, learning", ",.0f"),
@@ -91,13 +94,15 @@ def measure(config: Config, world_only: bool, repeats: int) -> Point:
 
     from tribes_jax import envs
     from tribes_jax.analysis import timing
-    from tribes_jax.jobs import build
+    from tribes_jax.jobs import bench_kinds, build
     from tribes_jax.rl.mesh import make_mesh
 
     mesh = make_mesh(config.mesh)
+    point = {"worlds": worlds_of(config), "devices": mesh.size, "mesh": dict(mesh.shape)}
+    if config.agent.kind != "choose":
+        return point | bench_kinds.measure(config, world_only, repeats) | _peak_memory()
     build.check_rollout(config, mesh)
     config, base = (config, None) if world_only else build.resolve_base(config)
-    point = {"worlds": config.rollout.worlds, "devices": mesh.size, "mesh": dict(mesh.shape)}
     point |= timing.time_world(envs.build(config.env), config.rollout.worlds, mesh, repeats)
     if base is not None:
         peak = timing.matmul_peak(config.model.dtype) * (1 if jax.default_backend() == "cpu" else mesh.size)
@@ -105,9 +110,20 @@ def measure(config: Config, world_only: bool, repeats: int) -> Point:
             trainer = build.build_trainer(config, base, mesh)
         with naming_memory_settings("training", config, trainer):
             point |= timing.time_updates(trainer, config.seed, repeats, peak)
+    return point | _peak_memory()
+
+
+def worlds_of(config: Config) -> int:
+    """What is played side by side. Small learners have a world for each seed."""
+    return config.learner.seeds if config.agent.kind == "small" else config.rollout.worlds
+
+
+def _peak_memory() -> Point:
+    import jax
+
     on_devices = [(device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in jax.local_devices()]
     on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return point | {"peak_memory_bytes": max(on_devices) or on_host}
+    return {"peak_memory_bytes": max(on_devices) or on_host}
 
 
 def _grid(
@@ -121,6 +137,8 @@ def _grid(
         used = asked or present.count
         if present.platform != "cpu" and used > present.count:
             print(f"Left out: {used} devices, since there are only {present.count}.")
+        elif config.agent.kind == "write" and math.gcd(count, config.rollout.group_size) < 2:
+            print(f"Left out: {count} episodes make no groups.")
         elif used % model or count % (used // model):
             print(f"Left out: {count} worlds do not divide over {used} devices.")
         else:
@@ -132,7 +150,10 @@ def _grid(
 
 def _with_worlds(config: Config, worlds: int, any_mesh: bool) -> Config:
     rollout = replace(config.rollout, worlds=worlds, group_size=math.gcd(worlds, config.rollout.group_size))
-    return replace(config, rollout=rollout, mesh=replace(config.mesh, data=None) if any_mesh else config.mesh)
+    config = replace(config, mesh=replace(config.mesh, data=None)) if any_mesh else config
+    if config.agent.kind == "small":
+        return replace(config, learner=replace(config.learner, seeds=worlds))
+    return replace(config, rollout=rollout)
 
 
 def _in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -160,7 +181,7 @@ def _scaling(point: Point, earlier: Sequence[Point]) -> Point:
     first = next((other for other in earlier if other["worlds"] == point["worlds"]), None)
     if first is None:
         return {}
-    name = "decisions_per_s" if "decisions_per_s" in point else "world_steps_per_s"
+    name = next(filter(point.get, ("decisions_per_s", "world_steps_per_s", "world_episodes_per_s")))
     each, reference = (item[name]["median"] / item["devices"] for item in (point, first))
     return {"scaling_efficiency": each / reference}
 

@@ -17,6 +17,11 @@ MAX_BYTES = 1 << 20
 
 def read_settings(path: Path) -> dict[str, Any]:
     """The file's values under their dotted names, not yet checked."""
+    return flatten(read_tree(path), str(path))
+
+
+def read_tree(path: Path) -> dict[str, Any]:
+    """The file's tables, with their keys as written."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -32,7 +37,8 @@ def read_settings(path: Path) -> dict[str, Any]:
     is_json = text.lstrip().startswith("{")
     try:
         tree = json.loads(text, object_pairs_hook=_Pairs) if is_json else tomllib.loads(_lower_truths(text))
-        return flatten(tree, str(path))
+        flatten(tree, str(path))  # refuses repeated keys, a later version and endless nesting
+        return tree
     except InputError:
         raise
     except (ValueError, RecursionError) as error:

@@ -1,30 +1,35 @@
 """The doctor job: in minutes, all that a long run will ask of a base and of this machine's devices."""
 
+import contextlib
 import dataclasses
+import functools
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from tribes_jax import envs
+from tribes_jax.agents.write import agent as writer
 from tribes_jax.jobs import build, doctor_text
 from tribes_jax.jobs.checks import Check, Failed, Skipped, folder_for_torch, need_torch, run_check
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.display import RANDOM_MARK, duration
 from tribes_jax.jobs.export import export, load_for_scoring
 from tribes_jax.jobs.hardware import local_device
+from tribes_jax.jobs.kinds import kind_of
+from tribes_jax.jobs.kinds.write_build import resolve_base
 from tribes_jax.jobs.plan import advice, make_plan, verdict
 from tribes_jax.jobs.presets import override
 from tribes_jax.jobs.verify import verify
+from tribes_jax.jobs.worlds import for_a_trial, offline_world
 from tribes_jax.rl.mesh import DATA_AXIS, make_mesh
-from tribes_jax.rl.trainer import Trainer, TrainState
+from tribes_jax.rl.trainer import TrainState
 from tribes_jax.runs.checkpoints import Arrays, arrays_to_state, digest, leaves, state_to_arrays
 from tribes_jax.runs.folder import open_run
-from tribes_jax.runs.probes import probe_facts
+from tribes_jax.runs.probes import probe_chat, probe_facts
 from tribes_jax.runs.provenance import new_provenance
 from tribes_jax.runs.writer import RunWriter
 from tribes_models.base import Base
@@ -32,32 +37,56 @@ from tribes_models.base import Base
 PARITY_LIMITS = {"float32": 1e-4, "bfloat16": 0.1}  # relative to the largest logit
 DRIFT_LIMIT = 0.1  # in a decision's log-probability: half of the loss's default clip
 _PARITY_TOKENS = 100  # more than one chunk of the delta rule, and no multiple of it
-_SMALL_WORLD = {"env.units": 2, "env.ticks": 4}
+_SMALL_WORLD = {
+    "env.units": 2,
+    "env.ticks": 4,
+    "env.max_turns": 3,
+    "env.phases": 1,
+    "env.turns": 2,
+    "agent.max_reply_tokens": 16,
+}
+
+
+# name: (method, the check that it cannot do without)
+_CHECKS = {
+    "memory": ("check_memory", None),
+    "base": ("check_base", "memory"),
+    "endpoint": ("check_endpoint", None),
+    "tokenizer": ("check_phrases", "base"),
+    "markers": ("check_markers", "base"),
+    "chat template": ("check_chat_template", "base"),
+    "chat tokens": ("check_chat_tokens", "base"),
+    "parity": ("check_parity", "base"),
+    "drift": ("check_drift", "base"),
+    "update": ("check_update", "base"),
+    "save": ("check_save", "update"),
+    "export": ("check_export", "save"),
+    "PEFT": ("check_peft", "export"),
+}
+_LEFT_OUT = {"choose": ("endpoint", "chat tokens"), "write": ("tokenizer", "markers")}
+_SMALL_CHECKS = {
+    "memory": ("check_learners", None),
+    "update": ("check_block", "memory"),
+    "save": ("check_save", "update"),
+}
 
 
 def examine(config: Config) -> Iterator[Check]:
     """Each check as it ends. Nothing is left on the disk but the base's files in the hub's cache."""
-    build.check_rollout(config, make_mesh(config.mesh))
+    kind, mesh = config.agent.kind, make_mesh(config.mesh)
+    if kind == "choose":
+        build.check_rollout(config, mesh)
+    checks = (
+        _SMALL_CHECKS
+        if kind == "small"
+        else {name: _CHECKS[name] for name in _CHECKS if name not in _LEFT_OUT[kind]}
+    )
     with tempfile.TemporaryDirectory(prefix="tribes-doctor-") as scratch:
         doctor = _Doctor(config, Path(scratch))
-        # name: (check, the check that it cannot do without)
-        checks: dict[str, tuple[Callable[[], str], str | None]] = {
-            "memory": (doctor.check_memory, None),
-            "base": (doctor.check_base, "memory"),
-            "tokenizer": (doctor.check_phrases, "base"),
-            "markers": (lambda: doctor_text.check_markers(doctor.base), "base"),
-            "chat template": (lambda: doctor_text.check_chat_template(doctor.base), "base"),
-            "parity": (doctor.check_parity, "base"),
-            "drift": (doctor.check_drift, "base"),
-            "update": (doctor.check_update, "base"),
-            "save": (doctor.check_save, "update"),
-            "export": (doctor.check_export, "save"),
-            "PEFT": (doctor.check_peft, "export"),
-        }
         passed: set[str | None] = {None}
-        for name, (check, needs) in checks.items():
+        for name, (method, needs) in checks.items():
             blocked = Check(name, "skip", f"The check `{needs}` has to pass first.")
-            result = run_check(name, check) if needs in passed else blocked
+            result = run_check(name, getattr(doctor, method)) if needs in passed else blocked
             if result.outcome == "pass":
                 passed.add(name)
             yield result
@@ -69,9 +98,43 @@ class _Doctor:
 
     def __init__(self, config: Config, scratch: Path) -> None:
         self.config, self.run, self.export = config, scratch / "run", scratch / "export"
-        self.world = envs.build(config.env)
-        self._trainers: dict[str, Trainer] = {}  # at most one, by its dtype
+        self._writes = config.agent.kind == "write"
+        self._trainers: dict[str, Any] = {}  # at most one, by its dtype
         self._verified: Iterator[Check] = iter(())
+
+    @functools.cached_property
+    def world(self) -> Any:
+        return offline_world(self.config)
+
+    def check_learners(self) -> str:
+        self._learners = kind_of(self.config).prepare(self.config, lambda _warning: None)
+        return f"There is room for {self._learners.size}."
+
+    def check_block(self) -> str:
+        started, trainer = time.perf_counter(), self._learners.load()
+        fresh = trainer.init(self.config.seed)
+        self.state, metrics = trainer.update(fresh)
+        if metrics["skipped_steps"] or not np.isfinite(metrics["loss"]):
+            raise Failed("The learners' values are not finite. Lower --learner.lr.")
+        if digest(state_to_arrays(fresh.banks)) == digest(state_to_arrays(self.state.banks)):
+            raise Failed("An update left no trace in the learners. Check this installation of JAX.")
+        seconds = duration(time.perf_counter() - started)
+        return f"The first {metrics['env_steps']:,.0f} steps took {seconds}, with compiling."
+
+    def check_endpoint(self) -> str:
+        if self.config.env.offline() == self.config.env:
+            raise Skipped("No endpoint plays.")
+        self.config.env.text_world()
+        return "It answered one trial call. In the checks below, a bot takes its seats."
+
+    def check_markers(self) -> str:
+        return doctor_text.check_markers(self.base)
+
+    def check_chat_template(self) -> str:
+        return doctor_text.check_chat_template(self.base)
+
+    def check_chat_tokens(self) -> str:
+        return doctor_text.check_chat_tokens(self.base, self.world, self._writer())
 
     def check_memory(self) -> str:
         """Of the real run, and before any weights are fetched."""
@@ -81,7 +144,7 @@ class _Doctor:
         return verdict(plan)
 
     def check_base(self) -> str:
-        self.config, self.base = build.resolve(self.config)
+        self.config, self.base = (resolve_base if self._writes else build.resolve)(self.config)
         revision = f" at {self.base.revision[:12]}" if self.base.revision else ""
         found = f"its shape is known  {RANDOM_MARK}" if self.base.random_weights else "every tensor is there."
         return f"{self.base.name}{revision}: {found}"
@@ -94,9 +157,12 @@ class _Doctor:
         need_torch()
         from tribes_jax.runs import torch_policy
 
-        prompt = build.build_agent(self.config, self.base).prompt
-        row = [token for slot in prompt.rows.slots for token in slot[-1]]
-        tokens = np.resize([*prompt.prefix, *row], (1, _PARITY_TOKENS))
+        if self._writes:
+            row = probe_chat(self._writer())
+        else:
+            prompt = build.build_agent(self.config, self.base).prompt
+            row = [*prompt.prefix, *(token for slot in prompt.rows.slots for token in slot[-1])]
+        tokens = np.resize(row, (1, _PARITY_TOKENS))
         model, dtype = load_for_scoring(self.base)
         ours = np.asarray(jax.jit(lambda model, tokens: model.logits(tokens))(model, tokens))
         del model
@@ -152,16 +218,19 @@ class _Doctor:
         )
 
     def check_save(self) -> str:
-        base, arrays = self.base, state_to_arrays(self.state)
-        facts = {"id": base.name, "revision": base.revision, "random_weights": base.random_weights}
+        config, facts, arrays = self.config, None, state_to_arrays(self.state)
+        if config.agent.kind != "small":
+            config, base = self._small(config.model.dtype), self.base
+            facts = {
+                "id": base.name,
+                "revision": base.revision,
+                "random_weights": base.random_weights,
+                "weight_digest": base.digest(),
+            }
         world = {"name": self.world.name, "version": self.world.version}
-        writer = RunWriter(self.run, new=True)
-        try:
-            provenance = new_provenance(facts | {"weight_digest": base.digest()}, world, {})
-            writer.begin(self._small(self.config.model.dtype).to_json(), provenance)
-            writer.save_first(1, arrays)
-        finally:
-            writer.close()
+        with contextlib.closing(RunWriter(self.run, new=True)) as run:
+            run.begin(config.to_json(), new_provenance(facts, world, {}))
+            run.save_first(1, arrays)
         restored = state_to_arrays(arrays_to_state(open_run(self.run).arrays(), self.state))
         if digest(restored) != digest(arrays):
             raise Failed("A checkpoint came back unlike the state that was saved. Check the disk.")
@@ -176,20 +245,28 @@ class _Doctor:
     def check_peft(self) -> str:
         return _detail(next(self._verified))
 
-    def _trainer(self, dtype: str) -> Trainer:
+    def _writer(self) -> writer.WriteAgent:
+        return writer.build_agent(self.base, self.world.opening, self.config.agent, self.config.lora)
+
+    def _trainer(self, dtype: str) -> Any:
         if dtype not in self._trainers:
             self._trainers.clear()  # two copies of the base may not fit
-            self._trainers[dtype] = build.build_trainer(self._small(dtype), self.base)
+            self._trainers[dtype] = (
+                kind_of(self.config).prepare(self._small(dtype), lambda _warning: None).load()
+            )
         return self._trainers[dtype]
 
     def _small(self, dtype: str) -> Config:
         """One optimizer step, so that every decision is scored again by the weights that made it."""
-        config, known = self.config, self.config.flat()
+        config = for_a_trial(self.config)
+        known = config.flat()
         settings: dict[str, Any] = {
             name: min(value, known[name]) for name, value in _SMALL_WORLD.items() if name in known
         }
         settings |= {"rollout.worlds": 2 * make_mesh(config.mesh).shape[DATA_AXIS], "rollout.group_size": 2}
         settings |= {"optim.minibatches": 1, "optim.epochs": 1, "agent.row_lengths": 1}
+        if self._writes:  # so few episodes may all earn the same, and then only ECHO has a gradient
+            settings["loss.echo"] = config.loss.echo or 0.1
         small = override(config, settings)
         return dataclasses.replace(small, model=dataclasses.replace(config.model, dtype=dtype))
 
@@ -201,8 +278,9 @@ def _opinionated(banks: Arrays) -> Arrays:
     def noise(like: np.ndarray, size: float) -> np.ndarray:
         return size * generator.standard_normal(like.shape, np.float32)
 
-    query = banks["head"]["query"]
-    query["weight"] = noise(query["weight"], query["weight"].shape[-1] ** -0.5)
+    if "head" in banks:
+        query = banks["head"]["query"]
+        query["weight"] = noise(query["weight"], query["weight"].shape[-1] ** -0.5)
     for factor in banks["lora"].values():
         factor["b"] = noise(factor["b"], 0.003)
     return banks

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from tribes_jax.agents.prompts import MARKERS, has_markers
+from tribes_jax.agents.write.agent import WriteAgent
 from tribes_jax.envs.protocol import Wording
+from tribes_jax.envs.text_protocol import Message, TextWorld
 from tribes_jax.jobs.checks import Failed, Skipped, need_torch
+from tribes_jax.runs.prompt_file import describe_chat
 from tribes_models.base import Base
 from tribes_models.shape import read_json
 
@@ -59,7 +62,7 @@ def check_chat_template(base: Base) -> str:
     settings = base.folder / "tokenizer_config.json"
     inline = settings.is_file() and read_json(settings).get("chat_template")
     if not (inline or (base.folder / "chat_template.jinja").is_file()):
-        raise Skipped("The base's files have none, and the choose agent needs none.")
+        raise Skipped("The base's files have none, so `write` uses a plain one, and `choose` needs none.")
     need_torch()
     import transformers
 
@@ -75,3 +78,37 @@ def check_chat_template(base: Base) -> str:
             f"The chat template writes {unknown[0]}, which is no token. It belongs to another model."
         )
     return "It keeps every turn." + (f" Its marks are single tokens: {' '.join(marks)}" if marks else "")
+
+
+def check_chat_tokens(base: Base, world: TextWorld, agent: WriteAgent) -> str:
+    """A served model gets its prompt from transformers, so that must be the one that it was trained on."""
+    if base.folder is None:
+        raise Skipped(_NO_TOKENIZER)
+    chat = agent.chat
+    forged = chat.first_turn([Message("user", " ".join(chat.controls))])
+    if set(forged.ids[slice(*forged.spans[0])]) & set(chat.controls.values()):
+        raise Failed(
+            "Text in a message became a control token. Use the tokenizer.json that came with the base."
+        )
+    need_torch()
+    import transformers
+
+    prompt, question = describe_chat(world, agent, base), Message("user", "What do you do first?")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base.folder, trust_remote_code=False)
+    options = {"chat_template": prompt["chat_template"], **prompt["template_variables"]}
+    messages = [*prompt["messages"], question._asdict()]
+    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
+    ours, theirs = (
+        [*chat.opening.ids, *chat.first_turn([question]).ids],
+        tokenizer.encode(str(text), add_special_tokens=False),
+    )
+    if ours != theirs:
+        place = next(
+            (n for n, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]),
+            min(len(ours), len(theirs)),
+        )
+        raise Failed(
+            f"The first prompt differs from transformers' at token {place}, so an export would be served "
+            "another prompt than it learned on. Check the base's chat template and tokenizer."
+        )
+    return f"The first prompt has transformers' {len(ours):,} tokens, and no text becomes a control token."

@@ -1,24 +1,26 @@
 """The export job: from a run's checkpoint to a folder that can be published."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from tribes_jax import envs
 from tribes_jax.agents.banks import init_bank
+from tribes_jax.agents.write import agent as writer
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.build import build_agent
 from tribes_jax.jobs.footprint import weight_bytes
 from tribes_jax.jobs.hardware import GIB, local_device
 from tribes_jax.jobs.presets import stored_config
+from tribes_jax.jobs.worlds import offline_world
 from tribes_jax.rl.mesh import make_mesh
 from tribes_jax.rl.settings import MeshSettings
 from tribes_jax.runs.export import staged, write_export
 from tribes_jax.runs.files import read_json
 from tribes_jax.runs.folder import WARM_START, evaluation_path, is_run, open_run
-from tribes_jax.runs.probes import PROBES, describe_probes
-from tribes_jax.runs.prompt_file import PROMPT, describe_prompt
+from tribes_jax.runs.probes import PROBES, describe_chat_probes, describe_probes
+from tribes_jax.runs.prompt_file import PROMPT, describe_chat, describe_prompt
 from tribes_jax.runs.tensor_files import Origin
 from tribes_jax.runs.weights import StoredBanks, is_foreign, read_banks
 from tribes_models.base import Base, find_base
@@ -43,11 +45,13 @@ def export(
 ) -> dict[str, Any]:
     """Returns what export-verification.json says. `loaded` is the run's base, if the caller has it."""
     if is_foreign(source):
-        raise InputError(f"{source} is a PEFT adapter with no pointer head. Give a run or an export.")
+        raise InputError(
+            f"{source} is a PEFT adapter that tribes-jax did not write. Give a run or an export."
+        )
     stored = read_banks(source)
     assert stored.config is not None and stored.provenance is not None and stored.update is not None
     config = stored_config(stored.config, stored.source)
-    world, trained_in = envs.build(config.env), stored.provenance["world"]["version"]
+    world, trained_in = offline_world(config), stored.provenance["world"]["version"]
     if world.version != trained_in:
         raise InputError(
             f"{stored.source} was trained in version {trained_in} of its world, and this release has version "
@@ -56,11 +60,19 @@ def export(
     with staged(out) as folder:
         base = original_base(stored.provenance["base"], base_folder, weights=probes or with_base)
         _check_fit(stored, base)
-        agent = build_agent(config, base)
-        records = {PROMPT: describe_prompt(world, agent)} | _history(source, stored.update)
+        if config.agent.kind == "write":
+            chatter = writer.build_agent(base, world.opening, config.agent, config.lora)
+            prompt, probe = (
+                describe_chat(world, chatter, base),
+                partial(describe_chat_probes, world.teams[0], chatter),
+            )
+        else:
+            chooser = build_agent(config, base)
+            prompt, probe = describe_prompt(world, chooser), partial(describe_probes, world, chooser)
+        records = {PROMPT: prompt} | _history(source, stored.update)
         if probes:
             model, dtype = (loaded, config.model.dtype) if loaded else load_for_scoring(base)
-            records[PROBES] = describe_probes(world, agent, model, stored.banks, dtype)
+            records[PROBES] = probe(model, stored.banks, dtype)
         origin = Origin(base.shape, world.teams, stored.update, stored.config, stored.provenance)
         return write_export(folder, stored.banks, origin, form, records, base if with_base else None)
 
@@ -88,7 +100,9 @@ def original_base(facts: dict[str, Any], folder: str | None = None, *, weights: 
 
 
 def _check_fit(stored: StoredBanks, base: Base) -> None:
-    expected = jax.eval_shape(lambda: init_bank(jax.random.key(0), base.shape, stored.lora))
+    expected = jax.eval_shape(
+        lambda: init_bank(jax.random.key(0), base.shape, stored.lora, "head" in stored.banks)
+    )
     if jax.tree.map(lambda leaf: leaf.shape, expected) != jax.tree.map(lambda x: x.shape[1:], stored.banks):
         raise InputError(f"{stored.source} does not fit the shape of {base.name}. Give its base as --base.")
 

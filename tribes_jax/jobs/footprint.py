@@ -6,6 +6,8 @@ compiler, so the numbers of copies below were fitted to XLA's memory analysis on
 
 import functools
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,26 +15,18 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from tribes_jax import envs
 from tribes_jax.agents.banks import init_bank
-from tribes_jax.agents.choose import ChooseAgent
 from tribes_jax.agents.settings import LoraSettings
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.hardware import GIB
 from tribes_jax.rl.mesh import DATA_AXIS
-from tribes_jax.rl.trainer import Trainer
 from tribes_models.decoder import LanguageModel
 from tribes_models.delta_rule import CHUNK, LONGEST_SINGLE_CHUNK
 from tribes_models.shape import ATTENTION, DELTANET, Shape
 from tribes_models.weights import MODEL_AXIS, abstract_model
 
-_STATE_COPIES = 6  # banks and Adam's two moments, before and after an update
-_GRADIENT_COPIES = 8  # of one team's bank: its own state in flight, and the sums of gradients
-_CACHE_COPIES = 4  # of one prefix while learning: itself, its cotangent, their sum, and the pull-back
-_WORLD_COPIES = 4
-_LEARNING_BYTES = 28  # for each decision: returns, advantages and the order of minibatches
-_CRITIC_BYTES = 70  # for each decision: hindsight, a copy of the facts by team, values and advantages
-_ACTING_COPIES, _LEARNING_COPIES = 1.5, 4.0  # of a layer's float32 intermediates
+CACHE_COPIES = 4  # of one prefix while learning: itself, its cotangent, their sum, and the pull-back
+ACTING_COPIES, LEARNING_COPIES = 1.5, 4.0  # of a layer's float32 intermediates
 _RUNTIME = {"cpu": 1.0 * GIB, "gpu": 0.5 * GIB}  # Python, JAX and the compiler; or the kernels' work space
 
 
@@ -52,41 +46,62 @@ class Footprint(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Workload:
-    """A configuration whose dtype and mesh are settled, on a platform."""
+class Workload(ABC):
+    """A configuration whose dtype and mesh are settled, on a platform. Each kind of agent has a subclass."""
 
     config: Config
     shape: Shape
-    agent: ChooseAgent
     platform: str
 
-    @functools.cached_property
-    def trainer(self) -> Trainer:
-        """With no weights and no devices. Its programs can be lowered, but not run."""
-        config = self.config
-        mesh: Any = AbstractMesh((config.mesh.data or 1, config.mesh.model), (DATA_AXIS, MODEL_AXIS))
-        model = _abstract(self.shape, config.model.dtype, mesh)
-        settings = (config.rollout, config.loss, config.optim, config.critic)
-        return Trainer(envs.build(config.env), self.agent, model, mesh, *settings, platform=self.platform)
+    @abstractmethod
+    def footprint(self, local_devices: int = 1) -> Footprint: ...
+
+    @abstractmethod
+    def savings(self, fewest: float) -> Iterator[dict[str, Any]]:
+        """Changes to make one upon another, which leave what is learned alone and `fewest` rows in a pass."""
+
+    @abstractmethod
+    def smaller_rollout(self) -> dict[str, Any]:
+        """The change that halves what an update plays; none if that cannot be."""
 
     @property
-    def own_worlds(self) -> int:
-        return self.config.rollout.worlds // self.trainer.mesh.shape[DATA_AXIS]
+    def mesh(self) -> Any:
+        return AbstractMesh((self.config.mesh.data or 1, self.config.mesh.model), (DATA_AXIS, MODEL_AXIS))
 
     @property
-    def in_flight(self) -> int:
-        """Decisions in the model at once while acting."""
-        return min(self.trainer.max_in_flight, self.own_worlds * self.trainer.world.team_size)
+    def model(self) -> LanguageModel:
+        return _abstract(self.shape, self.config.model.dtype, self.mesh)
+
+    @property
+    def weight_bytes(self) -> int:
+        widened = self._value_bytes > jnp.dtype(self.config.model.dtype).itemsize
+        return tree_bytes(self.model) * (3 if widened else 1)
 
     @property
     def layer_bytes(self) -> int:
         """One device's share of the layers' weights, without the experts."""
-        return _bytes(self.trainer.model.layers)
+        return tree_bytes(self.model.layers)
+
+    @property
+    def sliced_bytes(self) -> float:
+        """Each step of the scan over the layers takes a copy of its own weights out of their stack."""
+        return self.layer_bytes / self.shape.repeats if self.shape.repeats > 1 else 0
+
+    @property
+    def kept_bytes(self) -> float:
+        """What one token leaves in all layers for the backward pass."""
+        return sum(map(self._kept_values, self.shape.layer_types)) * self._value_bytes
+
+    def peak(self, stages: Sequence[Sequence[float]], local_devices: int) -> Footprint:
+        """From the parts, all but the runtime, in each stage of an update."""
+        on_cpu = self.platform == "cpu"
+        parts = [round(part * (local_devices if on_cpu else 1)) for part in max(stages, key=sum)]
+        return Footprint._make([*parts, round(_RUNTIME["cpu" if on_cpu else "gpu"])])
 
     def read_bytes(self, tokens: int) -> float:
         """The weights that one device reads to pass `tokens` through the model."""
         busy = min(1, tokens * self.shape.active_experts / (self.shape.experts or 1))
-        return self.layer_bytes + busy * _bytes(self.trainer.model.experts)
+        return self.layer_bytes + busy * tree_bytes(self.model.experts)
 
     def working_bytes(self, kind: str, length: int, cached: int = 0) -> float:
         """The float32 intermediates of one token in one layer, in a row of `length` after `cached` tokens."""
@@ -96,67 +111,10 @@ class Workload:
         scores = shape.heads * (cached + length) if kind == ATTENTION else delta
         return 4 * (2 * shape.hidden + (self._projected(kind) + scores) / self.config.mesh.model)
 
-    def footprint(self, local_devices: int = 1) -> Footprint:
-        trainer, prompt = self.trainer, self.agent.prompt
-        world, teams = trainer.world, len(trainer.world.teams)
-        bank = _bank_bytes(self.shape, self.config.lora)
-        state, facts = _world_bytes(self.config.env)
-        decisions = self.own_worlds * teams * world.team_size * world.ticks
-        # Beside the facts: each answer and its log-probability, then alive and the reward.
-        stored = decisions * (facts + 5 * len(prompt.option_counts) + 5)
-        stored += decisions * _CRITIC_BYTES * self.config.critic.enabled
-        weights, cache = _bytes(trainer.model), self._cache_bytes()
-        if self._value_bytes > jnp.dtype(self.config.model.dtype).itemsize:
-            weights *= 3
-        acting = (
-            weights,
-            3 * teams * bank,
-            stored + _WORLD_COPIES * self.own_worlds * state,
-            (teams + 1) * cache,
-            self._activations(self.in_flight, learning=False),
-        )
-        learning: tuple[float, ...] = (
-            weights,
-            (_STATE_COPIES * teams + _GRADIENT_COPIES) * bank,
-            stored + _LEARNING_BYTES * decisions,
-            _CACHE_COPIES * cache,
-            self._activations(trainer.learner.microbatch, learning=True),
-        )
-        learning = tuple(map(sum, zip(learning, self._critic_bytes(facts), strict=True)))
-        on_cpu = self.platform == "cpu"
-        parts = [round(part * (local_devices if on_cpu else 1)) for part in max(acting, learning, key=sum)]
-        return Footprint._make([*parts, round(_RUNTIME["cpu" if on_cpu else "gpu"])])
-
-    def _critic_bytes(self, facts: int) -> tuple[int, ...]:
-        """What a critic adds to each part while learning. It works on one team and one tick at a time."""
-        critic = self.trainer.critic
-        if critic is None:
-            return (0,) * 5
-        weights = _bytes(jax.eval_shape(critic.init, jax.eval_shape(jax.random.key, 0)).weights)
-        work = 4 * critic.settings.width * facts * self.own_worlds * critic.world.team_size
-        return 0, _STATE_COPIES * weights, work, 0, 0
-
     @property
     def _value_bytes(self) -> int:
         """A CPU works in float32 whatever the dtype, on a widened copy of all the weights."""
         return 4 if self.platform == "cpu" else jnp.dtype(self.config.model.dtype).itemsize
-
-    def _activations(self, decisions: int, *, learning: bool) -> float:
-        shape, prompt = self.shape, self.agent.prompt
-        prefix, tokens = len(prompt.prefix), decisions * self.agent.tokens_per_decision
-        working = max(
-            max(
-                tokens * self.working_bytes(kind, prompt.rows.longest_row, prefix),
-                prefix * self.working_bytes(kind, prefix),
-            )
-            for kind in set(shape.layer_types)
-        )
-        # Each step of the scan over the layers takes a copy of its own weights out of their stack.
-        sliced = self.layer_bytes / shape.repeats if shape.repeats > 1 else 0
-        if not learning:
-            return _ACTING_COPIES * working + sliced
-        kept = sum(map(self._kept_values, shape.layer_types)) * self._value_bytes
-        return (prefix + tokens) * kept + _LEARNING_COPIES * working + sliced
 
     def _kept_values(self, kind: str) -> float:
         """What one token leaves in one layer for the backward pass."""
@@ -174,9 +132,9 @@ class Workload:
         # Experts keep nothing, and work on a block of tokens at a time; what is left is their summed output.
         return mixer + (shape.experts + shape.hidden if shape.experts else 2 * shape.mlp_width)
 
-    def _cache_bytes(self) -> float:
-        """One bank's prefix."""
-        shape, prefix, split = self.shape, len(self.agent.prompt.prefix), self.config.mesh.model
+    def prefix_bytes(self, prefix: int) -> float:
+        """The cache of so many tokens, under one bank."""
+        shape, split = self.shape, self.config.mesh.model
         size = self._value_bytes
         keys_values = 2 * prefix * shape.kv_heads * shape.head_dim * size
         state = 4 * shape.delta_value_heads * shape.delta_key_dim * shape.delta_value_dim
@@ -190,7 +148,7 @@ class Workload:
 
 def weight_bytes(shape: Shape, dtype: str, mesh: Any = None) -> int:
     """What one device holds of the base."""
-    return _bytes(abstract_model(shape, dtype, mesh))
+    return tree_bytes(abstract_model(shape, dtype, mesh))
 
 
 @functools.lru_cache(maxsize=64)
@@ -199,23 +157,15 @@ def _abstract(shape: Shape, dtype: str, mesh: AbstractMesh) -> LanguageModel:
 
 
 @functools.lru_cache(maxsize=16)
-def _bank_bytes(shape: Shape, lora: LoraSettings) -> int:
-    return _bytes(jax.eval_shape(lambda: init_bank(jax.random.key(0), shape, lora)))
-
-
-@functools.lru_cache(maxsize=16)
-def _world_bytes(settings: Any) -> tuple[int, int]:
-    """Of one world with its observations, and of one unit's facts."""
-    world = envs.build(settings)
-    start = jax.eval_shape(lambda: world.reset(jax.random.key(0)))
-    return _bytes(start), len(world.wording().phrases)
+def bank_bytes(shape: Shape, lora: LoraSettings, head: bool) -> int:
+    return tree_bytes(jax.eval_shape(lambda: init_bank(jax.random.key(0), shape, lora, head)))
 
 
 def _conv_channels(shape: Shape) -> int:
     return 2 * shape.delta_key_heads * shape.delta_key_dim + shape.delta_value_heads * shape.delta_value_dim
 
 
-def _bytes(tree: Any) -> int:
+def tree_bytes(tree: Any) -> int:
     def own_shape(leaf: Any) -> tuple[int, ...]:
         return leaf.shape if leaf.sharding is None else leaf.sharding.shard_shape(leaf.shape)
 

@@ -8,10 +8,14 @@ from typing import Any
 
 import jax
 
+from tribes_jax.agents.write import agent as writer
+from tribes_jax.agents.write.sampler import check_slots
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.build import build_agent, check_rollout
 from tribes_jax.jobs.config import Config, flag
 from tribes_jax.jobs.footprint import Footprint, Workload
+from tribes_jax.jobs.footprint_choose import ChooseWorkload
+from tribes_jax.jobs.footprint_write import WriteWorkload
 from tribes_jax.jobs.hardware import (
     GIB,
     GPUS,
@@ -22,7 +26,8 @@ from tribes_jax.jobs.hardware import (
     memory_share,
 )
 from tribes_jax.jobs.presets import override
-from tribes_models.base import find_base
+from tribes_jax.jobs.worlds import offline_world
+from tribes_models.base import Base, find_base
 from tribes_models.targets import targeted
 
 SKIP_CHECK = "TRIBES_SKIP_MEMORY_CHECK"
@@ -58,6 +63,11 @@ class Plan:
 
 def make_plan(config: Config, device: Device, count: int, processes: int = 1) -> Plan:
     """It fetches at most the base's config and tokenizer, and for a preset's base nothing."""
+    if config.agent.kind == "small":
+        raise InputError(
+            "Small learners have no base to plan for. `tribes train` checks their memory before it starts, "
+            "and `tribes bench` measures their speed."
+        )
     split = config.mesh.model
     mesh = replace(config.mesh, data=config.mesh.data or max(1, count // split))
     if (mesh.data or 1) * split != count:
@@ -70,9 +80,18 @@ def make_plan(config: Config, device: Device, count: int, processes: int = 1) ->
     automatic = "float32" if device.platform == "cpu" else "bfloat16"
     dtype = automatic if config.model.dtype == "auto" else config.model.dtype
     config = replace(config, mesh=mesh, model=replace(config.model, dtype=dtype))
-    workload = Workload(config, base.shape, build_agent(config, base), device.platform)
-    check_rollout(config, workload.trainer.mesh)
-    return Plan(workload, device, count, memory_share(), processes)
+    return Plan(_workload(config, base, device.platform), device, count, memory_share(), processes)
+
+
+def _workload(config: Config, base: Base, platform: str) -> Workload:
+    if config.agent.kind == "write":
+        world = offline_world(config)
+        check_slots(config.rollout.max_in_flight, len(world.voices))
+        agent = writer.build_agent(base, world.opening, config.agent, config.lora)
+        return WriteWorkload(config, base.shape, platform, agent, tuple(world.voices))
+    workload = ChooseWorkload(config, base.shape, platform, build_agent(config, base))
+    check_rollout(config, workload.mesh)
+    return workload
 
 
 def check_memory(config: Config, warn: Callable[[str], None]) -> None:
@@ -145,28 +164,25 @@ def _meshes(plan: Plan) -> Iterator[Plan]:
 
 
 def _savings(plan: Plan, fewest: float) -> Iterator[Plan]:
-    """Ever thriftier plans, with microbatches of at least `fewest` decisions."""
+    """Ever thriftier plans, with microbatches of at least `fewest` rows."""
     yield plan
     if plan.device.platform != "cpu":
         yield (plan := replace(plan, share=max(plan.share, LARGEST_SHARE)))
-    sizes = {"optim.microbatch": plan.workload.trainer.learner.microbatch}
-    sizes["rollout.max_in_flight"] = plan.workload.in_flight
-    size = 2 ** (max(sizes.values()) - 1).bit_length() // 2
-    while size >= fewest:
-        yield (plan := plan.changed({name: size for name, now in sizes.items() if now > size}))
-        size //= 2
-    if fewest < math.inf:
-        yield plan.changed({"optim.remat": True})
+    for change in plan.workload.savings(fewest):
+        yield (plan := plan.changed(change))
 
 
 def _smaller_runs(plan: Plan) -> Iterator[Plan]:
     """Halve the rollout or the rank, whichever takes more memory, until neither can be."""
     while True:
         config, footprint = plan.workload.config, plan.footprint
-        step = math.lcm(config.rollout.group_size, config.mesh.data or 1)
-        worlds, rank = config.rollout.worlds // 2 // step * step, config.lora.rank // 2
-        if worlds and (footprint.rollout >= footprint.optimizer or not rank):
-            plan = plan.changed({"rollout.worlds": worlds})
+        fewer, rank = plan.workload.smaller_rollout(), config.lora.rank // 2
+        # A writer's caches and activations grow with its episodes.
+        played = footprint.rollout + (footprint.caches + footprint.activations) * (
+            config.agent.kind == "write"
+        )
+        if fewer and (played >= footprint.optimizer or not rank):
+            plan = plan.changed(fewer)
         elif rank:
             plan = plan.changed({"lora.rank": rank})
         else:

@@ -6,8 +6,12 @@ from typing import NamedTuple
 import jax
 
 from tribes_jax.jobs.display import duration
+from tribes_jax.jobs.footprint import Workload
+from tribes_jax.jobs.footprint_choose import ChooseWorkload
+from tribes_jax.jobs.footprint_write import WriteWorkload
 from tribes_jax.jobs.hardware import GIB
 from tribes_jax.jobs.plan import Plan, advice, verdict
+from tribes_jax.rl.mesh import DATA_AXIS
 from tribes_models.shape import Shape
 from tribes_models.weights import abstract_model
 
@@ -19,6 +23,11 @@ _PARTS = {
     "caches": "the shared prefix",
     "activations": "one microbatch",
     "runtime": "JAX itself",
+}
+_WRITERS_PARTS = _PARTS | {
+    "rollout": "episodes, which stay on the host",
+    "caches": "the opening, and the slots while they are held",
+    "activations": "one pass, with one slice of the logits",
 }
 
 
@@ -38,6 +47,7 @@ class Timing(NamedTuple):
 
 def estimate_time(plan: Plan) -> Timing:
     work, device = plan.workload, plan.device
+    assert isinstance(work, ChooseWorkload)
     config, trainer, prompt = work.config, work.trainer, work.agent.prompt
     world, learner, teams = trainer.world, trainer.learner, len(trainer.world.teams)
     units = work.own_worlds * world.team_size  # of one team
@@ -73,22 +83,46 @@ def active_parameters(shape: Shape) -> int:
 def describe(plan: Plan) -> str:
     work, footprint = plan.workload, plan.footprint
     config, on_cpu = work.config, plan.device.platform == "cpu"
+    writes = isinstance(work, WriteWorkload)
+    parts, timing = (_WRITERS_PARTS, _writers_lines) if writes else (_PARTS, _timing_lines)
     lines = [
         f"Base: {config.model.base}, {config.model.dtype}, "
         f"on a {config.mesh.data} × {config.mesh.model} mesh (data × model)",
-        f"Microbatches: {work.in_flight} decisions in acting and {work.trainer.learner.microbatch} in "
-        f"learning, of up to {work.agent.tokens_per_decision} tokens each",
+        _sizes(work),
         "",
         f"Memory at the peak, {'on the host' if on_cpu else 'on each device'} (estimate):",
-        *(f"  {name:<12}{_size(size):>12}  {_PARTS[name]}" for name, size in footprint._asdict().items()),
+        *(f"  {name:<12}{_size(size):>12}  {parts[name]}" for name, size in footprint._asdict().items()),
         f"  {'total':<12}{_size(footprint.total):>12}",
+        *([_stages(work, footprint.total)] if isinstance(work, WriteWorkload) and not on_cpu else []),
         "",
         verdict(plan),
     ]
-    return "\n".join(lines + (["", *_timing_lines(plan)] if plan.fits else advice(plan)))
+    return "\n".join(lines + (["", *timing(plan)] if plan.fits else advice(plan)))
 
 
-def _size(size: int) -> str:
+def _sizes(work: Workload) -> str:
+    if isinstance(work, WriteWorkload):
+        cap = work.config.agent.max_episode_tokens
+        rows, remat = work.learner.microbatch, ", with remat" * work.config.optim.remat
+        return (
+            f"Episodes: up to {cap:,} tokens, {work.opening:,} of them shared; "
+            f"{work.slots} slots in acting and {rows} row{'s' * (rows > 1)} in learning{remat}"
+        )
+    assert isinstance(work, ChooseWorkload)
+    return (
+        f"Microbatches: {work.in_flight} decisions in acting and {work.trainer.learner.microbatch} in "
+        f"learning, of up to {work.agent.tokens_per_decision} tokens each"
+    )
+
+
+def _stages(work: WriteWorkload, peak: int) -> str:
+    """Acting and learning take turns, so the memory of one serves the other."""
+    totals = {name: sum(parts) for name, parts in work.stages().items()}
+    runtime = peak - max(totals.values())
+    return "  By stage: " + ", ".join(f"{name} {_size(total + runtime)}" for name, total in totals.items())
+
+
+def _size(size: float) -> str:
     return f"{size / GIB:,.2f} GiB" if size >= GIB else f"{size / 2**20:,.1f} MiB"
 
 
@@ -109,4 +143,28 @@ def _timing_lines(plan: Plan) -> list[str]:
         f"A run to update {config.updates:,} would take {duration(config.updates * seconds)}. "
         "This takes every unit to live to the end and every row to be of full length,",
         "and leaves out compiling, evaluation, the world and traffic between devices.",
+    ]
+
+
+def _writers_lines(plan: Plan) -> list[str]:
+    """How long episodes get is up to the model, so these are rates."""
+    work, device, config = plan.workload, plan.device, plan.workload.config
+    assert isinstance(work, WriteWorkload)
+    hosts = plan.processes if device.platform == "cpu" else plan.count  # simulated devices share one CPU
+    parameters, passes = active_parameters(work.shape), 2 + config.optim.remat
+    reading = hosts * EFFICIENCY * device.flops / (2 * parameters)
+    slots = work.slots * work.mesh.shape[DATA_AXIS]
+    traffic = work.read_bytes(work.slots) + work.slot_bytes / 2
+    step = max(traffic * plan.count / hosts / device.bandwidth, slots / reading)
+    tokens = config.rollout.worlds * (config.agent.max_episode_tokens - work.opening) * config.optim.epochs
+    return [
+        "Tokens a second over all devices (an estimate, not a measurement):",
+        f"  reading   {reading:>9,.0f} = {hosts} × {EFFICIENCY:.0%} of {device.flops / 1e12:,.4g} TFLOP/s / "
+        f"(2 × {parameters:,} parameters)",
+        f"  writing   {slots / step:>9,.0f} with every slot busy and half full, "
+        f"at {traffic / 1e9:,.1f} GB a step and {device.bandwidth / 1e9:,.0f} GB/s",
+        f"  learning  {reading / passes:>9,.0f} = reading / {passes} passes",
+        f"Learning from {config.rollout.worlds:,} episodes of full length would take "
+        f"{duration(tokens * passes / reading)}. This leaves out attention over long rows,",
+        "compiling, evaluation, the world and traffic between devices.",
     ]

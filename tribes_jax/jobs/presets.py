@@ -1,16 +1,21 @@
 """A Config from a preset's name, a file or a run's stored settings, with overrides on top."""
 
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tribes_jax.errors import InputError
+from tribes_jax.jobs import baby_model_config, prime_rl_config
 from tribes_jax.jobs.config import Config
-from tribes_jax.jobs.config_files import flatten, read_settings
+from tribes_jax.jobs.config_files import flatten, read_tree
 from tribes_jax.jobs.config_values import build, layer, nearest, normal_name
 
 DEFAULT_PRESET = "tribes-tiny"
+# Other programs' files. A module has `recognises(tree)`, and `translate(tree, source) -> (values, unused)`.
+_IMPORTERS = {"Prime-RL": prime_rl_config, "baby-model": baby_model_config}
+_OURS_ALONE = ("extends", "format_version", "updates", "lora", "rollout", "loss", "optim", "checkpoint")
 
 
 def preset_files() -> dict[str, Path]:
@@ -63,9 +68,24 @@ def _find(source: str, folder: Path) -> Path:
 def _values(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise InputError(f"{path} extends itself, directly or through other files. Remove one `extends`.")
-    values = read_settings(path)
+    values, note = _own_terms(read_tree(path), str(path))
     parent = values.pop("extends", None)
     if parent is not None and not isinstance(parent, str):
         raise InputError(f"{path}: extends is {parent!r}; it must be the name of one preset or file.")
     below = {} if parent is None else _values(_find(parent, path.parent), (*children, path.resolve()))
-    return layer(below, values, str(path))
+    values = layer(below, values, str(path))
+    if note:
+        print(note, file=sys.stderr)
+    return values
+
+
+def _own_terms(tree: Mapping[str, Any], source: str) -> tuple[dict[str, Any], str | None]:
+    """A file's values under our dotted names, and what the user should know if they were another's."""
+    ours = any(normal_name(key).partition(".")[0] in _OURS_ALONE for key in tree)
+    for program, importer in _IMPORTERS.items():
+        if not ours and importer.recognises(tree):
+            values, unused = importer.translate(tree, source)
+            listed = "".join(f"\n  {name if name.isprintable() else ascii(name)}" for name in unused)
+            rest = f"These have no use here:{listed}" if unused else "All its keys are used."
+            return dict(values), f"note: {source} is read as a {program} config. {rest}"
+    return flatten(tree, source), None

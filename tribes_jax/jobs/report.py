@@ -3,12 +3,11 @@
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tribes_jax import envs
-from tribes_jax.analysis.curve_plots import draw
+from tribes_jax.analysis.curve_plots import Picture, draw, render
 from tribes_jax.analysis.curves import Section
 from tribes_jax.analysis.evaluate import scripted_scores
 from tribes_jax.analysis.report_page import page
@@ -17,17 +16,19 @@ from tribes_jax.errors import InputError
 from tribes_jax.jobs.config_values import build
 from tribes_jax.jobs.devices import start_devices
 from tribes_jax.jobs.display import RANDOM_MARK, interval
+from tribes_jax.jobs.kinds import kind_of
 from tribes_jax.jobs.outputs import check_report_path
 from tribes_jax.jobs.report_groups import by_world, make_section
 from tribes_jax.jobs.report_runs import Found, find_runs, read_run, some
+from tribes_jax.jobs.worlds import offline_world
 from tribes_jax.runs.files import now, read_json, write_bytes, write_json, writing
 
 REPORT_VERSION = 1
 PAGE, INDEX = "report.html", "report.json"
 _EPISODES = 64  # for the scripted players, where no run was evaluated
 _OUR_NAMES = re.compile(
-    r"report\.html|(curve|scores|teams|training)(-\d+)?\.png"
-    r"|(runs|held-out|training|groups|comparisons|scripted)\.csv",
+    r"report\.html|(curve|scores|forks|held-out|teams|training|rewards|behaviour|small-[\w-]+)(-\d+)?\.png"
+    r"|(runs|held-out|training|behaviour|groups|comparisons|forks|scripted)\.csv",
     re.IGNORECASE,
 )
 
@@ -55,9 +56,10 @@ def report(names: Sequence[str], out: Path, *, metric: str | None = None, script
 
     created, files, pictures = now(), tables(sections), []
     table_names = list(files)
-    for number, section in enumerate(sections, 1):
+    for number, (section, part) in enumerate(zip(sections, worlds.values(), strict=True), 1):
         ending = f"-{number}.png" if len(sections) > 1 else ".png"
         drawn = draw(section, _mark(any(run.random_weights for run in section.runs)))
+        drawn |= _learners_pictures(part)
         pictures.append({kind: (kind + ending, picture) for kind, picture in drawn.items()})
         files |= {name: picture.png for name, picture in pictures[-1].values()}
     files[PAGE] = page(sections, pictures, table_names, notes, created)
@@ -72,7 +74,10 @@ def report(names: Sequence[str], out: Path, *, metric: str | None = None, script
 
 
 def _play_scripted(section: Section, runs: Sequence[Found]) -> None:
-    world = envs.build(build(runs[0].settings).env)
+    config = build(runs[0].settings)
+    if config.agent.kind == "small":  # its random player is one of the conditions
+        return
+    world = offline_world(config)
     if world.version != runs[0].world_version:
         section.notes.append(
             f"No scripted players: these runs played version {runs[0].world_version} of the world, "
@@ -81,7 +86,24 @@ def _play_scripted(section: Section, runs: Sequence[Found]) -> None:
     elif world.players:
         episodes = max(run.episodes for run in runs) or _EPISODES
         _say(f"Playing the scripted players in {section.title}, on {episodes:,} held-out worlds ...")
-        section.scripted = scripted_scores(world, episodes)
+        writes = config.agent.kind == "write"
+        section.scripted = (
+            kind_of(config).scripted_scores(config, episodes) if writes else scripted_scores(world, episodes)
+        )
+
+
+def _learners_pictures(runs: Sequence[Found]) -> dict[str, Picture]:
+    """A run of small learners holds all its conditions and seeds, so it has pictures of its own."""
+    if runs[0].settings["agent.kind"] != "small":
+        return {}
+    from tribes_jax.analysis.small.figures import figures
+
+    def labelled() -> Iterator[tuple[str, Any]]:
+        for stem, caption, figure in figures({run.record.name: run.folder for run in runs}):
+            figure.set_label(caption)
+            yield f"small-{stem}", figure
+
+    return render(labelled)
 
 
 def _earlier_files(out: Path) -> set[str]:

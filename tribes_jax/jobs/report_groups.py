@@ -1,5 +1,6 @@
 """Sorting runs into worlds and groups, naming them, and saying what a reader must know about them."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -7,8 +8,9 @@ from tribes_jax.analysis.curves import MOST_DRAWN, Group, Section
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.config_values import nearest, normal_name, show
 from tribes_jax.jobs.display import RANDOM_MARK, headline
+from tribes_jax.jobs.report_forks import families, paired_rows
 from tribes_jax.jobs.report_runs import Found, some
-from tribes_jax.jobs.report_worlds import rules, team_captions
+from tribes_jax.jobs.report_worlds import rules, team_captions, world_title
 from tribes_jax.jobs.run_history import shapes_learning
 
 MAX_WORLDS = 32
@@ -20,7 +22,7 @@ def by_world(runs: Sequence[Found]) -> dict[str, list[Found]]:
     """Each world's runs, under a title that names what tells it from the other worlds."""
 
     def world(run: Found) -> dict[str, Any]:
-        return rules(run.settings) | {"version": run.world_version}
+        return rules(run.settings) | {"agent.kind": run.settings["agent.kind"], "version": run.world_version}
 
     parts = _partition(runs, lambda run: tuple(world(run).items()))
     if len(parts) > MAX_WORLDS:
@@ -32,7 +34,7 @@ def by_world(runs: Sequence[Found]) -> dict[str, list[Found]]:
         worlds = [world(part[0]) for part in kind]
         for part, own in zip(kind, worlds, strict=True):
             details = [f"{name}={show(own[name])}" for name in _differing(worlds)]
-            titled[", ".join([own["env.name"].capitalize(), *details])] = part
+            titled[", ".join([world_title(own["env.name"]), *details])] = part
     return titled
 
 
@@ -45,10 +47,17 @@ def make_section(title: str, runs: Sequence[Found], metric: str | None) -> Secti
     ]
     columns = (name for run in runs for name in (*run.record.held_out.columns, *run.record.training.columns))
     teams = dict.fromkeys(name.removesuffix(f"/{metric}") for name in columns if name.endswith(f"/{metric}"))
-    section = Section(title, metric, groups, team_captions(list(teams), [run.settings for run in runs]))
+    captions = team_captions(list(teams), [run.settings for run in runs]) if _has_teams(runs) else {}
+    section = Section(title, metric, groups, captions)
+    section.families, section.paired = families(section, runs), paired_rows(section, runs)
     section.notes = [*_notes_on_runs(section, [run for part in parts for run in part]), *notes]
     section.notes += _notes_on_scores(section)
     return section
+
+
+def _has_teams(runs: Sequence[Found]) -> bool:
+    """The other kinds of agent have other things before the slash in a metric's name."""
+    return runs[0].settings["agent.kind"] == "choose"
 
 
 def _metric(runs: Sequence[Found], asked: str | None) -> str:
@@ -56,7 +65,7 @@ def _metric(runs: Sequence[Found], asked: str | None) -> str:
     if not names:  # the world's scores are among what training records for each team
         columns = dict.fromkeys(name for run in runs for name in run.record.training.columns)
         names = [name for name in columns if any(other.endswith(f"/{name}") for other in columns)]
-        names = [name for name in names if name != "advantage_spread"] or list(columns)
+        names = [name for name in names if name != "advantage_spread" and _has_teams(runs)] or list(columns)
     if not names:
         raise InputError(f"{runs[0].record.name} has no update or evaluation yet. Try again when it has.")
     scores = dict.fromkeys(names)
@@ -130,6 +139,8 @@ def _notes_on_runs(section: Section, runs: Sequence[Found]) -> list[str]:
             notes.append(text.format(some(names)))
 
     records = section.runs
+    group_of = {record: group for group in section.groups for record in group.runs}
+    drawn_as_forks = [group for family in section.families for group in family.forks]
     note(
         f"{RANDOM_MARK} These scores say nothing about the real model: {{}}.",
         [run.name for run in records if run.random_weights],
@@ -146,12 +157,18 @@ def _notes_on_runs(section: Section, runs: Sequence[Found]) -> list[str]:
     )
     note(
         "Settings changed on the way, and any scores under other rules are left out: {}.",
-        [f"{run.record.name} ({run.origin['earlier']})" for run in runs if run.origin["earlier"] != "none"],
+        [
+            f"{run.record.name} ({run.origin['earlier']})"
+            for run in runs
+            if run.origin["earlier"] != "none" and group_of[run.record] not in drawn_as_forks
+        ],
     )
+    parents = Counter((group_of[run.record], run.parent.folder) for run in runs if run.parent)
+    siblings = [run for run in runs if run.parent and parents[group_of[run.record], run.parent.folder] > 1]
     note(
         "Forked or warm-started: {}. Seeds that share a parent are not independent, and intervals over them "
         "are too narrow.",
-        [run.record.name for run in runs if run.forked or run.origin["warm_start"] != "none"],
+        [run.record.name for run in runs if run in siblings or run.origin["warm_start"] != "none"],
     )
     if len(episodes := sorted({run.evaluation["episodes"] for run in records if run.evaluation})) > 1:
         notes.append(f"The runs were scored on different numbers of worlds, {episodes[0]} to {episodes[-1]}.")

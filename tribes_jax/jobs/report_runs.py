@@ -21,6 +21,7 @@ from tribes_jax.jobs.sweep_grid import MAX_MEMBERS
 from tribes_jax.runs import folder as layout
 from tribes_jax.runs.files import read_json
 from tribes_jax.runs.metrics import read_metrics
+from tribes_jax.runs.tables import STEP, read_rows
 
 MAX_RUNS = MAX_MEMBERS
 
@@ -41,7 +42,8 @@ class Found:
     world_version: int
     episodes: int  # in each evaluation
     variant: str | None
-    forked: bool
+    folder: Path  # resolved
+    parent: Place | None  # where it was forked from
 
 
 def find_runs(names: Sequence[str]) -> tuple[list[Place], list[str]]:
@@ -99,13 +101,14 @@ def _read_run(place: Place) -> Found:
     *_, first = itertools.takewhile(lambda stretch: rules(stretch.settings) == game, reversed(history))
     training = {update: _numbers(item) for update, item in records.items() if update > first.after}
     paths = {update: path for update, path in layout.evaluations(folder).items() if update <= reached}
-    held_out, last = {}, {}
+    held_out, bounds, last = {}, {}, {}
     for update, path in paths.items():
         result = read_json(path, EVALUATION_VERSION)
         try:
             played = comparable({f"env.{name}": value for name, value in result["env"].items()})
             if all(played.get(name, value) == value for name, value in game.items()):
                 held_out[update], last = flat_scores(result), _kept(result, update)
+                bounds[update] = _bounds(last["metrics"])
         except (KeyError, TypeError, AttributeError, ValueError):
             raise InputError(f"{path} is not an evaluation. Remove it, or restore it from a copy.") from None
 
@@ -120,9 +123,17 @@ def _read_run(place: Place) -> Found:
         held_out=Table.of(held_out),
         training=Table.of(training),
         evaluation=last,
+        bounds=Table.of(bounds),
+        behaviour=Table.of({n: row for n, row in _behaviour(folder).items() if n in training}),
     )
     try:
-        weights, version = str(provenance["base"]["weight_digest"]), int(provenance["world"]["version"])
+        base, version, fork = (
+            provenance["base"],
+            int(provenance["world"]["version"]),
+            provenance["forked_from"],
+        )
+        weights = "none" if base is None else str(base["weight_digest"])
+        parent = Place(Path(fork["run"]), int(fork["update"])) if fork else None
     except (KeyError, TypeError, ValueError):
         raise InputError(f"{folder / layout.PROVENANCE} is damaged. Restore it from a copy.") from None
     origin = {
@@ -131,9 +142,7 @@ def _read_run(place: Place) -> Found:
         "earlier": _changes(history),
     }
     episodes = last.get("episodes") or config.eval_episodes
-    return Found(
-        record, settings, origin, version, episodes, _variant(folder), bool(provenance["forked_from"])
-    )
+    return Found(record, settings, origin, version, episodes, _variant(folder), folder.resolve(), parent)
 
 
 def _kept(result: Mapping[str, Any], update: int) -> dict[str, Any]:
@@ -142,6 +151,26 @@ def _kept(result: Mapping[str, Any], update: int) -> dict[str, Any]:
         for name, score in result["metrics"].items()
     }
     return {"update": update, "episodes": int(result["episodes"]), "metrics": metrics}
+
+
+def _bounds(metrics: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
+    ends = ((f"{name}/{end}", score[end]) for name, score in metrics.items() for end in ("low", "high"))
+    return {name: value for name, value in ends if value is not None}
+
+
+def _behaviour(folder: Path) -> dict[int, dict[str, float]]:
+    found: dict[int, dict[str, float]] = {}
+    try:
+        for row in read_rows(folder / layout.BEHAVIOUR):
+            own, population = found.setdefault(int(row.pop(STEP)), {}), row.pop("population")
+            own |= {f"{population}/{name}": float(text) for name, text in row.items() if text}
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError):
+        raise InputError(
+            f"{folder / layout.BEHAVIOUR} is damaged. Remove it, or restore it from a copy."
+        ) from None
+    return found
 
 
 def _numbers(record: Mapping[str, Any]) -> dict[str, float]:

@@ -3,9 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tribes_jax.jobs.run_history import CALLING
+
 # World settings that say how agents learn or what a prompt lists. The game and its scores stay the same,
 # so runs that differ in them can be compared.
-_NOT_RULES = {"tribes": ("env.individual_weights", "env.symbols_shown")}
+_NOT_RULES = {"tribes": ("env.individual_weights", "env.symbols_shown"), "diplomacy": CALLING}
+
+
+def world_title(name: str) -> str:
+    return {"babyai": "BabyAI", "babygrid": "BabyGrid"}.get(name, name.capitalize())
 
 
 def rules(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,11 @@ from tribes_jax.jobs.config import Config
 from tribes_jax.runs.folder import PROVENANCE, Run
 from tribes_jax.runs.provenance import later_starts
 
+# How an endpoint is called and when the calls stop, as opposed to what it is asked.
+CALLING = tuple(
+    f"env.endpoint_{name}"
+    for name in ("key_variable", "concurrency", "deadline", "retries", "max_calls", "max_spend", "prices")
+)
 # These say what is saved and how the work is laid out. They change a result by rounding at most.
 _MECHANICS = (
     "checkpoint.",
@@ -17,6 +22,7 @@ _MECHANICS = (
     "optim.microbatch",
     "optim.remat",
     "agent.row_lengths",
+    *CALLING,
 )
 
 

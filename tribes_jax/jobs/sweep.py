@@ -17,14 +17,16 @@ from pathlib import Path
 from typing import Any
 
 from tribes_jax.errors import InputError
-from tribes_jax.jobs import sweep_folder
+from tribes_jax.jobs import resume, sweep_folder
 from tribes_jax.jobs.config import Config, flag
 from tribes_jax.jobs.devices import start_devices
+from tribes_jax.jobs.kinds import kind_of
 from tribes_jax.jobs.outputs import check_writable
-from tribes_jax.jobs.sweep_folder import Progress, names_a_branch, progress
-from tribes_jax.jobs.sweep_grid import Member
+from tribes_jax.jobs.sweep_folder import Progress, can_fork, names_a_branch, progress
+from tribes_jax.jobs.sweep_grid import Member, share_of
 from tribes_jax.runs.errors import RunError
 from tribes_jax.runs.files import write_json
+from tribes_jax.runs.folder import Run
 from tribes_models.errors import ModelError
 
 
@@ -43,7 +45,7 @@ class Launch:
 def sweep(members: Sequence[Member], launch: Launch) -> bool:
     """True if all of this shard's members are finished, or if nothing was to be trained."""
     out, (index, shards) = launch.out, launch.shard
-    own = list(members[index - 1 :: shards])
+    own = share_of(members, index, shards)
     sweep_folder.check_folder(out)
     states = [progress(out, member) for member in own]
     if own and not launch.dry_run:
@@ -52,7 +54,7 @@ def sweep(members: Sequence[Member], launch: Launch) -> bool:
             member.name for member, state in zip(own, states, strict=True) if state.stage != "finished"
         }
         own, versions = _check_in_own_process(own, pending, launch)
-        states = [progress(out, member, versions[member.config.env.name]) for member in own]
+        states = [progress(out, member, versions.get(member.name)) for member in own]
     part = f"; shard {index}/{shards} has {len(own)}" if shards > 1 else ""
     _say(f"The sweep in {out} has {len(members)} member{'s' * (len(members) != 1)}{part}.")
     if len(seeds := {member.config.seed for member in members}) == 1 and (seed := seeds.pop()) > 1:
@@ -109,11 +111,16 @@ class _Trainers:
                 return f"failed: {error}"
             if state.stage == "finished":
                 return None
+            new, folder = state.stage == "new", launch.out / member.name
+            flags = [f"{'--out' if new else '--resume'}={folder}"]
+            settings = member.config.to_json() if new and member.twin is None else state.changes
+            if new and member.twin is not None:
+                if not can_fork(launch.out, member):
+                    return f"{member.twin.name} has not reached update {member.fork_after}, where it forks"
+                flags.append(f"--resume={launch.out / member.twin.name}@{member.fork_after}")
             _say(f"\nMember {place}: {member.name}")
-            new = state.stage == "new"
-            write_json(self._settings, member.config.to_json() if new else state.changes)
-            flags = [f"{'--out' if new else '--resume'}={launch.out / member.name}"]
-            flags += [f"--config={self._settings}"] if new or state.changes else []
+            write_json(self._settings, settings)
+            flags += [f"--config={self._settings}"] if settings else []
             flags += [f"--devices={launch.devices}"] if launch.devices else []
             flags += ["--deterministic"] if launch.deterministic else []
             cause = self._run(flags)
@@ -159,32 +166,37 @@ def _check(
     members: Sequence[Member], pending: set[str], launch: Launch
 ) -> tuple[list[Member], dict[str, int]]:
     """All that training checks before it loads weights. Returns the members with any branch of their base
-    pinned to its commit, and the version of each world."""
+    pinned to its commit, and the version of each one's world."""
     _say(str(start_devices(launch.devices, deterministic=launch.deterministic)))
 
-    from tribes_jax import envs
-    from tribes_jax.jobs import build, plan
+    from tribes_jax.jobs.worlds import offline_world
+    from tribes_models.hub import locate
 
     @functools.cache
-    def pinned_revision(config: Config, trains: bool) -> str | None:
-        if not trains:
-            return build.resolve_base(config)[1].revision
-        plan.check_memory(config, lambda _warning: None)  # its trainer will print it
-        return build.resolve(config)[1].revision
+    def resolved(config: Config, trains: bool) -> tuple[str | None, int]:
+        if trains:
+            training = kind_of(config).prepare(config, lambda _warning: None)  # its trainer will print it
+            return training.config.model.revision, training.world.version
+        revision = (
+            locate(config.model.base, config.model.revision, weights=False)[1]
+            if names_a_branch(config)
+            else None
+        )
+        return revision, offline_world(config).version
 
-    checked = []
+    checked, versions = [], {}
     for member in members:
-        config, trains = member.config, member.name in pending
-        if trains or names_a_branch(config):
-            try:
-                revision = pinned_revision(replace(config, seed=0), trains)
-            except (InputError, ModelError) as error:
-                raise InputError(f"Member {member.name}: {error}") from None
-            if names_a_branch(config):
-                config = replace(config, model=replace(config.model, revision=revision))
+        config = member.config
+        try:
+            if twin := member.twin:
+                resume.check_settings(Run(Path(twin.name), member.fork_after), twin.config, config, fork=True)
+            revision, versions[member.name] = resolved(replace(config, seed=0), member.name in pending)
+        except (InputError, ModelError) as error:
+            raise InputError(f"Member {member.name}: {error}") from None
+        if names_a_branch(config):
+            config = replace(config, model=replace(config.model, revision=revision))
         checked.append(replace(member, config=config))
-    worlds = {member.config.env.name: member.config.env for member in members}
-    return checked, {name: envs.build(settings).version for name, settings in worlds.items()}
+    return checked, versions
 
 
 def _summarise(members: Sequence[Member], problems: dict[str, str], launch: Launch, *, paused: bool) -> bool:
@@ -210,7 +222,7 @@ def _describe(member: Member, state: Progress) -> str:
         return f"at update {state.update} of {member.config.updates}"
     if state.stage == "finished":
         return "finished" + (f", with another {', '.join(map(flag, state.changes))}" if state.changes else "")
-    return "not started"
+    return "not started" + (f"; forks from {member.twin.name}@{member.fork_after}" if member.twin else "")
 
 
 def _list(states: dict[str, str]) -> None:

@@ -86,7 +86,7 @@ def progress(out: Path, member: Member, world_version: int | None = None) -> Pro
     if not layout.is_run(folder):
         if os.path.lexists(folder) and not (folder.is_dir() and all(map(_is_beginning, folder.iterdir()))):
             raise refusal("it holds something other than a run")
-        return Progress("new", 0, {})
+        return Progress("new", 0, {} if member.twin is None else _fork_changes(out, member, member.twin))
     run = layout.open_run(folder)
     stored = stored_config(run.config(), str(folder / layout.CONFIG))
     changes = _changes(stored, config)
@@ -94,9 +94,21 @@ def progress(out: Path, member: Member, world_version: int | None = None) -> Pro
         if shapes_learning(name):
             raise refusal(f"its {flag(name)} is {show(stored.flat().get(name))}, not {show(value)}")
     *earlier, latest = stretches(run, stored)
+    inherited = {}
+    if member.twin is not None:
+        origin = run.provenance()["forked_from"] or {}
+        forked = (Path(origin.get("run", "")).name, origin.get("update")) == (
+            member.twin.name,
+            member.fork_after,
+        )
+        if not forked:
+            raise refusal(f"it was not forked from {member.twin.name} at update {member.fork_after}")
+        own, twins = comparable(config.flat()), comparable(member.twin.config.flat())
+        inherited = {name: value for name, value in twins.items() if own.get(name) != value}
     for stretch in earlier:
+        expected = latest.settings | (inherited if stretch.after < member.fork_after else {})
         for name, value in stretch.settings.items():
-            if shapes_learning(name) and value != latest.settings[name]:
+            if shapes_learning(name) and value != expected[name]:
                 raise refusal(f"it was trained in part with {flag(name)} {show(value)}")
     if (folder / layout.WARM_START).exists():
         raise refusal("it began with another run's weights")
@@ -106,10 +118,31 @@ def progress(out: Path, member: Member, world_version: int | None = None) -> Pro
         raise refusal(f"it has {run.update} updates, which is past --updates {config.updates}")
     finished = (
         run.update == stored.updates == config.updates
-        and (layout.adapters_path(folder, config.updates) / "STABLE").exists()
-        and (not config.eval_episodes or layout.evaluation_path(folder, config.updates).exists())
+        and (
+            config.agent.kind == "small" or (layout.adapters_path(folder, config.updates) / "STABLE").exists()
+        )
+        and (config.eval.episodes == 0 or layout.evaluation_path(folder, config.updates).exists())
     )
     return Progress("finished" if finished else "unfinished", run.update or 0, changes)
+
+
+def can_fork(out: Path, member: Member) -> bool:
+    return member.twin is not None and member.fork_after in layout.checkpoints(out / member.twin.name)
+
+
+def _fork_changes(out: Path, member: Member, twin: Member) -> dict[str, Any]:
+    """What the member's first start must be given, once its twin has come far enough."""
+    folder = out / twin.name
+    if can_fork(out, member):
+        return _changes(
+            stored_config(layout.open_run(folder).config(), str(folder / layout.CONFIG)), member.config
+        )
+    if max(layout.checkpoints(folder), default=0) > member.fork_after:
+        raise InputError(
+            f"{member.name} forks from {folder}@{member.fork_after}, whose checkpoint was not kept. "
+            "Move that run away to train it again, or give a --fork-after that it has."
+        )
+    return {}
 
 
 def names_a_branch(config: Config) -> bool:

@@ -7,14 +7,14 @@ import os
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tribes_jax.errors import InputError
-from tribes_jax.jobs.config import Config, flag
+from tribes_jax.jobs.config import MAX_UPDATES, Config, flag
 from tribes_jax.jobs.config_files import flatten, read_settings
-from tribes_jax.jobs.config_values import build, layer, nearest, normal_name, options, show
+from tribes_jax.jobs.config_values import build, layer, nearest, normal_name, options, show, whole_number
 from tribes_jax.jobs.presets import load_config
 from tribes_jax.jobs.run_history import comparable
 
@@ -27,17 +27,21 @@ class Member:
     name: str  # of its folder
     config: Config
     variant: str | None
+    twin: "Member | None" = None  # it begins as a fork of this member
+    fork_after: int = 0  # at this update
 
 
 @dataclass
 class SweepFile:
-    """A settings file with three more keys, taken apart but not yet checked."""
+    """A settings file with a few more keys, taken apart but not yet checked."""
 
     source: str | None = None
     extends: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     grid: dict[str, Any] = field(default_factory=dict)
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)
+    twins: dict[str, str] = field(default_factory=dict)  # variant: the variant that it forks from
+    fork_after: int | None = None
 
 
 def read_sweep(path: Path) -> SweepFile:
@@ -53,6 +57,9 @@ def read_sweep(path: Path) -> SweepFile:
             raise InputError(f"{path} sets both seeds and seed. Keep one.")
         sweep.grid["seed"] = values.pop("seeds")
     sweep.variants = _variants(values.pop("variants", []), path)
+    sweep.twins = _twins(sweep.variants, path)
+    if "fork_after" in values:
+        sweep.fork_after = whole_number(values.pop("fork_after"), f"{path}: fork_after", 1, MAX_UPDATES)
     for name, value in values.items():
         section, _, rest = name.partition(".")
         if section in ("variants", "variant"):
@@ -82,6 +89,12 @@ def plan_members(
     """Seed by seed, so that a sweep cut short has covered its grid. Flags win over all that the file says."""
     if both := sorted(overrides.keys() & flag_grid.keys()):
         raise InputError(f"{flag(both[0])} is both set and varied. Give it once.")
+    if sweep.twins and sweep.fork_after is None:
+        raise InputError(
+            f"{sweep.source} does not say when its variants fork. Add a line such as fork_after = 50."
+        )
+    if sweep.fork_after is not None and not sweep.twins:
+        raise InputError('No variant forks, so fork_after has no use. Give one a line such as fork = "NAME".')
     below = preset or sweep.extends
     # As with --config, a file that extends nothing starts from the plain defaults.
     start = Config() if sweep.source and below is None else load_config(below)
@@ -112,17 +125,56 @@ def plan_members(
         source = f"{sweep.source}, variant {variant}"
         if varied := sorted(settings.keys() & given.keys()):
             raise InputError(f"{source} sets {varied[0]}, which the sweep also varies. Keep one of the two.")
-        starts[variant] = layer(layer(shared, settings, source), overrides)
-    members = []
+        inherited = starts[sweep.twins[variant]] if variant in sweep.twins else shared
+        starts[variant] = layer(layer(inherited, settings, source), overrides)
+    members: list[Member] = []
+    by_name: dict[str, Member] = {}
     for seed, variant, *values in itertools.product(seeds, starts, *axes.values()):
         point = dict(zip(axes, values, strict=True)) | {"seed": seed}
         name = member_name(variant, point)
         try:
-            members.append(Member(name, build(layer(starts[variant], point)), variant))
+            settings, after = layer(starts[variant], point), sweep.fork_after or 0
+            if variant in sweep.twins:
+                member = _fork(
+                    name, variant, settings, by_name[member_name(sweep.twins[variant], point)], after
+                )
+            else:
+                if variant in sweep.twins.values():
+                    settings["checkpoint.pinned"] = tuple(sorted({*settings["checkpoint.pinned"], after}))
+                member = Member(name, build(settings), variant)
         except InputError as error:
             raise InputError(f"Member {name}: {error}") from None
-    _refuse_twins(members)
+        members.append(member)
+        by_name[name] = member
+    _refuse_repeats(members)
     return members
+
+
+def share_of(members: Sequence[Member], index: int, shards: int) -> list[Member]:
+    """Every Nth of the members that start afresh, each with its forks. So no shard waits for another."""
+    roots = {member.name for member in [item for item in members if item.twin is None][index - 1 :: shards]}
+    return [member for member in members if (member.twin or member).name in roots]
+
+
+def _fork(name: str, variant: str | None, settings: dict[str, Any], twin: Member, after: int) -> Member:
+    """Its schedule, if it has one, switches where it forks. Its config.json then gives the whole run."""
+    if after >= min(settings["updates"], twin.config.updates + 1):
+        last = min(settings["updates"], twin.config.updates)
+        raise InputError(f"it forks after update {after}, and training ends at {last}. Lower --fork-after.")
+    switch = settings["schedule.switch_after"]
+    if (
+        any(settings[f"schedule.then_{what}"] is not None for what in ("objective", "echo"))
+        and switch is None
+    ):
+        settings = settings | {"schedule.switch_after": after}
+    elif switch is not None and switch < after and switch != twin.config.schedule.switch_after:
+        raise InputError(
+            f"it switches after update {switch}, before it forks. Leave schedule.switch_after out."
+        )
+    config = build(settings)
+    if replace(config, checkpoint=twin.config.checkpoint) == twin.config:
+        raise InputError(f"it changes nothing of {twin.name}. Give it a setting of its own, or remove it.")
+    return Member(name, config, variant, twin, after)
 
 
 def member_name(variant: str | None, point: Mapping[str, Any]) -> str:
@@ -211,7 +263,24 @@ def _variants(entries: Any, path: Path) -> dict[str, dict[str, Any]]:
     return variants
 
 
-def _refuse_twins(members: Sequence[Member]) -> None:
+def _twins(variants: dict[str, dict[str, Any]], path: Path) -> dict[str, str]:
+    """Takes `fork` out of each variant's settings."""
+    twins: dict[str, str] = {}
+    fresh: dict[str, str] = {}
+    for name, settings in variants.items():
+        if (given := settings.pop("fork", None)) is None:
+            fresh[normal_name(name)] = name
+        elif twin := fresh.get(normal_name(unicodedata.normalize("NFC", str(given)))):
+            twins[name] = twin
+        else:
+            raise InputError(
+                f"{path}: the variant {name!r} forks from {str(given)[:60]!r}. It must name a variant "
+                f"above it that is no fork itself: {', '.join(fresh.values()) or 'there is none'}."
+            )
+    return twins
+
+
+def _refuse_repeats(members: Sequence[Member]) -> None:
     names: dict[str, Member] = {}
     settings: dict[tuple, Member] = {}
     for member in members:
@@ -219,7 +288,7 @@ def _refuse_twins(members: Sequence[Member]) -> None:
             raise InputError(
                 f"The variants {other.variant!r} and {member.variant!r} would share a folder. Rename one."
             )
-        key = tuple(comparable(member.config.flat()).items())
+        key = (member.twin and member.twin.name, *comparable(member.config.flat()).items())
         if (other := settings.setdefault(key, member)) is not member:
             raise InputError(f"{other.name} and {member.name} have the same settings. Change or remove one.")
 

@@ -33,6 +33,8 @@ from tribes_models.base import Base, find_base
 
 # The largest gap in a probability between JAX and PyTorch, by the dtype that the probes were scored in.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.05}
+# For an agent that writes: the mean gap in a token's log-probability. Most of its probabilities are tiny.
+WRITERS_TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1}
 
 
 def verify(folder: Path, base_folder: str | None = None) -> Iterator[Check]:
@@ -103,6 +105,18 @@ class _Export:
 
         prompt, probes = self._record(PROMPT), self._record(PROBES)
         dtype, gaps, effects = probes["dtype"], [], []
+        writes = self.origin.writes
+        key, gap_of, limits = (
+            ("log_probabilities", _mean_gap, WRITERS_TOLERANCES)
+            if writes
+            else ("probabilities", _gap, TOLERANCES)
+        )
+
+        def score(model: Any, folder: Path, row: dict[str, Any]) -> Any:
+            if writes:
+                return torch_policy.log_probabilities(model, row["tokens"])
+            return torch_policy.probabilities(model, folder, prompt, row["facts"])
+
         with (
             folder_for_torch(self._base(self.origin), dtype) as files,
             self._as_peft(self.origin) as adapters,
@@ -112,13 +126,14 @@ class _Export:
             for team in self.origin.teams:
                 folder, rows = adapters / team, probes["teams"][team]
                 with torch_policy.adapted(base, folder) as model:
-                    found = [torch_policy.probabilities(model, folder, prompt, row["facts"]) for row in rows]
+                    found = [score(model, folder, row) for row in rows]
                     with model.disable_adapter():
-                        plain = torch_policy.probabilities(model, folder, prompt, rows[0]["facts"])
-                gaps += [_gap(own, row["probabilities"]) for own, row in zip(found, rows, strict=True)]
-                effects.append(_gap(plain, found[0]))
-        gap, limit = np.max(gaps), TOLERANCES[dtype]
-        result = f"PEFT's probabilities are within {gap:.1e} of JAX's on {len(gaps)} rows in {dtype}"
+                        plain = score(model, folder, rows[0])
+                gaps += [gap_of(own, row[key]) for own, row in zip(found, rows, strict=True)]
+                effects.append(gap_of(plain, found[0]))
+        gap, limit = np.max(gaps), limits[dtype]
+        what = "on average over a chat" if writes else f"on {len(gaps)} rows"
+        result = f"PEFT's {key.replace('_', '-')} are within {gap:.1e} of JAX's {what} in {dtype}"
         if not gap <= limit:
             raise Failed(f"{result}, but the limit is {limit:g}. {AGAIN}")
         return f"{result} (limit {limit:g}). Without the adapters they move by {max(effects):.1e}."
@@ -160,6 +175,10 @@ class _Export:
         record = read_record(self.folder / name)
         check_version(record.get("format_version"), EXPORT_VERSION, self.folder / name)
         return record
+
+
+def _mean_gap(found: Any, expected: Any) -> float:
+    return float(np.abs(found - np.asarray(expected, float)).mean())
 
 
 def _gap(found: dict[str, np.ndarray], expected: dict[str, Any]) -> float:

@@ -18,6 +18,10 @@ _FILES = {
     "export-verification.json": "The result of comparing every tensor with the checkpoint.",
     "upload-manifest.json": "The size and SHA-256 of every file.",
 }
+_WRITERS_FILES = {
+    "prompt.json": "The chat template, the opening messages, the stop tokens and how replies were sampled.",
+    "probes.json": "A short chat, with the log-probabilities that JAX gave its tokens.",
+}
 
 
 def model_card(
@@ -35,8 +39,7 @@ def model_card(
         "These adapters mean nothing on the real model, and the scores say nothing about it."
         if base["random_weights"]
         else "",
-        f"Trained with tribes-jax. Each of the {len(origin.teams)} teams has a LoRA adapter and a pointer "
-        "head on one frozen base. Together they are a policy that picks a unit's actions, not a chat model.",
+        _summary(origin),
         "## Provenance",
         table(("Item", "Value"), _provenance(origin, verification)),
         "## Files",
@@ -44,11 +47,39 @@ def model_card(
         "## Loading",
         _loading(origin, verification["format"], on_hub, with_base=licence is not None),
         "## Scores",
-        _scores(records.get("evaluation.json")),
+        _scores(records.get("evaluation.json"), len(origin.teams)),
         "## Limits",
         "\n".join(f"- {limit}" for limit in _limits(origin, verification["format"], records)),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _summary(origin: Origin) -> str:
+    if origin.writes:
+        return (
+            "Trained with tribes-jax. This is a LoRA adapter on a frozen base. The model plays by writing "
+            "text, and expects the opening messages and the chat template in `prompt.json`."
+        )
+    who = f"Each of the {len(origin.teams)} teams has" if len(origin.teams) > 1 else "The agent has"
+    return (
+        f"Trained with tribes-jax. {who} a LoRA adapter and a pointer head on one frozen base. "
+        "Together they are a policy that picks a unit's actions, not a chat model."
+    )
+
+
+def _writing(config: dict[str, Any]) -> dict[str, str]:
+    agent, loss, schedule = config["agent"], config["loss"], config["schedule"]
+    objective = f"{code(loss['objective'])}, with ECHO at {loss['echo']:g}"
+    if changes := [
+        f"{code(name)} {code(value)}" for name, value in schedule.items() if value or isinstance(value, float)
+    ]:
+        objective += f"; schedule: {', '.join(changes)}"
+    decoding = f"temperature {agent['temperature']:g}, thinking {'on' if agent['thinking'] else 'off'}"
+    return {
+        "Objective": objective,
+        "Decoding": decoding + ", held to the legal replies" * agent["menu"],
+        "Most tokens": f"{agent['max_reply_tokens']:,} a reply, {agent['max_episode_tokens']:,} an episode",
+    }
 
 
 def _provenance(origin: Origin, verification: dict[str, Any]) -> dict[str, str]:
@@ -56,22 +87,31 @@ def _provenance(origin: Origin, verification: dict[str, Any]) -> dict[str, str]:
     base, world, git = provenance["base"], provenance["world"], provenance.get("git")
     version = provenance.get("packages", {}).get("tribes-jax", "unknown")
     commit = f", commit {code(git['commit'])}{' with local changes' * git['dirty']}" if git else ""
+    played, heads = ("episodes", "") if origin.writes else ("worlds", "with the heads, ")
     return {
         "Base": code(base["id"]) + (f" at revision {code(base['revision'])}" if base["revision"] else ""),
         "Base's weights": code(base["weight_digest"]),
         "World": f"{code(world['name'])}, version {world['version']}",
-        "Training": f"to update {origin.update}, with {config['rollout']['worlds']} worlds in each, "
+        "Training": f"to update {origin.update}, with {config['rollout']['worlds']} {played} in each, "
         f"seed {config['seed']}, in {config['model']['dtype']}",
-        "Adapters": f"rank {lora.rank}, alpha {lora.alpha:g}; with the heads, {verification['tensors']:,} "
+        "Adapters": f"rank {lora.rank}, alpha {lora.alpha:g}; {heads}{verification['tensors']:,} "
         f"tensors and {verification['parameters']:,} parameters",
-        "Prompt": f"the {code(config['agent']['layout'])} layout",
+        **(
+            _writing(config) if origin.writes else {"Prompt": f"the {code(config['agent']['layout'])} layout"}
+        ),
         "Software": f"tribes-jax {version}{commit}",
     }
 
 
 def _files(origin: Origin, form: str, records: dict[str, Any], licence: bool | None) -> dict[str, str]:
     if form == "native":
-        files = {"adapters.safetensors": "Every team's adapter and pointer head."}
+        files = {
+            "adapters.safetensors": "The adapter."
+            if origin.writes
+            else "Every team's adapter and pointer head."
+        }
+    elif origin.writes:
+        files = {f"adapters/{origin.teams[0]}/": "A PEFT adapter, and `origin.json`, which names its run."}
     else:
         folders = f"For {', '.join(origin.teams)}: a PEFT adapter, and `pointer_head.safetensors`."
         files = {"adapters/TEAM/": folders}
@@ -79,7 +119,11 @@ def _files(origin: Origin, form: str, records: dict[str, Any], licence: bool | N
         terms = "under its own licence" if licence else "which came with no licence file: look up its terms"
         files["base/"] = f"The base model, {terms}."
     present = {*records, "export-verification.json", "upload-manifest.json"}
-    files |= {name: text for name, text in _FILES.items() if name in present}
+    files |= {
+        name: text
+        for name, text in (_FILES | (_WRITERS_FILES if origin.writes else {})).items()
+        if name in present
+    }
     return {code(name): text for name, text in files.items()}
 
 
@@ -99,9 +143,13 @@ def _loading(origin: Origin, form: str, on_hub: bool, *, with_base: bool) -> str
             "```python\nfrom peft import PeftModel\nfrom transformers import AutoModelForCausalLM\n\n"
             f"base = AutoModelForCausalLM.from_pretrained({source})\n"
             f'model = PeftModel.from_pretrained(base, "adapters/{team}")\n```',
-            "Decisions come from the pointer head, not from the language model's own head. "
+            "`examples/write_in_pytorch.py` in tribes-jax plays an episode that way."
+            if origin.writes
+            else "Decisions come from the pointer head, not from the language model's own head. "
             "`examples/play_in_pytorch.py` in tribes-jax makes them from these files, with no JAX.",
         ]
+    elif form == "vllm" and origin.writes:
+        parts.append(f"`adapters/{team}` is named for vLLM: a LoRA adapter of rank {origin.lora.rank}.")
     elif form == "vllm":
         parts.append(
             f"`adapters/{team}` and the others are named for vLLM. It applies the adapter only: decisions "
@@ -119,7 +167,7 @@ def _loading(origin: Origin, form: str, on_hub: bool, *, with_base: bool) -> str
     return "\n\n".join(parts)
 
 
-def _scores(evaluation: dict[str, Any] | None) -> str:
+def _scores(evaluation: dict[str, Any] | None, teams: int) -> str:
     if evaluation is None:
         return "This update was not evaluated. `tribes eval --checkpoint .` does that."
 
@@ -128,7 +176,8 @@ def _scores(evaluation: dict[str, Any] | None) -> str:
         return f"{score['mean']:.3f}{interval}"
 
     scores = {name: show(score) for name, score in evaluation["metrics"].items()}
-    return f"Over {evaluation['episodes']} held-out episodes, with these agents in every seat:\n\n" + table(
+    seats = ", with these agents in every seat" * (teams > 1)
+    return f"Over {evaluation['episodes']} held-out episodes{seats}:\n\n" + table(
         ("Score", "Mean (95% interval)"), scores
     )
 
@@ -136,10 +185,15 @@ def _scores(evaluation: dict[str, Any] | None) -> str:
 def _limits(origin: Origin, form: str, records: dict[str, Any]) -> list[str]:
     limits = [
         "This is one training seed. Nothing here shows that training had converged, or that the agents "
-        "cooperate, communicate, or do as well on other maps or against other players.",
-        "The adapters hold only for the base's exact weights and for the tokens in `prompt.json`.",
+        + ("cooperate, communicate, or " if len(origin.teams) > 1 else "")
+        + "do as well on other tasks or against other players.",
+        "The adapters hold only for the base's exact weights and for the prompt in `prompt.json`.",
         "There is no optimizer state: a new run can start from these weights, but the old one cannot go on.",
     ]
+    if origin.writes and origin.config["agent"]["menu"]:
+        limits.append(
+            "Training and scoring held each reply to the legal ones. Left free, the model may do worse."
+        )
     if origin.provenance["base"]["id"] == EMBEDDED_NAME:
         limits.append("The embedded base is very small and was never pretrained. It knows no language.")
     if form == "vllm" and is_wrapped(origin.shape):

@@ -7,13 +7,17 @@ import numpy as np
 
 from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.choose import ChooseAgent
+from tribes_jax.agents.write.agent import WriteAgent
 from tribes_jax.envs.protocol import World
+from tribes_jax.envs.text_protocol import Message
 from tribes_jax.runs.tensor_files import EXPORT_VERSION
 from tribes_models.decoder import LanguageModel
+from tribes_models.vocabulary import score_tokens
 
 PROBES = "probes.json"
 ROWS = 4  # for each team
 _TICKS = 8  # enough for units to have moved, eaten, spoken and written notes
+_CHAT_TOKENS = 160  # more than two chunks of the delta rule, and no multiple of one
 
 
 def probe_facts(world: World, rows: int = ROWS) -> np.ndarray:
@@ -63,3 +67,30 @@ def describe_probes(
     found = probabilities(agent, model, banks, facts)
     teams = {team: list(map(describe, facts[n], found[n])) for n, team in enumerate(world.teams)}
     return {"format_version": EXPORT_VERSION, "dtype": dtype, "teams": teams}
+
+
+def probe_chat(agent: WriteAgent) -> list[int]:
+    """The start of the world's opening, then two turns in the base's template. No world is played."""
+    chat = agent.chat
+    turns = [*chat.first_turn([Message("user", "What do you do first?")]).ids, *chat.reply_ids("turn left")]
+    turns += chat.next_turn([Message("user", "And then?")], turns[-1]).ids
+    return [*chat.opening.ids[: max(0, _CHAT_TOKENS - len(turns))], *turns]
+
+
+def describe_chat_probes(
+    team: str, agent: WriteAgent, model: LanguageModel, banks: Bank, dtype: str
+) -> dict[str, Any]:
+    """Each token's log-probability after those before it, at temperature 1."""
+
+    @jax.jit
+    def score(model: LanguageModel, banks: Bank, tokens: jax.Array) -> jax.Array:
+        lora = agent.adapter(jax.tree.map(lambda leaf: leaf[0], banks))
+        hidden, following = model.hidden(tokens[:, :-1], lora=lora)[0], tokens[:, 1:]
+        return score_tokens(model, lora, hidden, following, following >= 0, 1.0).logprobs[0]
+
+    tokens = probe_chat(agent)
+    row = {
+        "tokens": tokens,
+        "log_probabilities": np.asarray(score(model, banks, np.array([tokens]))).tolist(),
+    }
+    return {"format_version": EXPORT_VERSION, "dtype": dtype, "teams": {team: [row]}}

@@ -1,10 +1,16 @@
-"""prompt.json: all that another program needs to turn a unit's facts into the tokens that the model saw."""
+"""prompt.json: all that another program needs to give the model the tokens that it saw."""
 
 from typing import Any
 
 from tribes_jax.agents.choose import ChooseAgent
+from tribes_jax.agents.write.agent import WriteAgent
+from tribes_jax.agents.write.chat import END_OF_TEXT
+from tribes_jax.agents.write.template import PLAIN_TEMPLATE, named_tokens, template_source
 from tribes_jax.envs.protocol import World
+from tribes_jax.envs.text_protocol import TextWorld
 from tribes_jax.runs.tensor_files import EXPORT_VERSION
+from tribes_models.base import Base
+from tribes_models.hub import EMBEDDED_FOLDER
 
 PROMPT = "prompt.json"
 
@@ -42,4 +48,22 @@ def describe_prompt(world: World, agent: ChooseAgent) -> dict[str, Any]:
             for texts, phrases in zip(wording.phrases, facts, strict=True)
         ],
         "rows": [{"tail": list(tail), "questions": own} for tail, own in zip(tails, asked, strict=True)],
+    }
+
+
+def describe_chat(world: TextWorld, agent: WriteAgent, base: Base) -> dict[str, Any]:
+    """For an agent that writes. The rest of a chat comes from the world, turn by turn."""
+    chat, settings, folder = agent.chat, agent.settings, base.folder or EMBEDDED_FOLDER
+    names = ("temperature", "thinking", "menu", "max_reply_tokens", "max_episode_tokens")
+    return {
+        "format_version": EXPORT_VERSION,
+        "world": {"name": world.name, "version": world.version},
+        **{name: getattr(settings, name) for name in names},
+        "chat_template": template_source(folder) or PLAIN_TEMPLATE,
+        "template_variables": {"eos_token": END_OF_TEXT, "enable_thinking": settings.thinking}
+        | named_tokens(folder),
+        "messages": [message._asdict() for message in chat.messages],
+        "opening": list(chat.opening.ids),
+        "stop_tokens": sorted(chat.stop),
+        "end_token": chat.end,
     }

@@ -10,8 +10,10 @@ from tribes_jax.runs.files import now
 from tribes_jax.runs.folder import RUN_VERSION
 
 
-def new_provenance(base: dict[str, Any], world: dict[str, Any], devices: dict[str, Any]) -> dict[str, Any]:
-    """`base` has id, revision, weight_digest and random_weights; `world` has name and version."""
+def new_provenance(
+    base: dict[str, Any] | None, world: dict[str, Any], devices: dict[str, Any]
+) -> dict[str, Any]:
+    """`base` has id, revision, weight_digest and random_weights. `world` has name and version."""
     return {
         "format_version": RUN_VERSION,
         "created": now(),

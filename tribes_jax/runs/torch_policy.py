@@ -68,17 +68,31 @@ def probabilities(
 ) -> dict[str, np.ndarray]:
     """For each question, by the pointer head in `folder` and the contents of prompt.json."""
     head, found = load_file(folder / HEAD), {}
-    phrases = (own[value]["tokens"] for own, value in zip(prompt["facts"], facts, strict=True))
+    phrases = [own[value]["tokens"] for own, value in zip(prompt["facts"], facts, strict=True)]
     state = [token for phrase in phrases for token in phrase]
+    ends = len(prompt["opening"]) - 1 + np.cumsum([len(phrase) for phrase in phrases])
     for row in prompt["rows"]:
         tokens = torch.tensor([prompt["opening"] + state + row["tail"]])
         hidden = model.get_base_model().model(tokens, use_cache=False).last_hidden_state[0].float()
         for question in row["questions"]:
-            keys = hidden[question["option_places"]] @ head["key.weight"].T + head["key.bias"]
+            menu = question.get("menu", [])
+            keys = (
+                hidden[question["option_places"] or ends[menu].tolist()] @ head["key.weight"].T
+                + head["key.bias"]
+            )
             query = hidden[question["decision_place"]] @ head["query.weight"].T + head["query.bias"]
             logits = keys @ query / len(query) ** 0.5 / prompt["temperature"]
+            logits[[n for n, fact in enumerate(menu) if not facts[fact]]] = -torch.inf
             found[question["name"]] = logits.softmax(-1).numpy()
     return found
+
+
+@torch.no_grad()
+def log_probabilities(model: Any, tokens: list[int]) -> np.ndarray:
+    """Of each token but the first."""
+    row = torch.tensor([tokens])
+    scores = model(input_ids=row, use_cache=False).logits[0, :-1].float().log_softmax(-1)
+    return scores.gather(1, row[0, 1:, None])[:, 0].numpy()
 
 
 @torch.no_grad()

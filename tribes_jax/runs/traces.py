@@ -32,7 +32,10 @@ class Trace(NamedTuple):
 
     @property
     def replies(self) -> list[str]:
-        return [message.content for message in self.messages if message.role == "assistant"]
+        """Those that the learner wrote. The opening may hold others, as examples."""
+        turns = np.count_nonzero(np.diff(np.asarray(self.sampled, int), prepend=0) == 1)
+        replies = [message.content for message in self.messages if message.role == "assistant"]
+        return replies[max(0, len(replies) - turns) :]
 
 
 def write_traces(path: Path, update: int, traces: Iterable[Trace]) -> None:

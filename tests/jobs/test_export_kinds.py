@@ -23,7 +23,7 @@ from tribes_jax.runs.writer import RunWriter
 from tribes_models.base import find_base
 
 ADAPTER = "adapters/policy/adapter_model.safetensors"
-SHAPE = find_base("tiny").shape
+SHAPE = find_base("tiny", "v2").shape
 
 
 @pytest.fixture(scope="module")

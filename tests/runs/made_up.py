@@ -20,8 +20,8 @@ TEAMS = tuple(f"faction_{n}" for n in range(4))
 SMALL = {"env.size": 5, "env.units": 2, "env.ticks": 4, "lora.rank": 2, "lora.alpha": 3}
 
 
-WRITER = {"env.name": "babyai", "agent.kind": "write", "env.wording": "terse"}
-WRITER |= {"env.level": "GoToObjS6", "env.max_turns": 3, "agent.menu": True, "agent.max_episode_tokens": 1024}
+WRITER = {"env.name": "babyai", "agent.kind": "write", "model.revision": "v2", "env.wording": "terse"}
+WRITER |= {"env.level": "GoToObjS6", "env.max_turns": 3, "agent.menu": True, "agent.max_episode_tokens": 256}
 WRITER |= {"agent.max_reply_tokens": 16, "rollout.worlds": 4, "rollout.max_in_flight": 2}
 
 

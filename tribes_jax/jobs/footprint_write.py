@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tribes_jax.agents.write.agent import WriteAgent
 from tribes_jax.agents.write.passes import ACCELERATOR_SIZES, CPU_SIZES
@@ -19,7 +19,6 @@ from tribes_jax.jobs.footprint import (
 )
 from tribes_jax.jobs.presets import override
 from tribes_jax.rl.write.learner import WriteLearner
-from tribes_models.attention import LONGEST_PLAIN_ROW
 from tribes_models.shape import ATTENTION
 
 # Of the bank. The state is the bank and Adam's two moments, and an update works on a copy of it.
@@ -27,8 +26,18 @@ _HELD_COPIES, _GRADIENT_COPIES, _STEP_COPIES = 6, 3, 5
 _LOGIT_COPIES = 4  # of one slice of float32 logits
 _HIDDEN_COPIES = 4  # of a row's last hidden states and their slopes, in float32
 _TRANSCRIPT_BYTES = 32  # for each token of an episode, on the host: ids, masks, log-probabilities and text
-# platform: (keys in a block of attention, keys in a block of a slot, places in a slice of the vocabulary)
-_BLOCKS = {"cpu": (128, 64, 64), "gpu": (1024, 1024, 512)}
+
+
+class _Blocks(NamedTuple):
+    """The sizes, in tokens, that the model's own loops take on a platform."""
+
+    plain_row: int  # the longest whose attention is not blockwise
+    attention: int
+    slot: int
+    vocabulary: int  # places whose logits exist at once
+
+
+_BLOCKS = {"cpu": _Blocks(320, 64, 64, 64), "gpu": _Blocks(1024, 1024, 1024, 512)}
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,7 @@ class WriteWorkload(Workload):
     @property
     def slot_bytes(self) -> float:
         """All of one device's slots, each as long as an episode may get."""
-        room, block = self.config.agent.max_episode_tokens - self.opening, self._blocks[1]
+        room, block = self.config.agent.max_episode_tokens - self.opening, self._blocks.slot
         block = min(block, 1 << (room - 1).bit_length())
         return self.slots * self.prefix_bytes(math.ceil(room / block) * block)
 
@@ -115,12 +124,12 @@ class WriteWorkload(Workload):
         return {"agent.max_episode_tokens": tokens} if tokens >= max(2 * self.opening, 256) else {}
 
     @property
-    def _blocks(self) -> tuple[int, int, int]:
+    def _blocks(self) -> _Blocks:
         return _BLOCKS["cpu" if self.platform == "cpu" else "gpu"]
 
     def _acting(self) -> float:
         """The largest pass that reads tokens. It sees the opening, and its slots a block at a time."""
-        kinds, keys = set(self.shape.layer_types), self.opening + self._blocks[1]
+        kinds, keys = set(self.shape.layer_types), self.opening + self._blocks.slot
         working = max(
             min(size.rows, self.slots)
             * size.length
@@ -137,16 +146,18 @@ class WriteWorkload(Workload):
         def gradient(rows: int, length: int, cached: int) -> float:
             working = max(self._row_bytes(kind, rows, length, cached) for kind in set(self.shape.layer_types))
             kept = self.kept_bytes + 4 * _HIDDEN_COPIES * self.shape.hidden
-            return rows * length * kept + max(LEARNING_COPIES * working, self._logits(self._blocks[2]))
+            return rows * length * kept + max(
+                LEARNING_COPIES * working, self._logits(self._blocks.vocabulary)
+            )
 
         rows = gradient(self.learner.microbatch, self.learner.lengths[-1], self.opening)
         return max(rows, gradient(1, self.opening, 0)) + self.sliced_bytes
 
     def _row_bytes(self, kind: str, rows: int, length: int, cached: int) -> float:
         """One layer's intermediates. A long row has the scores of only one block of queries at a time."""
-        if kind != ATTENTION or length <= LONGEST_PLAIN_ROW:
+        if kind != ATTENTION or length <= self._blocks.plain_row:
             return rows * length * self.working_bytes(kind, length, cached)
-        block = self._blocks[0]
+        block = self._blocks.attention
         return rows * (
             (length - block) * self.working_bytes(kind, 0) + block * self.working_bytes(kind, block)
         )

@@ -16,7 +16,7 @@ from tribes_models.shape import Shape
 from tribes_models.slots import Scope
 from tribes_models.span import Span, append_tokens, per_row_product
 
-LONGEST_PLAIN_ROW = 1024  # a longer one never has all its scores in memory
+LONGEST_PLAIN_ROW = 1024  # on an accelerator; a CPU is quicker in blocks well before that
 
 
 class KeysValues(NamedTuple):
@@ -80,15 +80,21 @@ def rotate(x: jax.Array, positions: jax.Array, shape: Shape) -> jax.Array:
     frequencies = (shape.rope_theta ** (-np.arange(half) / half)).astype(np.float32)
     angles = positions[:, :, None, None].astype(jnp.float32) * frequencies
     cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
+    if shape.rotary_dim == shape.head_dim:
+        # The same numbers, in a form that a CPU vectorises. The barrier has the angles computed only once.
+        cos, sin = jax.lax.optimization_barrier((jnp.stack([cos, cos], -2), jnp.stack([-sin, sin], -2)))
+        halves = x.reshape(*x.shape[:-1], 2, half)
+        return (halves * cos + jnp.flip(halves, -2) * sin).reshape(x.shape)
     first, second, rest = jnp.split(x, [half, 2 * half], axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
 def attend_in_rows(q: jax.Array, own: KeysValues, past: KeysValues | None, span: Span) -> jax.Array:
+    """A long row never has all its scores in memory."""
     length = own.keys.shape[1]
     fused = span.cudnn and span.read_at is None and span.cached is None and length >= SHORTEST_CUDNN_ROW
     # The other ways want a copy of a shared cache for each row, which only a long row is worth.
-    if q.shape[1] <= LONGEST_PLAIN_ROW and not (fused and past is None):
+    if q.shape[1] <= by_platform(320, LONGEST_PLAIN_ROW) and not (fused and past is None):
         return attend(q, own, past, span)
     keys, values = extend(past, own)
     seen = keys.shape[1] - length

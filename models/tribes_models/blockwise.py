@@ -44,7 +44,7 @@ def blockwise_attention(q: jax.Array, k: jax.Array, v: jax.Array, real: jax.Arra
     `real` [1 or batch, keys] is False on keys that nobody sees.
     """
     (batch, length, heads, dim), (keys, kv_heads) = q.shape, k.shape[1:3]
-    size = by_platform(128, 1024)
+    size = by_platform(64, 1024)
     front = -(keys - length) % size  # hidden keys, so that the blocks of queries and of keys line up
 
     def blocks(x: jax.Array, front: int) -> jax.Array:

@@ -1,6 +1,5 @@
 """BabyAI with MiniGrid's actions and image: what `tribes_jax.make("babyai")` returns."""
 
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,8 +54,10 @@ class BabyAI:
             raise InputError(
                 f"The action has shape {np.shape(action)}. Give one integer, and use jax.vmap for a batch."
             )
-        if isinstance(action, numbers.Real | np.ndarray) and action not in range(len(Action)):
-            raise InputError(f"There is no action {action}. Give a whole number from 0 to {len(Action) - 1}.")
+        if not isinstance(action, jax.Array) and action not in range(len(Action)):
+            raise InputError(
+                f"There is no action {action!r}. Give a whole number from 0 to {len(Action) - 1}."
+            )
         return _step(state, jnp.asarray(action, jnp.int32))
 
     def random_action(self, key: jax.Array, state: State) -> jax.Array:

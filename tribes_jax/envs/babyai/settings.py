@@ -1,5 +1,6 @@
 """The `env` section for BabyAI. This module does not import JAX."""
 
+import difflib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -83,7 +84,7 @@ class BabyAISettings(WorldSettings):
     @property
     def levels(self) -> tuple[str, ...]:
         """Each level once, by its plain name."""
-        found = (level for name in self._given for level in _group(name) or (level_name(name),))
+        found = (level for name in self._given for level in _group(name) or (_level(name),))
         return tuple(dict.fromkeys(found))
 
     @property
@@ -117,4 +118,10 @@ class BabyAISettings(WorldSettings):
 
 
 def _group(name: str) -> tuple[str, ...] | None:
-    return GROUPS.get(name.strip().lower().replace("_", "-"))
+    return GROUPS.get(str(name).strip().lower().replace("_", "-"))
+
+
+def _level(name: str) -> str:
+    if meant := difflib.get_close_matches(str(name).lower()[:100], GROUPS, n=1, cutoff=0.85):
+        raise InputError(f"There is no group of BabyAI levels {name!r}. Did you mean {meant[0]!r}?")
+    return level_name(name)

@@ -1,4 +1,4 @@
-"""AgentBoard's text game in plain Python, on minigrid's own environment. It shares no code with the product."""
+"""AgentBoard's text game in plain Python, on minigrid's environment. It shares no code with the product."""
 
 from collections import Counter, deque
 
@@ -26,7 +26,8 @@ WORDING = "\n".join(
         '[view]\nlead_in = ""\nonly_walls = ""\nnothing = "void;"\nahead = "$name,$number,$ahead,$aside;"',
         'left = "$name,$number,$ahead,-$aside;"\nright = "$name,$number,$ahead,$aside;"',
         'barrier = "$type at $ahead;"\ncarrying = "with $name"\nempty_handed = "with nothing"',
-        '[ending]\nsuccess = "!success"\nfailure = "!failure"\nstep_limit = "!step_limit"\nout_of_turns = "!late"',
+        '[ending]\nsuccess = "!success"\nfailure = "!failure"',
+        'step_limit = "!step_limit"\nout_of_turns = "!late"',
         "[feedback]",
         *(f'{key} = "{key}"' for key in FEEDBACK),
         *(f'{key} = "{key} $name $number"' for key in ABOUT_A_THING),

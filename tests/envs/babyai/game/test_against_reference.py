@@ -12,6 +12,7 @@ from scripts.make_babyai_tasks import benchmark_env
 from tests.envs.babyai.game import reference
 from tests.envs.babyai.game.playing import say, start
 from tribes_jax.envs.babyai.game import commands
+from tribes_jax.envs.babyai.game.patterns import matches
 from tribes_jax.envs.babyai.game.scene import Scene
 from tribes_jax.envs.babyai.game.subgoal_file import Pattern, convert
 from tribes_jax.envs.babyai.game.template import load_template
@@ -121,30 +122,29 @@ def file_subgoals(task_rows, rules):
 
 
 @pytest.fixture(scope="module")
-def classic(task_file, bare_wording):
+def scored_by_file(task_file, bare_wording):
     settings = {"tasks": "benchmark-all", "subgoal_file": str(task_file), "wording": bare_wording}
-    return BabyAISettings(scoring="classic", **settings).text_world()
-
-
-def test_the_classic_rules(classic, task_rows):
-    numbers = sorted({*range(0, 112, 4), *range(52, 64)})
-    seen = compare(classic, "classic", file_subgoals(task_rows, "classic"), seed=1, numbers=numbers)
-    assert seen["success"] and seen["withheld"] and seen["partial"] and not seen["failure"]
-
-
-def test_the_classic_rules_can_miss_a_task_that_is_done(classic):
-    (episode,) = start(classic, [48])
-    assert "success" not in say(classic, episode, "toggle and go through red closed door 1")
-    assert episode.state.world.done[0] and episode.cues and episode.outcome().metrics["progress"] == 0
+    return {
+        rules: BabyAISettings(scoring=rules, **settings).text_world() for rules in ("classic", "verified")
+    }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rules", ["classic", "verified"])
-def test_the_file_s_rules_on_every_task(rules, task_file, task_rows, bare_wording):
-    settings = {"tasks": "benchmark-all", "subgoal_file": str(task_file), "wording": bare_wording}
-    world = BabyAISettings(scoring=rules, **settings).text_world()
-    seen = compare(world, rules, file_subgoals(task_rows, rules), seed=2, numbers=[*TASKS, *TASKS])
-    assert seen["success"] > 50 and seen["partial"] > 500 and bool(seen["failure"]) == (rules == "verified")
+def test_the_rules_of_the_task_file(rules, scored_by_file, task_rows):
+    numbers = [*TASKS, *list(range(52, 64)) * 4]  # those with alternatives, and those with strict doors
+    seen = compare(scored_by_file[rules], rules, file_subgoals(task_rows, rules), seed=2, numbers=numbers)
+    assert seen["success"] > 30 and seen["partial"] > 300
+    assert (bool(seen["withheld"]), bool(seen["failure"])) == (rules == "classic", rules == "verified")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rules", "progress"), [("classic", 0), ("verified", 1)])
+def test_only_the_classic_rules_miss_a_success_within_a_command(rules, progress, scored_by_file):
+    (episode,) = start(scored_by_file[rules], [48])
+    say(scored_by_file[rules], episode, "toggle and go through red closed door 1")
+    assert episode.state.world.done[0]
+    assert (episode.outcome().metrics["progress"], len(episode.cues)) == (progress, 1 - progress)
 
 
 def published_facts(text):
@@ -164,8 +164,6 @@ def test_missions_and_first_observations_are_the_published_ones(benchmark, task_
 
 
 def test_every_published_subgoal_converts_and_means_what_its_text_does(task_rows):
-    from tribes_jax.envs.babyai.game.patterns import matches
-
     texts = [text for row in task_rows for text in row["subgoals"]]
     assert len(texts) == 288
     texts = sorted({*texts, *(text for row in task_rows for text in row.get("subgoals_1", []))})

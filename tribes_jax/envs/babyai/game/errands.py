@@ -26,7 +26,7 @@ class Errand(NamedTuple):
     action: jax.Array  # [] int32: the `Action` to take there, or NO_MOVE
 
 
-def next_errand(world: State) -> Errand:
+def next_errand(world: State, entering: jax.Array) -> Errand:
     objects = world.objects
     kind, _, door = unpack(world.grid)
     floor = (kind == Kind.EMPTY) | (kind == Kind.GOAL)
@@ -46,7 +46,7 @@ def next_errand(world: State) -> Errand:
     is_door, state = objects.kind == Kind.DOOR, unpack(cells_at(world.grid, objects.x, objects.y))[2]
     locked, in_reach = is_door & (state == Door.LOCKED), beside(unlocked) | carried
     wanted = first & ~(opens & (state == Door.OPEN)) & ~((takes | puts) & is_door)
-    first, second = wanted & in_reach & ~(opens & locked), second & in_reach & ~carried
+    first, second = wanted & in_reach & ~(opens & locked), second & in_reach
 
     locked_out = ~first.any() | puts & ~second.any()
     keys = (
@@ -56,10 +56,10 @@ def next_errand(world: State) -> Errand:
     fetched = jnp.where(locked_out, keys[lock], first)
     destination = jnp.where(locked_out, np.arange(first.size) == lock, second)
 
-    errand_has_two_parts = locked_out | puts
-    clearing = errand_has_two_parts & ~(destination & beside(clear & regions.as_bits(floor))).any()
-    delivering = errand_has_two_parts & ~clearing & (fetched & carried).any()
-    fetching = (errand_has_two_parts | takes) & ~clearing & ~delivering
+    two_parts = locked_out | puts
+    clearing = two_parts & ~(destination & beside(clear & regions.as_bits(floor))).any()
+    delivering = two_parts & ~clearing & (fetched & carried).any()
+    fetching = (two_parts | takes) & ~clearing & ~delivering
     faced = jnp.where(clearing | delivering, destination, fetched)
     placing = delivering & ~locked_out
     needs_hands = clearing | fetching | ~(faced & beside(clear)).any()
@@ -68,11 +68,14 @@ def next_errand(world: State) -> Errand:
     cells = _on_map(world, faced)
     cells = jnp.where(placing, (kind == Kind.EMPTY) & _ahead(cells).any(axis=0), cells)
     action = jnp.select(
-        [freeing_hands | placing, clearing, fetching, delivering | opens, verb == Verb.GET_TO],
-        [int(Action.DROP), NO_MOVE, int(Action.PICKUP), int(Action.TOGGLE), int(Action.FORWARD)],
+        # What is cleared to is itself taken if it lies in front of the only door.
+        [freeing_hands | placing, clearing | fetching, delivering | opens, verb == Verb.GET_TO],
+        [int(Action.DROP), int(Action.PICKUP), int(Action.TOGGLE), int(Action.FORWARD)],
         NO_MOVE,
     )
-    cost = jnp.where(freeing_hands, _dropping_costs(world.grid), jnp.where(cells, 0, NEVER))
+    way = distances(jnp.where(cells & freeing_hands, 0, NEVER).astype(jnp.int32), entering).min(axis=0)
+    spots = _dropping_costs(world.grid, in_the_way=way <= way[world.x, world.y])
+    cost = jnp.where(freeing_hands, spots, jnp.where(cells, 0, NEVER))
     return Errand(cost.astype(jnp.int32), action.astype(jnp.int32))
 
 
@@ -84,8 +87,8 @@ def entering_costs(world: State) -> jax.Array:
     return jnp.where((kind == Kind.WALL) | (door == Door.LOCKED), NEVER, cost).astype(jnp.int32)
 
 
-def distances(errand: Errand, entering: jax.Array) -> jax.Array:
-    """[4, width, height] int32: by direction and cell, the cost of the rest of the errand."""
+def distances(ending: jax.Array, entering: jax.Array) -> jax.Array:
+    """[4, width, height] int32: by direction and cell, the cost of the rest, given an errand's `cost`."""
     onward = _ahead(entering)
 
     def improve(pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -94,7 +97,7 @@ def distances(errand: Errand, entering: jax.Array) -> jax.Array:
         walking = onward + jnp.stack([_next(known[direction], step) for direction, step in enumerate(STEPS)])
         return known, jnp.minimum(known, jnp.minimum(turning, walking))
 
-    start = _ahead(errand.cost)
+    start = _ahead(ending)
     return jax.lax.while_loop(lambda pair: (pair[0] != pair[1]).any(), improve, (start + 1, start))[1]
 
 
@@ -111,7 +114,7 @@ def _spared_doors(world: State) -> jax.Array:
     return (later | (to_open & now & mission.strict).any()) & ~due
 
 
-def _dropping_costs(grid: jax.Array) -> jax.Array:
+def _dropping_costs(grid: jax.Array, in_the_way: jax.Array) -> jax.Array:
     """[width, height]. A spot is good if its free neighbours stay joined and its other ones stay in reach."""
     kind = unpack(grid)[0]
     free = kind == Kind.EMPTY
@@ -121,8 +124,8 @@ def _dropping_costs(grid: jax.Array) -> jax.Array:
     round_left = jnp.roll(corner & side, 1, axis=0)
     splits = (side & ~round_right).sum(axis=0) > 1
     hides = (_ahead(~free & (kind != Kind.WALL)) & ~round_right & ~round_left).any(axis=0)
-    at_door = _ahead(kind == Kind.DOOR).any(axis=0)
-    return jnp.where(free, POOR_SPOT * ((splits | hides).astype(jnp.int32) + at_door), NEVER)
+    # Failing that, it should be farther from the next errand than the agent is.
+    return jnp.where(free, POOR_SPOT * (splits | hides) * (1 + 2 * in_the_way), NEVER)
 
 
 def _on_map(world: State, chosen: jax.Array) -> jax.Array:

@@ -51,8 +51,9 @@ def expert_command(world: State, things: int = len(PLACES)) -> jax.Array:
 
     Whatever it picks ends nearer than the best direction on this cell is, so it cannot go round in circles.
     """
-    errand, entering = errands.next_errand(world), errands.entering_costs(world)
-    distance = errands.distances(errand, entering)
+    entering = errands.entering_costs(world)
+    errand = errands.next_errand(world, entering)
+    distance = errands.distances(errand.cost, entering)
     nearest = distance[:, world.x, world.y].min()
 
     def best_facing(direction: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -50,8 +50,8 @@ def check_resume(run: object, old: Config, new: Config) -> None:
     planned = old.learner.planned_episodes(old.updates)
     if new.learner.planned_episodes(new.updates) != planned:
         raise InputError(
-            f"{run} was planned for {planned} episodes, in {-(-planned // old.learner.block)} updates, and its "
-            f"tables are made for those. Start a new run with --updates {new.updates}."
+            f"{run} was planned for {planned} episodes, in {-(-planned // old.learner.block)} updates, and "
+            f"its tables are made for those. Start a new run with --updates {new.updates}."
         )
 
 

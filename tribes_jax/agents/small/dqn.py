@@ -103,12 +103,16 @@ class DQN:
         batch = jax.tree.map(lambda table: read(table, rows), weights.replay)
         before, after = (jax.vmap(self.features.vector)(batch.places[:, side]) for side in range(2))
         target = batch.reward + batch.discount * _values(weights.target, after).max(axis=-1)
-        taken = jax.nn.one_hot(batch.action, self.actions, dtype=jnp.float32)
 
-        def loss(layers: Layers) -> jax.Array:
-            return (((_values(layers, before) * taken).sum(axis=-1) - target) ** 2).mean()
+        def loss(sums: jax.Array, head: dict[str, jax.Array]) -> jax.Array:
+            taken = (jax.nn.relu(sums) * head["weight"].T[batch.action]).sum(axis=-1)
+            return ((taken + head["bias"][batch.action] - target) ** 2).mean()
 
-        return self._descend(weights, loss, _VALUE_LAYERS)
+        layers = weights.layers
+        sums, head = jax.grad(loss, (0, 1))(_apply(layers["encoder"], before), layers["values"])
+        # On a CPU, counting the features again is quicker than a product with their transpose.
+        encoder = {"weight": self.features.transposed(batch.places[:, 0]) @ sums, "bias": sums.sum(axis=0)}
+        return self._descend(weights, {"encoder": encoder, "values": head})
 
     def _predict(self, weights: Weights, step: Experience) -> Weights:
         action = jax.nn.one_hot(step.action, self.actions, dtype=jnp.float32)
@@ -118,11 +122,13 @@ class DQN:
             prediction = _apply(layers["prediction"], jax.nn.relu(_apply(layers["mixer"], both)))
             return step.predictor * ((prediction - step.change) ** 2).mean()
 
-        return self._descend(weights, loss, _PREDICTOR_LAYERS)
+        return self._descend(
+            weights, jax.grad(loss)({name: weights.layers[name] for name in _PREDICTOR_LAYERS})
+        )
 
-    def _descend(self, weights: Weights, loss: Callable, names: tuple[str, ...]) -> Weights:
+    def _descend(self, weights: Weights, gradients: Layers) -> Weights:
         layers, adam = dict(weights.layers), dict(weights.adam)
-        for name, gradient in jax.grad(loss)({name: layers[name] for name in names}).items():
+        for name, gradient in gradients.items():
             direction, adam[name] = _ADAM.update(gradient, adam[name])
             layers[name] = jax.tree.map(lambda old, way: old - self.lr * way, layers[name], direction)
         return weights._replace(layers=layers, adam=adam)

@@ -41,3 +41,9 @@ class Features:
     def vector(self, places: jax.Array) -> jax.Array:
         """[columns] -> [width] float32."""
         return add(jnp.zeros(self.width, jnp.float32), places.astype(jnp.int32), jnp.float32(1))
+
+    def transposed(self, places: jax.Array) -> jax.Array:
+        """[states, columns] -> [width, states] float32."""
+        states = len(places)
+        cells = places.astype(jnp.int32) * states + np.arange(states, dtype=np.int32)[:, None]
+        return add(jnp.zeros(self.width * states, jnp.float32), cells, jnp.float32(1)).reshape(-1, states)

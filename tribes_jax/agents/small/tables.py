@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 BUCKET = 8  # keys in a cache line
+_PLACES = np.arange(1, BUCKET + 1, dtype=np.uint32) << 4
 NOWHERE = np.int32(2**30)  # a row past every table: writing to it does nothing
 
 
@@ -39,8 +40,10 @@ def find(keys: jax.Array, key: jax.Array) -> jax.Array:
     def search(bucket: jax.Array) -> tuple[jax.Array, jax.Array]:
         bucket = bucket % buckets
         first, second = read(keys, bucket)
-        fits = (first == key[0]) & (second == key[1]) | (first == 0)
-        return bucket, jnp.where(fits, np.arange(BUCKET, dtype=np.int32), BUCKET).min()
+        # A bucket fills from its front. Plain arithmetic has no branch for the processor to guess wrongly.
+        same = 1 - jnp.minimum((first ^ key[0]) | (second ^ key[1]), 1)
+        found = (same * _PLACES + jnp.minimum(first, 1)).sum(dtype=jnp.uint32).astype(jnp.int32)
+        return bucket, jnp.where(found > BUCKET, (found >> 4) - 1, found)
 
     home = (key[0] * np.uint32(0x9E3779B1) + key[1]) * np.uint32(0x85EBCA6B) >> 4
     bucket, place = jax.lax.while_loop(lambda at: at[1] == BUCKET, lambda at: search(at[0] + 1), search(home))

@@ -1,6 +1,6 @@
 """BabyAI as the small learners play it: MiniGrid's image and actions, and the words of the mission."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
@@ -79,11 +79,13 @@ class _Rules:
         }
 
     @cached_property
-    def _engine(self) -> BabyAI:
-        return BabyAI(self.levels)
+    def _generate(self) -> Callable:
+        """Under `jit`, the generator is traced only once."""
+        engine = BabyAI(self.levels)
+        return jax.jit(lambda key, level: sight(engine.generate(key, level)))
 
     def reset(self, key: jax.Array, level: jax.Array) -> Sighted:
-        return sight(self._engine.generate(key, level))
+        return self._generate(key, level)
 
     def step(self, state: Sighted, action: jax.Array) -> tuple[Sighted, jax.Array, jax.Array]:
         world = dynamics.advance(state.world, action)

@@ -44,18 +44,18 @@ def prepare(config: Config, warn: Callable[[str], None]) -> "SmallTraining":
     plan = training.trainer.plan
     if config.updates < settings.updates:
         warn(
-            f"--updates {config.updates} stops after {config.updates * settings.block} of the {plan.episodes} "
-            f"episodes. --updates {settings.updates} plays them all, now or with --resume."
+            f"--updates {config.updates} stops after {config.updates * settings.block} of the "
+            f"{plan.episodes} episodes. --updates {settings.updates} plays them all, now or with --resume."
         )
     elif config.updates > settings.updates:
         warn(
-            f"--updates {config.updates} makes the run {plan.episodes} episodes long, by lengthening its last "
-            f"stage. --updates {settings.updates} plays the stages as they are written."
+            f"--updates {config.updates} makes the run {plan.episodes} episodes long, by lengthening its "
+            f"last stage. --updates {settings.updates} plays the stages as they are written."
         )
     for name, course in plan.courses.items():
         if name != "random" and course.condition.delay >= len(course.episodes):
             warn(
-                f"The delay of {name} lasts for all its {len(course.episodes)} episodes, so it never learns to act."
+                f"The delay of {name} takes all its {len(course.episodes)} episodes, so it learns no values."
             )
     return training
 
@@ -83,6 +83,9 @@ class SmallTraining:
     def load(self) -> SmallTrainer:
         return self.trainer
 
+    def begin(self, folder: Path) -> None:
+        """The folder needs nothing more."""
+
     def compile_evaluation(self, state: TrainState) -> None:
         measures.evaluate(self.trainer, state.banks, played=0, episodes=0)
 
@@ -102,7 +105,7 @@ class SmallTraining:
             f"After {result['trained_episodes']} episodes, with 95% intervals over {result['seeds']:,} seeds:",
             *(f"  {line}" for line in table(["condition", *shown], rows)),
             *(
-                f"warning: the values of {detail['diverged_seeds']} seeds of {name} overflowed. Lower --learner.lr."
+                f"warning: {detail['diverged_seeds']} seeds of {name} overflowed. Lower --learner.lr."
                 for name, detail in conditions.items()
                 if detail["diverged_seeds"]
             ),
@@ -124,8 +127,8 @@ class SmallTraining:
         if device.memory and need > device.memory:
             raise InputError(
                 f"{settings.seeds:,} seeds need about {need / GIB:,.1f} GiB, and {device.name} has "
-                f"{device.memory / GIB:.1f}. Lower --learner.seeds to {settings.seeds * device.memory // need:,} "
-                "or less, or compare fewer conditions."
+                f"{device.memory / GIB:.1f}. Compare fewer conditions, or lower --learner.seeds to "
+                f"{settings.seeds * device.memory // need}."
             )
 
 
@@ -145,9 +148,7 @@ def evaluate(
     if others:
         raise InputError("A small learner plays alone. Give one --checkpoint, or --policy random.")
     if rollouts_per_task is not None:
-        raise InputError(
-            "The small learners have no fixed tasks. Give --episodes in place of --rollouts-per-task."
-        )
+        raise InputError("The small learners have no fixed tasks. Give --episodes, not --rollouts-per-task.")
     run = None
     if source.strip().lower() == "random":
         config = dataclasses.replace(

@@ -62,7 +62,7 @@ class Dealer:
             draw = jax.vmap(partial(self._draw, lane.rules), (None, 0))
             self._programs[lane.rules] = over_seeds(draw, self._mesh, 256)
         program = self._programs[lane.rules]
-        drawn = [program((key, stream, number, lane.level), self._seeds) for number in numbers]
+        drawn = [program((key, stream, number, np.int32(lane.level)), self._seeds) for number in numbers]
         return _stack(drawn + drawn[-1:] * (length - len(drawn)))
 
     def _draw(self, rules: Rules, shared: Any, seed: jax.Array) -> Block:

@@ -65,7 +65,7 @@ class SmallTrainer:
             for name, course in self.plan.courses.items():
                 if (course.agent, span.lane.rules) not in called:
                     called.add((course.agent, span.lane.rules))
-                    self._learn(course, span.lane, state.banks[name], block, 0, range(0))
+                    self.learn(course, span.lane, state.banks[name], block, 0, range(0))
         for name, course in self.plan.courses.items():
             self.represent(course, state.banks[name].memory, self.probes(course.lane)).block_until_ready()
 
@@ -113,7 +113,7 @@ class SmallTrainer:
             block = self.dealer.deal(span.lane, key, TRAINING, episodes, self._length)
             for name, course in self.plan.courses.items():
                 own = range(course.played(episodes.start), course.played(episodes.stop))
-                learn = partial(self._learn, course, span.lane, block=block, offset=own.start)
+                learn = partial(self.learn, course, span.lane, block=block, offset=own.start)
                 pupils, mark = banks[name], self.plan.last_window(course)
                 if mark in own:
                     if mark > own.start:
@@ -126,7 +126,7 @@ class SmallTrainer:
                     banks[name] = learn(pupils, numbers=own)
         return banks
 
-    def _learn(
+    def learn(
         self, course: Course, lane: Lane, pupils: Pupils, block: Block, offset: int, numbers: range
     ) -> Pupils:
         """Play the condition's own episodes `numbers`. The block starts with its episode `offset`."""

@@ -33,9 +33,9 @@ class DiplomacySettings(WorldSettings):
     name: str = setting("diplomacy", "The world.", choices=("diplomacy",))
     power: str = setting("france", "The power that learns.", choices=POWER_NAMES)
     opponents: tuple[str, ...] = setting(
-        (DEFAULT_OPPONENT,),
+        (),
         "Who plays the others: hold, random, greedy, dumbbot, base, adapter[:FOLDER] or endpoint[:MODEL], "
-        "for all of them, or as POWER=KIND for one.",
+        "for all of them, or as POWER=KIND for one. By default dumbbot, or the endpoint if one is named.",
     )
     opponent_adapter: str | None = setting(None, "The run or PEFT folder that plays as `adapter`.")
     phases: int = setting(
@@ -103,8 +103,8 @@ class DiplomacySettings(WorldSettings):
     def __post_init__(self) -> None:
         object.__setattr__(self, "power", self.power.strip().lower())
         super().__post_init__()
-        self.seating()
         self._check_endpoint()
+        self.seating()
 
     @property
     def power_index(self) -> int:
@@ -124,7 +124,7 @@ class DiplomacySettings(WorldSettings):
     def seating(self) -> dict[int, Opponent]:
         """Who plays each of the six other powers, by its index in `POWER_NAMES`."""
         named: dict[str, Opponent] = {}
-        for entry in self.opponents:
+        for entry in self.opponents or ("endpoint" if self.endpoint_url else DEFAULT_OPPONENT,):
             match = re.fullmatch(r"(?:([^=:]*)=)?([^:]*)(?::(.*))?", entry.strip(), re.DOTALL)
             assert match is not None
             power, kind = ((part or "").strip().lower() for part in match.group(1, 2))

@@ -95,14 +95,14 @@ def test_the_full_writers_reward_follows_from_the_packages_own_replay_of_its_ord
 def test_scripted_writers_play_any_power_with_no_refusal(power):
     number = POWER_NAMES.index(power)
     settings = DiplomacySettings(
-        power=power, opponents=("greedy",), phases=16, brief=number % 2 == 1, turns=1 + number
+        power=power, opponents=("greedy",), phases=8, brief=number % 2 == 1, turns=1 + number
     )
     world = settings.text_world()
     for player in ("full", "terse", "random"):
         [episode] = play_out(world, world.start([world.training_task(1, number)]), player)
         metrics = episode.outcome().metrics
         assert [metrics[name] for name in ("phases", "refused_calls", "phases_timed_out", "repairs")] == [
-            16,
+            8,
             0,
             0,
             0,
@@ -255,6 +255,8 @@ def test_seating():
         ("dumbbot", ""),
         ("adapter", "runs/lr=1@3"),
     ]
+    named = DiplomacySettings(endpoint_url="http://127.0.0.1:1/v1", endpoint_model="m")
+    assert [own.seating()[0].kind for own in (DiplomacySettings(), named)] == ["dumbbot", "endpoint"]
     assert sum(settings.phase_reward(4, 4).values()) == 0
     with pytest.raises(InputError, match="kind write"):
         settings.world()

@@ -26,8 +26,8 @@ class Endpoint:
     def __init__(self, settings: DiplomacySettings) -> None:
         if settings.endpoint_url is None:
             raise InputError(
-                f"An opponent is `endpoint`, and none is named. Give {settings.flag('endpoint_url')}, "
-                f"or play against a bot with {settings.flag('opponents')} dumbbot."
+                f"An opponent is `endpoint`, and none is named. Give {settings.flag('endpoint_url')} and "
+                f"{settings.flag('endpoint_model')}, or {settings.flag('opponents')} base or dumbbot."
             )
         try:
             import openai

@@ -49,7 +49,9 @@ class Meter:
     def save(self) -> None:
         if self._file is None:
             return
-        totals = {name: value if name == "cost" else int(value) for name, value in self.totals.items()}
+        totals = {
+            name: round(value, 9) if name == "cost" else int(value) for name, value in self.totals.items()
+        }
         stored = {"format_version": FORMAT_VERSION, **totals, "models": self.models}
         partial = self._file.with_name(self._file.name + ".partial")
         try:

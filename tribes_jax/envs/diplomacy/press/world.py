@@ -32,8 +32,7 @@ class DiplomacyPress:
         # An opponent that writes can fail to order, which flatters the learner, so that is shown beside it.
         writers = any(who.kind not in BOTS for who in opponents)
         self.scores = ("reward", "centers", *["opponent_holds"] * writers)
-        self.metered = any(who.kind == "endpoint" for who in opponents)
-        self._endpoint = Endpoint(settings) if self.metered else None
+        self._endpoint = Endpoint(settings) if any(who.kind == "endpoint" for who in opponents) else None
         if self._endpoint is not None:
             [episode] = self.start([self.training_task(0, 0)])
             for chat in {chat.model: chat for chat in episode.remote_chats()}.values():

@@ -83,11 +83,15 @@ class ChooseAgent:
     ) -> jax.Array:
         """[decisions, facts] -> [decisions, questions, most options]"""
         prompt, choices = self.prompt, self._row_choices(facts)
+        # Or XLA copies the joining of a row into each of its readers, and compiles it as often.
+        tokens, places = jax.lax.optimization_barrier(
+            (prompt.rows.assemble(choices, length), self._places(choices))
+        )
         hidden, _ = model.hidden(
-            prompt.rows.assemble(choices, length),
+            tokens,
             lora=self._adapter(bank),
             cache=None if prefix is None else prefix.cache,
-            read_at=self._places(choices),
+            read_at=places,
             remat=remat,
         )
         if prefix is None or prompt.menu:

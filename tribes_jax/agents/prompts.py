@@ -89,7 +89,7 @@ def build_prompt(layout: str, wording: Wording, tokenizer: Tokenizer) -> Prompt:
         for marker, text in MARKERS.items()
     )
     if menu:  # the question comes before the first entry, and markers go round each one that is on offer
-        width = (len(facts) - 1 - menu[0]) // (len(menu) - 1)
+        width = menu[1] - menu[0]
         asked = question_mark + encode(wording.questions[0].text)
         facts[menu[0] - width] = [phrase + asked for phrase in facts[menu[0] - width]]
         for last in menu:

@@ -19,7 +19,8 @@ class Question(NamedTuple):
     options: tuple[str, ...]
     # In place of fixed options, a menu in the unit's own state: for each entry, the fact whose phrase ends
     # it. The entry is on offer unless that fact is 0, and the answer is the entry's place in this tuple.
-    # Entries are the last facts, equally many each. A world with a menu asks no other question.
+    # Two or more entries follow each other, with equally many facts each, and none is first in the row.
+    # An entry on offer has no 0 in its first fact either. A world with a menu asks no other question.
     menu: tuple[int, ...] = ()
 
     @property

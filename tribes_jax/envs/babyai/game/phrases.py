@@ -1,13 +1,14 @@
-"""The game in the words that the `choose` agent reads: the mission, the hand, and then the menu.
+"""The game in the words that the `choose` agent reads: the hand, the menu, and then the mission.
 
-    Task: pick up red ball
     Holding nothing
     - turn left
     - turn right
     - move forward
-    - 2 ahead 1 left: red ball, go to it or pick it up
+    - 2 ahead 1 left: go to red ball or pick up red ball
+    Task: pick up red ball
 
-The embedded base has a token for each phrase, so a change here needs a new revision of it.
+A very small model learns to match the two several times sooner with the mission next to the decision, and
+with each command in one phrase. The embedded base has a token for each phrase, so a change here needs a new revision of it.
 """
 
 from collections.abc import Sequence
@@ -29,18 +30,28 @@ RULES = (
     " You see up to 6 steps ahead and 3 to each side, so turn to find what is not listed.",
     " You can hold one thing, and a locked door needs the key of its colour.",
 )
-ENTRY_FACTS = 4
+ENTRY_FACTS = 2
 
 _NOTHING = ("", "")  # value 1 fills a fact of a menu entry that is on offer, and says nothing
-_LINKS = ("Task:", " and", ", then", " and")  # by leaf
+_LINKS = ("\nTask:", " and", ", then", " and")  # by leaf
 _VERBS = ("", " go to", " pick up", " open", " put", " get to")
 _COLOURS = ("", *(f" {colour}" for colour in COLOURS))
 _NOUNS = (Kind.NONE, Kind.DOOR, Kind.KEY, Kind.BALL, Kind.BOX, Kind.GOAL)
 _KINDS = ("", " object", *(f" {kind.name.lower()}" for kind in _NOUNS[1:]))
-_THINGS = (*_KINDS, *(f" {door.name.lower()} door" for door in Door))
+_LOOSE = (Kind.KEY, Kind.BALL, Kind.BOX, Kind.GOAL)
+# What can be on the menu, and the verb that uses it.
+_THINGS = (
+    *((kind.name.lower(), "pick up") for kind in _LOOSE),
+    *(
+        (f"{door.name.lower()} door", "go through" if door == Door.OPEN else "toggle and go through")
+        for door in Door
+    ),
+)
+_THING_OF_KIND = np.array([_LOOSE.index(kind) if kind in _LOOSE else 0 for kind in Kind], np.int32)
+_GO_TO = ("", *(f" go to {colour} {thing}" for thing, _ in _THINGS for colour in COLOURS))
+_USE = ("", *(f" or {verb} {colour} {thing}" for thing, verb in _THINGS for colour in COLOURS))
 _NOUN_OF_KIND = np.array([1 + _NOUNS.index(kind) if kind in _NOUNS else 0 for kind in Kind], np.int32)
 _LOCATIONS = ("", " that was on your left", " that was on your right", " that was ahead", " that was behind")
-_USES = ("", " or pick it up", " or go through it", " or toggle and go through it")
 
 
 def _place_words(ahead: int, right: int) -> str:
@@ -60,19 +71,17 @@ class Phrasing:
         self._puts = any(Verb.PUT_NEXT in leaf.verbs for form in forms for leaf in form.first + form.second)
 
     def wording(self) -> Wording:
+        phrases: list[tuple[str, ...]] = [("Holding nothing", "Holding"), _COLOURS, _KINDS]
+        first = len(phrases)
+        for command in SIMPLE_COMMANDS:
+            phrases += [_NOTHING, ("", f"\n- {command}")]
+        phrases += [_PLACES, _GO_TO, _NOTHING, _USE] * self.things
+        menu = tuple(range(first + ENTRY_FACTS - 1, len(phrases), ENTRY_FACTS))
         descriptor = [_COLOURS, _KINDS, _LOCATIONS]
-        phrases: list[tuple[str, ...]] = []
         for link in _LINKS[: self._leaves]:
             phrases += [("", link), _VERBS, *descriptor]
             phrases += [("", " next to"), *descriptor] if self._puts else []
             phrases += [("", " (done)")] if self._leaves > 1 else []
-        phrases += [("\nHolding nothing", "\nHolding"), _COLOURS, _KINDS]
-        first = len(phrases)
-        for command in SIMPLE_COMMANDS:
-            phrases += [_NOTHING, _NOTHING, _NOTHING, ("", f"\n- {command}")]
-        go_to, use = [_PLACES, _COLOURS, _THINGS, ("", ", go to it")], [_NOTHING, _NOTHING, _NOTHING, _USES]
-        phrases += (go_to + use) * self.things
-        menu = tuple(range(first + ENTRY_FACTS - 1, len(phrases), ENTRY_FACTS))
         return Wording(RULES, tuple(phrases), (Question("command", "What do you do next?", (), menu),))
 
     def facts(self, state: GameState) -> jax.Array:
@@ -80,7 +89,7 @@ class Phrasing:
         kind, colour, _ = unpack(state.view[3, 6])
         holding = kind != Kind.EMPTY
         hand = _row(holding, [1, 1 + colour, _noun(kind)])
-        parts = [self._mission(state), hand, self._menu(state)]
+        parts = [hand, self._menu(state), self._mission(state)]
         return jnp.concatenate([part.reshape(-1) for part in parts]).astype(jnp.uint8)
 
     def commands(self, offered: jax.Array) -> jax.Array:
@@ -108,10 +117,10 @@ class Phrasing:
         commands = self.commands(state.offered)
         on_offer, place = commands != INVALID, (commands[SIMPLE::2] - GO_TO) >> 1
         kind, colour, door = unpack(jnp.take(state.view[IN_VIEW], place, mode="clip"))
-        thing = jnp.where(kind == Kind.DOOR, len(_KINDS) + door, _noun(kind))
-        use = jnp.where(kind == Kind.DOOR, jnp.where(door == Door.OPEN, 2, 3), 1)
-        going = _row(on_offer[SIMPLE::2], [1 + place, 1 + colour, thing, 1])
-        using = _row(on_offer[SIMPLE + 1 :: 2], [1, 1, 1, use])
+        thing = jnp.where(kind == Kind.DOOR, len(_LOOSE) + door, jnp.asarray(_THING_OF_KIND)[kind])
+        name = 1 + thing * len(COLOURS) + colour
+        going = _row(on_offer[SIMPLE::2], [1 + place, name])
+        using = _row(on_offer[SIMPLE + 1 :: 2], [1, name])
         aimed = jnp.stack([going, using], axis=1).reshape(-1, ENTRY_FACTS)
         return jnp.concatenate([_row(on_offer[:SIMPLE], [1] * ENTRY_FACTS), aimed])
 

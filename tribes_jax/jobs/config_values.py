@@ -28,6 +28,7 @@ TRUTH = {
     "off": False,
     "0": False,
 }
+_SMALL_LENGTH = {"agent.kind", "learner.episodes", "learner.block", "learner.stages"}
 _UNSET = ("", "none", "null", "auto")
 
 
@@ -118,6 +119,8 @@ def layer(below: Mapping[str, Any], above: Mapping[str, Any], source: str | None
         values["model.base"] = "tiny"
     if "model.revision" not in above and values.get("model.base") != below.get("model.base"):
         values.pop("model.revision", None)  # it was a commit of the other base
+    if values.get("agent.kind") == "small" and "updates" not in above and above.keys() & _SMALL_LENGTH:
+        values["updates"] = build(values).learner.updates  # as many as its episodes take
     return values
 
 

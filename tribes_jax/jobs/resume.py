@@ -11,6 +11,7 @@ from tribes_jax import envs
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.config import Config, flag
 from tribes_jax.jobs.config_values import show
+from tribes_jax.jobs.small_plan import check_resume
 from tribes_jax.runs.folder import Run
 
 # These say what the saved weights mean.
@@ -51,6 +52,8 @@ def check_settings(run: Run, old: Config, new: Config, *, fork: bool) -> None:
         if name in changed:
             was, now = map(show, changed[name])
             raise _refusal(run, flag(name), was, now, "Leave that setting out, or start a new run.")
+    if new.agent.kind == "small":
+        check_resume(run, old, new)
     if new.critic.enabled and _fact_sizes(old) != _fact_sizes(new):
         names = ", ".join(flag(name) for name in changed if name.startswith("env."))
         raise InputError(

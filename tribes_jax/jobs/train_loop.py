@@ -114,6 +114,9 @@ class Loop:
         last = results.get(config.updates)
         if not last or last.get("env") != json.loads(json.dumps(config.to_json()["env"])):
             return
+        if summary := getattr(self.training, "summary", None):  # a kind with a table of its own
+            self.display.say("\n".join(summary(last)))
+            return
         agents = {
             f"agents at update {update}": result
             for update, result in results.items()

@@ -21,9 +21,9 @@ _REFUSALS_SHOWN = 5
 def replay_game(path: Path, out: Path) -> dict[str, Any]:
     """Write the positions that the game's orders lead to, as JSON or as a page, and return that record."""
     game = read_game(path)
-    check_game_out(out)
     if out.exists() and out.samefile(path):
         raise InputError(f"--out {out} is the saved game itself. Give another path.")
+    check_game_out(out)
     print(start_devices(None))
     played = replay(game)
     if game.others:
@@ -66,8 +66,9 @@ def _show(played: Replay) -> None:
         print(f"  {name} {entry['power']} {entry['order'][:60]!r}: {entry['reason']}")
     if played.differing:
         print(
-            f"Units or centres differ from the saved game in {len(played.differing)} of its {played.compared} "
-            f"later positions, first in {played.differing[0]}. See the rule choices in docs/diplomacy-engine.md."
+            f"Units or centres differ from the saved game in {len(played.differing)} of its "
+            f"{played.compared} later positions, first in {played.differing[0]}. "
+            "See the rule choices in docs/diplomacy-engine.md."
         )
     elif played.compared:
         print(f"Units and centres agree with the saved game's later positions ({played.compared} compared).")

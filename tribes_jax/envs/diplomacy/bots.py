@@ -50,7 +50,7 @@ def draw(key: jax.Array, state: State, legal: jax.Array) -> jax.Array:
     number = ((noise >> 9) % jnp.maximum(menus.counts, 1).astype(jnp.uint32)).astype(jnp.int32)
     winter = is_winter(state)
     action = menus.pick(HERE, jnp.where(winter & (state.unit != NO_UNIT), menus.counts - 1, number))
-    wanted = jnp.where(action[:, 0] != Kind.HOLD, orderers(state), NOBODY)
+    wanted = jnp.where(winter & (action[:, 0] != Kind.HOLD), orderers(state), NOBODY)
     counts = first_few(wanted, (noise & 511) << 7 | HERE.astype(np.uint32), jnp.abs(adjustments(state)))
     return jnp.where((counts | ~winter)[:, None], action, all_hold())
 

@@ -10,10 +10,19 @@ from typing import NamedTuple
 import numpy as np
 
 from tribes_jax.envs.diplomacy import board
-from tribes_jax.envs.diplomacy.bits import BIT, pack, unpack
+from tribes_jax.envs.diplomacy.bits import BIT, WORDS, pack, unpack
 from tribes_jax.envs.diplomacy.board import ARMY, FLEET, HERE, NO_UNIT, NOBODY, PROVINCE_OF, SEAS, SHORES
 from tribes_jax.envs.diplomacy.routes import NO_ROUTE, ROUTES, SEA_BIT
-from tribes_jax.envs.diplomacy.state import Array, Kind, State, arrays_of, is_movement, is_winter, orderers
+from tribes_jax.envs.diplomacy.state import (
+    Array,
+    Kind,
+    State,
+    arrays_of,
+    is_movement,
+    is_winter,
+    look,
+    orderers,
+)
 
 
 class _Words(NamedTuple):
@@ -84,18 +93,9 @@ _SHORE_ROUTED = _ROUTED[:, SHORES, :2].reshape(len(_ROUTED), -1)
 _SHORE_THROUGH = _THROUGH[:, :, SHORES, :2].reshape(SEAS, len(_ROUTED), -1)
 
 
-def _route_columns(shore: np.ndarray, word: np.ndarray) -> np.ndarray:
-    return np.clip(2 * (shore - SHORES.start) + word, 0, _SHORE_ROUTED.shape[1] - 1)
-
-
-def _routes_through(words: _Words) -> np.ndarray:
-    """[route, words] the routes from each word's row that pass its place."""
-    return (_THROUGH[words.place % SEAS, :, words.row, words.word] * (words.place < SEAS)[:, None]).T
-
-
+# The routes that pass each sea, then those that avoid it, and then all of them.
+_ROUTE_FILTERS = np.concatenate([_SHORE_THROUGH, _SHORE_ROUTED & ~_SHORE_THROUGH, _SHORE_ROUTED[None]])
 _VIAS, _SUPPORTS, _CONVOYS = (_WORDS[kind] for kind in (Kind.MOVE_VIA_CONVOY, Kind.SUPPORT_MOVE, Kind.CONVOY))
-_CARRYING = _routes_through(_CONVOYS)
-_AVOIDING = _ROUTED[:, _SUPPORTS.row, _SUPPORTS.word] & ~_routes_through(_SUPPORTS)
 
 
 def legal_mask(state: State) -> Array:
@@ -104,7 +104,7 @@ def legal_mask(state: State) -> Array:
     orders, moving, winter = orderers(state) != NOBODY, is_movement(state), is_winter(state)
     unit = xp.where(orders & moving, state.unit, NO_UNIT)
     site, retreats = orders & winter & (state.unit == NO_UNIT), orders & ~moving & ~winter
-    moves, reach = (xp.asarray(sets)[unit, state.location] for sets in (MOVE_SETS, _REACH_SETS))
+    moves, reach = (look(sets, unit, state.location) for sets in (MOVE_SETS, _REACH_SETS))
     is_army = unit == ARMY
     armies, occupied = pack(is_army), pack(unit != NO_UNIT)
     fleets = pack((unit[PROVINCE_OF] == FLEET) & (state.location[PROVINCE_OF] == np.arange(len(PROVINCE_OF))))
@@ -112,27 +112,32 @@ def legal_mask(state: State) -> Array:
     broken = xp.where((unit[:SEAS] == FLEET)[:, None, None], np.uint32(0), _SHORE_THROUGH)
     live = _SHORE_ROUTED & ~xp.bitwise_or.reduce(broken, axis=0)
 
-    def by_sea(shore: np.ndarray, word: np.ndarray, allowed: np.ndarray) -> Array:
-        one, two, three, four = live[:, _route_columns(shore, word)] & allowed
-        return one | two | three | four
+    linked = xp.bitwise_or.reduce(live & _ROUTE_FILTERS, axis=1).reshape(-1)
+
+    def by_sea(route_filter: np.ndarray | int, shore: np.ndarray, word: np.ndarray) -> Array:
+        """The shores that a chain of fleets links to `shore`."""
+        exists = (shore >= SHORES.start) & (shore < SHORES.stop) & (word < 2)
+        column = (2 * (shore - SHORES.start) + word) * exists
+        return look(linked, route_filter * live.shape[1] + column) & exists * ~np.uint32(0)
 
     def whole(kind: Kind, places: Array) -> Array:
-        return _WORDS[kind].possible * places[_WORDS[kind].place]
+        return _WORDS[kind].possible * look(places, _WORDS[kind].place)
 
     def part(kind: Kind, sets: Array) -> Array:
-        return sets[_WORDS[kind].place, _WORDS[kind].word]
+        return look(sets.reshape(-1), WORDS * _WORDS[kind].place + _WORDS[kind].word)
 
     place, target, word, possible = _SUPPORTS
-    landing = armies[word] & (_INTO[ARMY, target, word] | by_sea(target, word, _AVOIDING))
-    arriving = (landing | fleets[word] & _INTO[FLEET, target, word]) & possible
-    in_reach = reach[place, target // 32] & BIT[target // 32, target] != 0
+    movers = look(xp.stack([armies, fleets], axis=1), word)
+    landing = _INTO[ARMY, target, word] | by_sea(SEAS + np.minimum(place, SEAS), target, word)
+    arriving = (movers[:, 0] & landing | movers[:, 1] & _INTO[FLEET, target, word]) & possible
+    in_reach = look(reach.reshape(-1), WORDS * place + target // 32) & BIT[target // 32, target] != 0
     words = {
         Kind.HOLD: whole(Kind.HOLD, orders & ~retreats),
         Kind.MOVE: part(Kind.MOVE, moves),
-        Kind.MOVE_VIA_CONVOY: by_sea(_VIAS.place, _VIAS.word, _VIAS.possible) * is_army[_VIAS.place],
+        Kind.MOVE_VIA_CONVOY: by_sea(2 * SEAS, _VIAS.place, _VIAS.word) * look(is_army, _VIAS.place),
         Kind.SUPPORT_HOLD: part(Kind.SUPPORT_HOLD, reach & occupied),
         Kind.SUPPORT_MOVE: arriving * in_reach,
-        Kind.CONVOY: by_sea(_CONVOYS.row, _CONVOYS.word, _CARRYING) * is_army[_CONVOYS.row],
+        Kind.CONVOY: by_sea(_CONVOYS.place, _CONVOYS.row, _CONVOYS.word) * look(is_army, _CONVOYS.row),
         Kind.RETREAT: part(Kind.RETREAT, (state.retreats * retreats).T),
         Kind.DISBAND: whole(Kind.DISBAND, orders & ~moving & ~site),
         Kind.BUILD_ARMY: whole(Kind.BUILD_ARMY, site),
@@ -144,10 +149,8 @@ def legal_mask(state: State) -> Array:
 def order_at(word: Array, bit: Array) -> Array:
     """[..., 3] the order that a bit of the mask stands for."""
     xp = word.__array_namespace__()
-    kind, source, target = xp.moveaxis(
-        xp.asarray(FIRST)[word] + bit[..., None] * xp.asarray(STRIDE)[word], -1, 0
-    )
-    return xp.stack([kind, xp.asarray(PROVINCE_OF)[source], target], axis=-1)
+    kind, source, target = xp.moveaxis(look(FIRST, word) + bit[..., None] * look(STRIDE, word), -1, 0)
+    return xp.stack([kind, look(PROVINCE_OF, source), target], axis=-1)
 
 
 def listed(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

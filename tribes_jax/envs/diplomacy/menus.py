@@ -6,9 +6,11 @@ import numpy as np
 
 from tribes_jax.envs.diplomacy.board import HERE
 from tribes_jax.envs.diplomacy.legal import BEGIN, legal_mask, order_at
-from tribes_jax.envs.diplomacy.state import Kind, State, all_hold, orderers
+from tribes_jax.envs.diplomacy.state import Kind, State, all_hold, look, orderers
 
-_BLOCK = 48
+_BLOCK = 16
+# A binary search through the words of one kind and province.
+_STRIDES = 1 << np.arange(int(np.diff(BEGIN).max()).bit_length(), dtype=np.int32)[::-1]
 
 
 class Menus:
@@ -26,12 +28,22 @@ class Menus:
 
     def pick(self, place: jax.Array | np.ndarray, number: jax.Array) -> jax.Array:
         """[..., 3] the order with that `number` in each `place`, or a HOLD if it has no such order."""
-        rank, left = jnp.zeros_like(number), number
-        for first, size in zip(self._first[:, place], self._sizes[:, place], strict=True):
-            rank, left = jnp.where(left >= 0, first + left, rank), left - size
-        word = jnp.searchsorted(self._before, rank, side="right").astype(jnp.int32) - 1
-        order = order_at(word, _nth_bit(self._mask[word], rank - self._before[word]))
-        return jnp.where(((number >= 0) & (left < 0))[..., None], order, jnp.asarray(all_hold())[place])
+        rank, word, left = jnp.zeros_like(number), jnp.zeros_like(number), number
+        begins = jnp.asarray(BEGIN[:-1].reshape(len(Kind), -1))
+        for kind_parts in zip(self._first, self._sizes, begins, strict=True):
+            first, size, begin = (part if place is HERE else part[place] for part in kind_parts)
+            rank, word = jnp.where(left >= 0, first + left, rank), jnp.where(left >= 0, begin, word)
+            left -= size
+
+        def halve(word: jax.Array, stride: jax.Array) -> tuple[jax.Array, None]:
+            further = jnp.minimum(word + stride, len(self._mask) - 1)
+            return jnp.where(look(self._before, further) <= rank, further, word), None
+
+        word, _ = jax.lax.scan(halve, word, _STRIDES)
+        order = order_at(word, _nth_bit(look(self._mask, word), rank - look(self._before, word)))
+        return jnp.where(
+            ((number >= 0) & (number < self.counts[place]))[..., None], order, jnp.asarray(all_hold())[place]
+        )
 
 
 def places(state: State, power: int | jax.Array, most: int) -> jax.Array:
@@ -56,16 +68,13 @@ def with_orders(action: jax.Array, places: jax.Array, orders: jax.Array) -> jax.
 
 
 def _sums_before(counts: jax.Array) -> jax.Array:
-    """Running totals as two small matrix products, which a CPU does several times faster than `cumsum`."""
+    """Running totals, block by block as small matrix products. A few spare entries follow."""
     blocks = len(counts) // _BLOCK + 1
     table = jnp.pad(counts, (0, blocks * _BLOCK - len(counts))).astype(jnp.float32).reshape(blocks, _BLOCK)
-
-    def before(values: jax.Array) -> jax.Array:
-        earlier = np.triu(np.ones((values.shape[-1],) * 2, np.float32), 1)
-        return jnp.matmul(values, earlier, precision="highest")
-
-    inside = before(table)
-    return (inside + before(inside[:, -1] + table[:, -1])[:, None]).astype(jnp.int32).reshape(-1)
+    inside = jnp.matmul(table, np.triu(np.ones((_BLOCK, _BLOCK), np.float32), 1), precision="highest")
+    if blocks > 1:
+        inside = inside.astype(jnp.int32) + _sums_before(inside[:, -1] + table[:, -1])[:blocks, None]
+    return inside.astype(jnp.int32).reshape(-1)
 
 
 def _nth_bit(word: jax.Array, n: jax.Array) -> jax.Array:

@@ -23,10 +23,11 @@ from tribes_jax.envs.diplomacy.board import (
 )
 from tribes_jax.envs.diplomacy.legal import MOVE_SETS
 from tribes_jax.envs.diplomacy.routes import ROUTES, SEA_BIT, seas_of, within
-from tribes_jax.envs.diplomacy.state import Kind, Result, State, flags
+from tribes_jax.envs.diplomacy.state import Kind, Result, State, flags, look
 
 # Two small numbers share an int32, so that one scatter serves both.
-_HIGH = 128
+_SHIFT = 7
+_HIGH, _LOW = 1 << _SHIFT, (1 << _SHIFT) - 1
 
 
 class _Orders(NamedTuple):
@@ -64,27 +65,27 @@ def adjudicate(state: State, orders: jax.Array) -> tuple[State, jax.Array]:
     uncut = _uncut(given, path)
     first = _strengths(given, uncut, path)
     breaks_in = first.hard > jnp.maximum(first.hold, first.rival)
-    supporting = uncut & ~(breaks_in[aim] & (aim[aim] == HERE))
+    supporting = uncut & ~(look(breaks_in, aim) & (look(aim, aim) == HERE))
     full, hard, hold, rival = _strengths(given, supporting, path)
 
     by_land = given.moves & ~given.by_sea
-    head_to_head = by_land & by_land[aim] & (aim[aim] == HERE)
-    wins = head_to_head & (hard > jnp.maximum(full[aim], rival))
+    head_to_head = by_land & look(by_land, aim) & (look(aim, aim) == HERE)
+    wins = head_to_head & (hard > jnp.maximum(look(full, aim), rival))
     # The loser of such a battle keeps nobody out of the province that the winner came from.
-    rival, strongest = _rivals(aim, jnp.where(head_to_head & wins[aim], 0, full))
+    rival, strongest = _rivals(aim, jnp.where(head_to_head & look(wins, aim), 0, full))
     forced = wins | (~head_to_head & (hard > jnp.maximum(hold, rival)))
-    follows = ~head_to_head & given.moves[aim] & (full > rival)
+    follows = ~head_to_head & look(given.moves, aim) & (full > rival)
     moved = _settle_chains(forced, follows, aim)
 
-    entrant, contested = strongest % _HIGH, strongest >= _HIGH
-    entered = contested & moved[entrant]
+    entrant, contested = strongest & _LOW, strongest >= _HIGH
+    entered = contested & look(moved, entrant)
     stays = given.occupied & ~moved
     dislodged = stays & entered
     after = _relocate(state, orders[:, 2], entrant, entered, stays)
 
-    attacker = jnp.asarray(pack(PART_OF.T))[entrant] * ~given.by_sea[entrant][:, None]
+    attacker = look(pack(PART_OF.T), entrant) * ~look(given.by_sea, entrant)[:, None]
     closed = pack((stays | contested)[PROVINCE_OF]) | attacker
-    retreats = (jnp.asarray(MOVE_SETS)[after.dislodged_unit, state.location] & ~closed).T
+    retreats = (look(MOVE_SETS, after.dislodged_unit, state.location) & ~closed).T
     helping = (orders[:, 0] >= Kind.SUPPORT_HOLD) & (orders[:, 0] <= Kind.CONVOY)
     results = flags(
         {
@@ -101,22 +102,24 @@ def adjudicate(state: State, orders: jax.Array) -> tuple[State, jax.Array]:
 
 def _read(state: State, orders: jax.Array) -> _Orders:
     kind, source, target = orders.T
-    aim = jnp.asarray(PROVINCE_OF)[target]
+    aim = look(PROVINCE_OF, target)
     moves = (kind == Kind.MOVE) | (kind == Kind.MOVE_VIA_CONVOY)
-    matches = moves[source] & (aim[source] == aim)
-    supports = jnp.where(kind == Kind.SUPPORT_HOLD, ~moves[source], (kind == Kind.SUPPORT_MOVE) & matches)
+    matches = look(moves, source) & (look(aim, source) == aim)
+    supports = jnp.where(
+        kind == Kind.SUPPORT_HOLD, ~look(moves, source), (kind == Kind.SUPPORT_MOVE) & matches
+    )
     convoys = (kind == Kind.CONVOY) & matches
 
     # Above the bits of the seas, a count of the army's own fleets.
-    own = (state.owner == state.owner[source]).astype(jnp.uint32) << SEAS
+    own = (state.owner == look(state.owner, source)).astype(jnp.uint32) << SEAS
     carriers = jnp.zeros(len(HERE), jnp.uint32).at[source[:SEAS]].add(((SEA_BIT | own) * convoys)[:SEAS])
     intends = (kind == Kind.MOVE_VIA_CONVOY) | (carriers >> SEAS > 0)
-    routes = jnp.asarray(ROUTES)[HERE, aim]
-    adjacent = jnp.asarray(REACHES[ARMY])[HERE, aim]
+    routes = look(ROUTES.swapaxes(0, 1), aim, HERE)
+    adjacent = look(REACHES[ARMY], aim, HERE)
     by_sea = moves & (state.unit == ARMY) & (~adjacent | (intends & within(routes, carriers).any(axis=1)))
 
-    against_own = state.owner[aim] == state.owner
-    would_cut = ~against_own & (aim[aim] != HERE)
+    against_own = look(state.owner, aim) == state.owner
+    would_cut = ~against_own & (look(aim, aim) != HERE)
     occupied = state.unit != NO_UNIT
     return _Orders(
         source, aim, moves, supports, convoys, by_sea, routes, carriers, occupied, against_own, would_cut
@@ -131,19 +134,19 @@ def _uncut(given: _Orders, path: jax.Array) -> jax.Array:
 def _strengths(given: _Orders, supporting: jax.Array, path: jax.Array) -> _Strengths:
     weights = supporting * jnp.where(given.against_own, jnp.int32(1), jnp.int32(1 + _HIGH))
     backing = jnp.full(len(HERE), 1 + _HIGH, jnp.int32).at[given.source].add(weights)
-    full = path * (backing % _HIGH)
-    hard = (path & ~given.against_own) * (backing // _HIGH)
-    hold = given.occupied * jnp.where(given.moves, 1, backing % _HIGH)
-    return _Strengths(full, hard, hold[given.aim], _rivals(given.aim, full)[0])
+    full = path * (backing & _LOW)
+    hard = (path & ~given.against_own) * (backing >> _SHIFT)
+    hold = given.occupied * jnp.where(given.moves, 1, backing & _LOW)
+    return _Strengths(full, hard, look(hold, given.aim), _rivals(given.aim, full)[0])
 
 
 def _rivals(aim: jax.Array, strength: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each move's strongest rival, and for each province the best `strength * _HIGH + origin` aimed at it."""
     bid, nothing = strength * _HIGH + HERE, jnp.zeros(len(HERE), jnp.int32)
     best = nothing.at[aim].max(bid)
-    leads = best[aim] == bid
+    leads = look(best, aim) == bid
     second = nothing.at[aim].max(jnp.where(leads, 0, bid))
-    return jnp.where(leads, second[aim], best[aim]) // _HIGH, best
+    return jnp.where(leads, look(second, aim), look(best, aim)) >> _SHIFT, best
 
 
 def _settle_convoys(given: _Orders) -> jax.Array:
@@ -170,7 +173,7 @@ def _settle_chains(forced: jax.Array, follows: jax.Array, aim: jax.Array) -> jax
     """Assume that all succeed, then fail those behind a failure. A ring has none, and so it turns."""
 
     def fail_more(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        moved = forced | (follows & carry[0][aim])
+        moved = forced | (follows & look(carry[0], aim))
         return moved, (moved != carry[0]).any()
 
     return jax.lax.while_loop(lambda carry: carry[1], fail_more, (forced | follows, np.True_))[0]
@@ -181,9 +184,11 @@ def _relocate(
 ) -> State:
     here, dislodged = HERE.astype(np.int8), stays & entered
     return state._replace(
-        unit=jnp.where(entered, state.unit[entrant], jnp.where(stays, state.unit, NO_UNIT)),
-        owner=jnp.where(entered, state.owner[entrant], jnp.where(stays, state.owner, NOBODY)),
-        location=jnp.where(entered, target[entrant].astype(jnp.int8), jnp.where(stays, state.location, here)),
+        unit=jnp.where(entered, look(state.unit, entrant), jnp.where(stays, state.unit, NO_UNIT)),
+        owner=jnp.where(entered, look(state.owner, entrant), jnp.where(stays, state.owner, NOBODY)),
+        location=jnp.where(
+            entered, look(target, entrant).astype(jnp.int8), jnp.where(stays, state.location, here)
+        ),
         dislodged_unit=jnp.where(dislodged, state.unit, NO_UNIT),
         dislodged_owner=jnp.where(dislodged, state.owner, NOBODY),
         dislodged_location=jnp.where(dislodged, state.location, here),

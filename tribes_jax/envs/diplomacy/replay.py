@@ -12,7 +12,8 @@ from tribes_jax.envs.diplomacy.notation import OrderError, parse_order
 from tribes_jax.envs.diplomacy.saved_game import SavedGame, SavedPhase, game_record, moment, phase_record
 from tribes_jax.envs.diplomacy.state import State, is_movement, orderers, without_dislodged
 
-_resolve = jax.jit(rules.resolve)
+# One game takes less time to play than to optimise for.
+_resolve = jax.jit(rules.resolve, compiler_options={"xla_backend_optimization_level": 0})
 _UNRECORDED = SavedPhase("", {}, None, {})
 
 

@@ -19,6 +19,7 @@ from tribes_jax.envs.diplomacy.state import (
     flags,
     is_movement,
     is_winter,
+    once,
     orderers,
     without_dislodged,
 )
@@ -59,6 +60,8 @@ def resolve(state: State, action: jax.Array) -> tuple[State, Report]:
     after, retreat_results = _retreat(state, orders)
     after, winter_results = _adjust(after, orders)
     after = choose(moving, moved, after)
+    unit, owner, location = once(after.unit, after.owner, after.location)
+    after = after._replace(unit=unit, owner=owner, location=location)
     results = move_results | retreat_results | winter_results | flags({Result.ILLEGAL: illegal})
     orders = jnp.where((winter_results & Result.ILLEGAL.value > 0)[:, None], all_hold(), orders)
     return _end_phase(after._replace(played=state.played + running), running), Report(orders, results)
@@ -69,20 +72,30 @@ def choose(condition: jax.Array, one: State, other: State) -> State:
 
 
 def first_few(power: jax.Array, rank: jax.Array, quota: jax.Array) -> jax.Array:
-    """[provinces] for each power the `quota` [powers] that rank lowest of those that name it in `power`.
+    """[provinces] for each power, the `quota` [powers] of the lowest `rank` among those that name it.
 
-    Ranks are distinct, and below 2**16.
+    A power's ranks are distinct. The loop makes no trip unless some power has more than its quota.
     """
-    # Within a power, the keys below a key are the ones that this unsigned difference finds near.
-    key = power.astype(jnp.uint32) << 17 | rank.astype(jnp.uint32)
-    ahead = (key - key[:, None] - 1 < 2**16).sum(axis=0, dtype=jnp.int32)
-    return (power != NOBODY) & (ahead < quota[power])
+    (power,) = once(power)
+    theirs = power == np.arange(len(POWERS), dtype=np.int8)[:, None]  # [powers, provinces]
+    rank, last = rank.astype(jnp.int32), np.iinfo(np.int32).max
+
+    def take_one(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        cutoff, left = carry
+        following = jnp.where(theirs & (rank > cutoff[:, None]), rank, last).min(axis=1)
+        return jnp.where(left > 0, following, cutoff), left - 1
+
+    fit = count_by_power(power) <= quota
+    begun = jnp.where(fit, last, jnp.int32(-1)), jnp.where(fit, 0, quota)
+    cutoff, _ = jax.lax.while_loop(lambda carry: (carry[1] > 0).any(), take_one, begun)
+    return (power != NOBODY) & (rank <= cutoff[power])
 
 
 def _retreat(state: State, orders: jax.Array) -> tuple[State, jax.Array]:
     retreats, aim = orders[:, 0] == Kind.RETREAT, jnp.asarray(PROVINCE_OF)[orders[:, 2]]
     # The count of arrivals, above the sum of their origins.
-    count, origin = jnp.divmod(jnp.zeros(len(HERE), jnp.int32).at[aim].add(retreats * (1024 + HERE)), 1024)
+    arrivals = jnp.zeros(len(HERE), jnp.int32).at[aim].add(retreats * (1024 + HERE))
+    count, origin = arrivals >> 10, arrivals & 1023
     arrives, bounced = count == 1, retreats & (count[aim] > 1)
     origin = jnp.where(arrives, origin, HERE)
     unordered = (state.dislodged_unit != NO_UNIT) & (orders[:, 0] == Kind.HOLD)

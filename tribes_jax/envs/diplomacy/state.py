@@ -100,6 +100,32 @@ def arrays_of(state: State) -> Any:
     return state.unit.__array_namespace__()
 
 
+def look(table: Array, *indices: Array) -> Array:
+    """`table[indices]` for indices that are known to be in range, which spares JAX its checks."""
+    xp = (indices[0] if isinstance(table, np.ndarray) else table).__array_namespace__()
+    if xp is np:
+        return table[indices]
+    flat = indices[0].astype(np.int32)
+    for size, index in zip(table.shape[1:], indices[1:], strict=False):
+        flat = flat * size + index
+    rows = xp.asarray(table).reshape(-1, *table.shape[len(indices) :])
+    return rows.at[flat].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def once(*columns: Array) -> tuple[Array, ...]:
+    """Up to four arrays [provinces] whose values fit an int8, unchanged, but worked out a single time.
+
+    XLA copies a chain of cheap operations into each of its users, and on a CPU no barrier stops that. It does
+    not copy a gather, so the columns go through one that moves nothing.
+    """
+    xp = columns[0].__array_namespace__()
+    if xp is np:
+        return columns
+    packed = sum((column.astype(np.int32) & 255) << 8 * n for n, column in enumerate(columns))
+    packed = look(packed, HERE)
+    return tuple((packed << 24 - 8 * n >> 24).astype(column.dtype) for n, column in enumerate(columns))
+
+
 def is_movement(state: State) -> Array:
     return (state.phase == Phase.SPRING_MOVES.value) | (state.phase == Phase.AUTUMN_MOVES.value)
 
@@ -135,7 +161,7 @@ def orderers(state: State) -> Array:
     power = xp.where(
         is_movement(state), state.owner, xp.where(is_winter(state), winter, state.dislodged_owner)
     )
-    return xp.where(state.winner == NOBODY, power, NOBODY)
+    return once(xp.where(state.winner == NOBODY, power, NOBODY))[0]
 
 
 def without_dislodged(state: State, gone: Array) -> State:

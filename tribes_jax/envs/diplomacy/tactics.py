@@ -124,7 +124,7 @@ def _pick(key: jax.Array, values: jax.Array, whim: float) -> jax.Array:
 
 def _adjustments(state: State, value: jax.Array) -> jax.Array:
     """Build the units that are worth most, or disband those that are worth least."""
-    power, occupied = orderers(state), state.unit != NO_UNIT
+    power, occupied = jnp.where(is_winter(state), orderers(state), NOBODY), state.unit != NO_UNIT
     fleets = jnp.where(_IS_SITE & board.STANDS[FLEET][_SITES], value[power[:, None], FLEET, _SITES], _SHUNNED)
     army, fleet = value[power, ARMY, HERE], fleets.max(axis=1)
     loss = jnp.where(occupied, value[power, state.unit, state.location], -jnp.maximum(army, fleet))

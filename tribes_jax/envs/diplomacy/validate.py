@@ -16,7 +16,17 @@ from tribes_jax.envs.diplomacy.board import (
     STANDS,
 )
 from tribes_jax.envs.diplomacy.routes import ROUTES, SEA_BIT, manned_seas, within
-from tribes_jax.envs.diplomacy.state import Array, Kind, State, arrays_of, is_movement, is_winter, orderers
+from tribes_jax.envs.diplomacy.state import (
+    Array,
+    Kind,
+    State,
+    arrays_of,
+    is_movement,
+    is_winter,
+    look,
+    once,
+    orderers,
+)
 
 NOWHERE = -1
 
@@ -43,12 +53,12 @@ def accept(state: State, action: Array) -> tuple[Array, Array]:
     filled in where only one fits, and a move that has only one way to go, by land or by sea, takes that way.
     """
     xp = arrays_of(state)
-    province_of, reaches = xp.asarray(PROVINCE_OF), xp.asarray(REACHES)
     known = (action >= 0) & (action < len(LOCATIONS))
-    kind, source, target = xp.where(known, action, 0).astype(np.int32).T
-    source, aim = province_of[source], province_of[target]
-    has_source, has_target = known[:, 1], known[:, 2]
-    ordered = known[:, 0] & (orderers(state) != NOBODY)
+    fields = once(*xp.where(known, action.astype(np.int32), NOWHERE).T)
+    has_kind, has_source, has_target = (field != NOWHERE for field in fields)
+    kind, source, target = (xp.maximum(field, 0) for field in fields)
+    source, aim = look(PROVINCE_OF, source), look(PROVINCE_OF, target)
+    ordered = has_kind & (orderers(state) != NOBODY)
     moving, winter = is_movement(state), is_winter(state)
 
     def given(*kinds: Kind) -> Array:
@@ -56,36 +66,37 @@ def accept(state: State, action: Array) -> tuple[Array, Array]:
 
     unit = xp.where(moving, state.unit, state.dislodged_unit)
     location = xp.where(moving, state.location, state.dislodged_location)
-    landing = xp.asarray(LANDINGS)[unit, location, target].astype(np.int32)
+    landing = look(LANDINGS, unit, location, target).astype(np.int32)
     adjacent = has_target & (landing != NOWHERE)
 
     move = moving & given(Kind.MOVE, Kind.MOVE_VIA_CONVOY) & has_target
     source = xp.where(move, HERE, source)
-    other = state.unit[source]
-    routes = xp.asarray(ROUTES)[source, aim]
+    other = look(state.unit, source)
+    routes = look(ROUTES, source, aim)
     live = within(routes, xp.asarray(manned_seas(state))) & (other == ARMY)[:, None]
     through_here = routes & SEA_BIT[:, None] != 0
     via = move & live.any(axis=1) & ((kind == Kind.MOVE_VIA_CONVOY.value) | ~adjacent)
 
     helps = moving & has_source & (other != NO_UNIT) & (source != HERE)
-    other_arrives = reaches[other, state.location[source], aim] | (live & ~through_here).any(axis=1)
-    support_hold = helps & given(Kind.SUPPORT_HOLD) & reaches[unit, location, source]
+    other_arrives = look(REACHES, other, look(state.location, source), aim) | (live & ~through_here).any(
+        axis=1
+    )
+    support_hold = helps & given(Kind.SUPPORT_HOLD) & look(REACHES, unit, location, source)
     helps &= has_target
-    support_move = helps & given(Kind.SUPPORT_MOVE) & reaches[unit, location, aim] & other_arrives
+    support_move = helps & given(Kind.SUPPORT_MOVE) & look(REACHES, unit, location, aim) & other_arrives
     convoy = helps & given(Kind.CONVOY) & (live & through_here).any(axis=1)
 
     retreat = ~moving & ~winter & given(Kind.RETREAT) & adjacent & bits.contains(state.retreats, landing)
     disband = ~moving & given(Kind.DISBAND) & (~winter | (state.unit != NO_UNIT))
     site = winter & (state.unit == NO_UNIT)
     build_army = site & given(Kind.BUILD_ARMY)
-    build_fleet = (
-        site & given(Kind.BUILD_FLEET) & has_target & (aim == HERE) & xp.asarray(STANDS[FLEET])[target]
-    )
+    build_fleet = site & given(Kind.BUILD_FLEET) & has_target & (aim == HERE) & look(STANDS[FLEET], target)
 
     steps, pairs = (move & adjacent & ~via) | retreat, support_move | convoy
     legal = steps | via | support_hold | pairs | disband | build_army | build_fleet
-    illegal = ~legal & (action[:, 0] != Kind.HOLD.value)
+    illegal = ~legal & (fields[0] != Kind.HOLD.value)
     kind = xp.where(move, Kind.MOVE.value + via.astype(np.int32), kind)
     source = xp.where(support_hold | pairs, source, HERE)
     target = xp.where(steps, landing, xp.where(via | pairs, aim, xp.where(build_fleet, target, source)))
-    return xp.stack([xp.where(legal, kind, Kind.HOLD.value), source, target], axis=-1), illegal
+    *fields, illegal = once(xp.where(legal, kind, Kind.HOLD.value), source, target, illegal)
+    return xp.stack(fields, axis=-1), illegal

@@ -8,7 +8,9 @@
     Task: pick up red ball
 
 A very small model learns to match the two several times sooner with the mission next to the decision, and
-with each command in one phrase. The embedded base has a token for each phrase, so a change here needs a new revision of it.
+with each command in one phrase.
+
+The embedded base has a token for each phrase, so a change here needs a new revision of it.
 """
 
 from collections.abc import Sequence

@@ -27,8 +27,8 @@ OTHERWISE = {
     "an illegal support is refused": {"6.A.5"},
     "the collection marks the case as ignored, and leaves most of it out": {"6.H.1", "6.H.2", "6.H.3"},
 }
-# After an attack by convoy the package offers retreats into occupied provinces. We do not.
-OCCUPIED_RETREATS = {"test_6_f_21", "test_6_g_10", "test_6_g_15", "test_6_h_11", "test_6_h_12"}
+# After an attack by convoy the package offers retreats into occupied provinces and standoffs. We do not.
+CLOSED_RETREATS = {"test_6_f_21", "test_6_g_10", "test_6_g_15", "test_6_h_11", "test_6_h_12"}
 
 
 def label(case):
@@ -126,7 +126,14 @@ def test_the_160_cases_of_the_diplomacy_package():
         def process(self, game):
             before = game.get_state()
             super().process(game)
-            captured.append((name, before, dict(written), game.get_state()))
+            bounced = {
+                unit for unit, labels in game.result_history.last_value().items() if "bounce" in labels
+            }
+            moves = [order for listed in game.order_history.last_value().values() for order in listed or ()]
+            standoffs = {
+                order.split()[3][:3] for order in moves if " - " in order and unit_of(order) in bounced
+            }
+            captured.append((name, before, dict(written), game.get_state(), standoffs))
             written.clear()
 
     names = [name for name in dir(Recorder) if name.startswith("test_")]
@@ -135,13 +142,12 @@ def test_the_160_cases_of_the_diplomacy_package():
     assert (len(names), len({name for name, *_ in captured}), len(captured)) == (160, 160, 178)
 
     mended = set()
-    for name, before, orders, after in captured:
+    for name, before, orders, after, standoffs in captured:
         ours = played({"name": before["name"], "state": before, "orders": orders}, {})[-1]["state"]
         standing = {piece for piece in pieces(after) if "*" not in piece[1]}
-        occupied = {unit[2:5] for _, unit in standing}
+        closed = {unit[2:5] for _, unit in standing} | (standoffs if name in CLOSED_RETREATS else set())
         ways = {
-            unit: [way for way in listed if way[:3] not in occupied]
-            for unit, listed in ways_out(after).items()
+            unit: [way for way in listed if way[:3] not in closed] for unit, listed in ways_out(after).items()
         }
         assert {piece for piece in pieces(ours) if "*" not in piece[1]} == standing, name
         assert pieces(ours, "centers") == pieces(after, "centers"), name
@@ -150,7 +156,7 @@ def test_the_160_cases_of_the_diplomacy_package():
             assert ours["name"] == after["name"], name
         else:
             mended.add(name)
-    assert mended == OCCUPIED_RETREATS
+    assert mended == CLOSED_RETREATS
 
 
 def test_real_games_reach_the_recorded_positions(reference_data):

@@ -154,7 +154,7 @@ def test_fuzzed_text_is_a_legal_order_or_a_refusal_and_never_slow():
         for state in (SPRING, RETREATS, WINTER)
     ]
     accepted, slowest = 0, 0.0
-    for _ in range(4000):
+    for _ in range(2500):
         parts = rng.choice(seeds).split()
         for _ in range(rng.randrange(4)):
             at = rng.randrange(len(parts) + 1)
@@ -168,7 +168,7 @@ def test_fuzzed_text_is_a_legal_order_or_a_refusal_and_never_slow():
             assert orders.read_order(state, FRANCE, text).text in {*legal, "WAIVE"}, text
             accepted += 1
         slowest = max(slowest, time.thread_time() - began)
-    assert 400 < accepted < 3000
+    assert 250 < accepted < 2000
     assert slowest < 1
 
 

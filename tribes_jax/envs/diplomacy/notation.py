@@ -90,7 +90,16 @@ _SHAPES = {
 
 
 def parse_order(text: str) -> Written:
-    return _parse_order(_tidy(text, "An order"))
+    shape, places = _read(_tidy(text, "An order"))
+    for verb, pattern in _SHAPES.items():
+        if re.fullmatch(pattern, shape):
+            if verb == "via":  # seas along the way may be named, before the target or after VIA
+                places = places[0], places[1 if "V" in shape else -1]
+            return Written(verb, places)
+    raise OrderError(
+        "This is not one whole order. Write it like A PAR H, A PAR - BUR, A PAR S A MAR - BUR, "
+        "F ENG C A BRE - LON, A PAR R GAS, A PAR D or A PAR B."
+    )
 
 
 def parse_location(text: str) -> str:
@@ -123,28 +132,16 @@ def _tidy(text: str, what: str) -> str:
     if not isinstance(text, str):
         raise OrderError(f"{what} must be text, not {type(text).__name__}.")
     if len(text) <= MOST_CHARACTERS:
-        letters = unicodedata.normalize("NFKD", text).upper()
-        plain = "".join(each for each in letters if unicodedata.category(each) not in ("Mn", "Cf"))
+        plain = unicodedata.normalize("NFKD", text).upper()
+        if not plain.isascii():  # accents and invisible marks
+            plain = "".join(each for each in plain if unicodedata.category(each) not in ("Mn", "Cf"))
         if len(plain) <= MOST_CHARACTERS:
             return _LABEL.sub("", plain.replace("'S ", " "))
     raise OrderError(f"{what} may have at most {MOST_CHARACTERS} characters. Shorten it.")
 
 
 @functools.lru_cache(maxsize=2**15)
-def _parse_order(text: str) -> Written:
-    shape, places = _read(text)
-    for verb, pattern in _SHAPES.items():
-        if re.fullmatch(pattern, shape):
-            if verb == "via":  # seas along the way may be named, before the target or after VIA
-                places = [places[0], places[1 if "V" in shape else -1]]
-            return Written(verb, tuple(places))
-    raise OrderError(
-        "This is not one whole order. Write it like A PAR H, A PAR - BUR, A PAR S A MAR - BUR, "
-        "F ENG C A BRE - LON, A PAR R GAS, A PAR D or A PAR B."
-    )
-
-
-def _read(text: str) -> tuple[str, list[Mention]]:
+def _read(text: str) -> tuple[str, tuple[Mention, ...]]:
     """The letters of the verbs and places, and the places."""
     shape, unit = "", NO_UNIT
     places: list[Mention] = []
@@ -165,7 +162,7 @@ def _read(text: str) -> tuple[str, list[Mention]]:
                 unit = NO_UNIT
     if unit != NO_UNIT and len(places) == 1 and places[0].unit == NO_UNIT:  # as in "PAR build army"
         places[0] = places[0]._replace(unit=unit)
-    return shape, places
+    return shape, tuple(places)
 
 
 def _meanings(words: tuple[str, ...]) -> Iterator[tuple[str, str]]:

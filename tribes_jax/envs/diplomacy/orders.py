@@ -7,12 +7,23 @@ from typing import NamedTuple
 import numpy as np
 
 from tribes_jax.envs.diplomacy import board
-from tribes_jax.envs.diplomacy.board import ARMY, FLEET, HERE, INDEX, LOCATIONS, NO_UNIT, POWERS, PROVINCES
+from tribes_jax.envs.diplomacy.board import (
+    ARMY,
+    FLEET,
+    HERE,
+    INDEX,
+    LOCATIONS,
+    NO_UNIT,
+    NOBODY,
+    POWERS,
+    PROVINCES,
+)
 from tribes_jax.envs.diplomacy.legal import legal_mask, listed
 from tribes_jax.envs.diplomacy.notation import Mention, OrderError, parse_order
 from tribes_jax.envs.diplomacy.position import phase_name, unit_name
 from tribes_jax.envs.diplomacy.state import (
     Kind,
+    Phase,
     Report,
     Result,
     State,
@@ -78,23 +89,28 @@ def legal_orders(state: State, power: int) -> dict[str, list[str]]:
 
 def order_texts(state: State, action: np.ndarray, power: int) -> list[str]:
     """That power's orders in `action`, as the engine understands them."""
-    orders, _ = accept(state, np.asarray(action))
-    places = HERE[(orderers(state) == power) & _written(state, orders)]
-    return sorted(order_text(state, place, orders[place].tolist()) for place in places)
+    return orders_by_power(state, accept(state, np.asarray(action))[0])[POWERS[power]]
+
+
+def orders_by_power(state: State, orders: np.ndarray) -> dict[str, list[str]]:
+    """From legal orders [provinces, 3], such as a report's."""
+    powers, orders = orderers(state), np.asarray(orders)
+    found: dict[str, list[str]] = {name: [] for name in POWERS}
+    for place in HERE[(powers != NOBODY) & _written(state, orders)].tolist():
+        found[POWERS[powers[place]]].append(order_text(state, place, orders[place].tolist()))
+    return {name: sorted(texts) for name, texts in found.items()}
 
 
 def results(state: State, report: Report) -> dict[str, list[str]]:
     """What went wrong for each unit that was ordered or removed in `state`. An empty list is success."""
-    orders, raised = np.asarray(report.orders), np.asarray(report.results).tolist()
-    found = {}
-    for place in HERE[orderers(state) >= 0].tolist():
-        if _written(state, orders[place]):
-            name = " ".join(order_text(state, place, orders[place].tolist()).split()[:2])
-        elif raised[place] & Result.DISBAND:
-            name = unit_name(state, place, dislodged=_retreating(state))
-        else:
-            continue
-        found[name] = [str(flag.name).lower().replace("_", " ") for flag in Result(raised[place])]
+    orders, raised = np.asarray(report.orders), np.asarray(report.results)
+    concerned = _written(state, orders) | (raised & Result.DISBAND.value > 0)
+    found, retreating = {}, _retreating(state)
+    for place in HERE[(orderers(state) != NOBODY) & concerned].tolist():
+        fields = orders[place].tolist()
+        built = fields[0] >= Kind.BUILD_ARMY
+        name = order_text(state, place, fields)[:-2] if built else unit_name(state, place, retreating)
+        found[name] = [str(flag.name).lower().replace("_", " ") for flag in Result(int(raised[place]))]
     return found
 
 
@@ -132,7 +148,7 @@ def to_action(
 
 
 def _retreating(state: State) -> bool:
-    return not (is_movement(state) or is_winter(state))
+    return int(state.phase) in (Phase.SPRING_RETREATS, Phase.AUTUMN_RETREATS)
 
 
 def _written(state: State, orders: np.ndarray) -> np.ndarray:

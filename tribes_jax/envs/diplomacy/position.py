@@ -52,7 +52,7 @@ def unit_name(state: State, province: int, dislodged: bool = False) -> str:
     unit, location = (
         (state.dislodged_unit, state.dislodged_location) if dislodged else (state.unit, state.location)
     )
-    return f"{UNIT_LETTERS[unit[province]]} {LOCATIONS[location[province]]}"
+    return f"{UNIT_LETTERS[unit.item(province)]} {LOCATIONS[location.item(province)]}"
 
 
 def units(state: State, power: int) -> list[str]:

@@ -32,11 +32,14 @@ class SavedGame(NamedTuple):
 
 def phase_record(state: State, report: Report | None = None) -> dict[str, Any]:
     """A phase from the position before it and its report. The last of a game is not played, and has none."""
-    record = {"name": position.phase_name(state), "state": position.describe(state)}
-    if report is None:
-        return record | {"orders": {}, "results": {}, "messages": []}
-    given = {name: orders.order_texts(state, report.orders, power) for power, name in enumerate(POWERS)}
-    return record | {"orders": given, "results": orders.results(state, report), "messages": []}
+    return {
+        "name": position.phase_name(state),
+        "state": position.describe(state),
+        "orders": orders.orders_by_power(state, report.orders) if report else {},
+        "results": orders.results(state, report) if report else {},
+        "messages": [],
+        "diary": [],
+    }
 
 
 def game_record(phases: Iterable[Mapping[str, Any]], id: str = "") -> dict[str, Any]:

@@ -31,7 +31,7 @@ _COASTS = {
     "BUL/SC": (728, 702),
     "SPA/NC": (150, 640),
     "SPA/SC": (205, 725),
-    "STP/NC": (765, 130),
+    "STP/NC": (790, 122),
     "STP/SC": (752, 222),
 }
 _SWITZERLAND = {"BUR", "MAR", "MUN", "PIE", "TYR"}
@@ -93,7 +93,7 @@ def _corner(around: dict[str, list[str]], name: str, other: str) -> list[np.ndar
     middles = (before + here) / 2, (here + after) / 2
     if set(face) == _SWITZERLAND:
         return [middle + 0.4 * (points.mean(axis=0) - middle) for middle in middles]
-    first, second = (np.array([-y, x]) / math.hypot(x, y) for x, y in (here - before, after - here))
+    first, second = (np.array([y, -x]) / math.hypot(x, y) for x, y in (here - before, after - here))
     tip = (first + second) / (1 + first @ second)
     return [middles[0] + _RIM * first, here + _RIM * tip, middles[1] + _RIM * second]
 

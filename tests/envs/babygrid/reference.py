@@ -32,7 +32,9 @@ def reset(settings, rng):
         return cell
 
     agent, goal, obstacles = take(), take(), []
+    tries = iter(range(max(100, 50 * settings.obstacles)))
     while len(obstacles) < settings.obstacles:
+        assert next(tries, None) is not None, "only the path is left"
         cell = unused_cell()
         if joined(size, agent, goal, {cell, *obstacles}):
             obstacles.append(cell)

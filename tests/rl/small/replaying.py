@@ -12,6 +12,22 @@ from tribes_jax.rl.mesh import make_mesh
 from tribes_jax.rl.small.seeds import TRAINING
 from tribes_jax.rl.small.trainer import SmallTrainer
 
+# So small a grid that whole observations come again. The last window begins inside a block.
+SMALL_RUN = {
+    "env.size": 4,
+    "env.toys": 1,
+    "env.max_steps": 12,
+    "updates": 4,
+    "learner.seeds": 5,
+    "learner.episodes": 18,
+    "learner.block": 5,
+    "learner.window": 6,
+    "learner.delay": 3,
+    "learner.transfer": "same:size=4",
+    "learner.conditions": "A_end_to_end C_baby_surprise E_progress_anneal F_progress_gate "
+    "random:signal=surprise",  # so that it shares the others' program
+}
+
 
 def make_trainer(settings, devices=1):
     config = load_config("babygrid-v0", settings)

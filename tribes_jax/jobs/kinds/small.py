@@ -102,7 +102,7 @@ class SmallTraining:
         shown = [name for name in measures.HYPOTHESIS if any(key.endswith(f"/{name}") for key in metrics)]
         rows = ([name, *(metrics.get(f"{name}/{measure}") for measure in shown)] for name in conditions)
         return [
-            f"After {result['trained_episodes']} episodes, with 95% intervals over {result['seeds']:,} seeds:",
+            f"After {result['trained_episodes']} episodes; 95% intervals over {result['seeds']:,} seeds:",
             *(f"  {line}" for line in table(["condition", *shown], rows)),
             *(
                 f"warning: {detail['diverged_seeds']} seeds of {name} overflowed. Lower --learner.lr."

@@ -6,7 +6,7 @@ from tribes_jax.errors import InputError
 from tribes_jax.settings import Settings, setting
 
 POLICY_GRADIENTS = ("dppo", "importance", "clipped")
-OBJECTIVES = (*POLICY_GRADIENTS, "imitation", "none")
+OBJECTIVES = (*POLICY_GRADIENTS, "imitation", "echo")
 _MOST_UPDATES = 10_000_000
 
 
@@ -57,7 +57,7 @@ class LossSettings(Settings):
     objective: str = setting(
         "dppo",
         "The loss on what is written: Prime-RL's default, Tinker's importance sampling, the clipped ratio, "
-        "imitation of a scripted player, or none, which leaves ECHO alone.",
+        "imitation of a scripted player, or `echo`: no such loss, which leaves ECHO alone.",
         choices=OBJECTIVES,
     )
     mask_high: float = setting(
@@ -79,8 +79,8 @@ class LossSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.objective == "none" and not self.echo:
-            raise InputError("--loss.objective none leaves nothing to learn. Give --loss.echo above 0.")
+        if self.objective == "echo" and not self.echo:
+            raise InputError("--loss.objective echo is ECHO alone, which needs a weight. Give --loss.echo 1.")
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,7 @@ def test_repetition_needs_an_unbroken_run():
 
 def test_only_a_phase_that_reinforces_drops_equal_rewards():
     group = [transcript(1), transcript(1), transcript(1, parts=[("user", 2), ("assistant", 2)])]
-    assert [one.dropped for one in judge(Phase("none", 1.0)).candidates([group], 0)] == [None, None, "empty"]
+    assert [one.dropped for one in judge(Phase("echo", 1.0)).candidates([group], 0)] == [None, None, "empty"]
     assert {one.dropped for one in judge(zero_advantage=False).candidates([group], 0)} == {None}
 
 

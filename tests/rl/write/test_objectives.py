@@ -94,7 +94,7 @@ def test_echo_has_its_own_normaliser():
 
 
 def test_echo_alone_leaves_the_replies_be():
-    sums, gradient = loss_of("none", [(0.6, 0.5, 3)], [0.5, 0.25], echo=1.0)
+    sums, gradient = loss_of("echo", [(0.6, 0.5, 3)], [0.5, 0.25], echo=1.0)
     assert sums["loss"] == pytest.approx(1.5 * math.log(2))
     assert gradient == pytest.approx([0, -0.5, -0.5])
 

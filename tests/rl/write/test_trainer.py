@@ -77,6 +77,7 @@ def held_out_reward(trainer, state):
     return np.mean([tries[-1].reward for tries in trainer.stage.play_held_out(tasks, 0, trainer.bank(state))])
 
 
+@pytest.mark.slow
 def test_the_gradient_is_that_of_the_plain_formula_on_whole_sequences(trainer, start, first_update):
     """No shared opening, no microbatches, no merged episodes, and all the logits."""
     after, metrics, candidates = first_update
@@ -114,6 +115,10 @@ def test_the_gradient_is_that_of_the_plain_formula_on_whole_sequences(trainer, s
     assert metrics["update_kl"] == pytest.approx((np.expm1(moved) - moved)[sampled].mean(), rel=1e-2)
     found = [metrics[name] for name in ("loss", "entropy", "base_kl")]
     assert found == pytest.approx([float(expected), float(entropy), float(to_base)], rel=1e-3)
+
+
+def test_with_unchanged_weights_every_ratio_is_1(first_update):
+    metrics = first_update[1]
     assert metrics["sampler_drift"] < 1e-4 and metrics["sampled_kl"] < 1e-8 < metrics["update_kl"]
 
 

@@ -66,7 +66,6 @@ def check_settings(config: Config, warn: Callable[[str], None]) -> None:
             "Train in one process, or against opponents that need no endpoint."
         )
     unread = {
-        "--loss.discount": config.loss.discount != LossSettings.discount,
         "--loss.entropy": config.loss.entropy not in (0, LossSettings.entropy),
         "--rollout.shared-noise": config.rollout.shared_noise > 0,
     }

@@ -51,7 +51,7 @@ class Judge:
     signal: Callable[[Sequence[Transcript]], Sequence[float]]  # the intrinsic one
 
     def example(self, episode: Transcript, advantage: float | None) -> Example:
-        written = episode.sampled & (self.phase.objective != "none")
+        written = episode.sampled & (self.phase.objective != "echo")
         observed = observed_tokens(episode, self.loss.echo_roles if self.phase.echo else ())
         return Example(episode, written, observed, advantage or 0.0)
 

@@ -32,7 +32,7 @@ def intrinsic_signal(
     before = probabilities(bank)
     if signal == "surprise":
         return [_mean(1 - own) for own in before]
-    gradient, _ = learner.gradient(bank, examples, Phase("none", 1.0))
+    gradient, _ = learner.gradient(bank, examples, Phase("echo", 1.0))
     (trial, _), _ = learner.step((bank, learner.fresh_optimizer(bank)), gradient, rate)
     return [_mean(np.maximum(new - old, 0)) for old, new in zip(before, probabilities(trial), strict=True)]
 

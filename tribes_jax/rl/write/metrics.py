@@ -50,7 +50,7 @@ def step_metrics(steps: Sequence[Mapping[str, float]], phase: Phase) -> dict[str
     metrics = {
         name: sum(step[name] for step in taken) / max(len(taken), 1) for name in (*LOSSES, "grad_norm")
     }
-    if phase.objective != "none":
+    if phase.objective != "echo":
         metrics["entropy"] = per_token("entropy")
     if phase.reinforces:
         metrics |= {

@@ -67,7 +67,7 @@ def token_loss(
         "importance": (-advantage * ratio, never),
         "clipped": (-advantage * jnp.where(clipped, bounded, ratio), clipped),
         "imitation": (-own, never),
-        "none": (zeros, never),
+        "echo": (zeros, never),
     }
     choices = zip(*(objectives[name] for name in OBJECTIVES), strict=True)
     loss, held = (jax.lax.select_n(jnp.asarray(weights.objective), *choice) for choice in choices)

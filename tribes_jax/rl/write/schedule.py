@@ -24,7 +24,7 @@ def phase_at(
     """Updates count from 1."""
     opening = schedule.observe_updates + schedule.imitate_updates
     if update <= schedule.observe_updates:
-        return Phase("none", 1.0)
+        return Phase("echo", 1.0)
     if update <= opening:
         return Phase("imitation", 0.0)
     phase, since = Phase(loss.objective, loss.echo), opening
@@ -44,7 +44,7 @@ def phases(
     ends = {0, schedule.observe_updates, schedule.observe_updates + schedule.imitate_updates}
     ends |= {schedule.switch_after or 0}
     found = [phase_at(end + 1, loss, schedule, intrinsic) for end in sorted(ends) if end < updates]
-    if any(phase.objective == "none" and not phase.echo for phase in found):
+    if any(phase.objective == "echo" and not phase.echo for phase in found):
         raise InputError(
             "After the switch there would be no objective and no ECHO, and so nothing to learn. "
             "Change --schedule.then-objective or --schedule.then-echo."

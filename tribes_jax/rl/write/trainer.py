@@ -51,7 +51,7 @@ class WriteTrainer:
     def compile(self, state: TrainState) -> None:
         """The programs that all updates use. Those for a row length wait until an episode needs them."""
         own, rate = self._open(state)
-        gradient, _ = self.learner.gradient(own[0], [], Phase("none", 1.0))
+        gradient, _ = self.learner.gradient(own[0], [], Phase("echo", 1.0))
         jax.block_until_ready(self.learner.step(own, gradient, rate))
 
     def update(self, state: TrainState) -> tuple[TrainState, dict[str, float]]:

@@ -35,7 +35,8 @@ class DiplomacySettings(WorldSettings):
     opponents: tuple[str, ...] = setting(
         (),
         "Who plays the others: hold, random, greedy, dumbbot, base, adapter[:FOLDER] or endpoint[:MODEL], "
-        "for all of them, or as POWER=KIND for one. By default dumbbot, or the endpoint if one is named.",
+        "for all of them, or as POWER=KIND for one. By default dumbbot, or the endpoint or adapter "
+        "if one is named.",
     )
     opponent_adapter: str | None = setting(None, "The run or PEFT folder that plays as `adapter`.")
     phases: int = setting(
@@ -124,7 +125,10 @@ class DiplomacySettings(WorldSettings):
     def seating(self) -> dict[int, Opponent]:
         """Who plays each of the six other powers, by its index in `POWER_NAMES`."""
         named: dict[str, Opponent] = {}
-        for entry in self.opponents or ("endpoint" if self.endpoint_url else DEFAULT_OPPONENT,):
+        default = (
+            "endpoint" if self.endpoint_url else "adapter" if self.opponent_adapter else DEFAULT_OPPONENT
+        )
+        for entry in self.opponents or (default,):
             match = re.fullmatch(r"(?:([^=:]*)=)?([^:]*)(?::(.*))?", entry.strip(), re.DOTALL)
             assert match is not None
             power, kind = ((part or "").strip().lower() for part in match.group(1, 2))
@@ -214,6 +218,7 @@ def _plain_url(url: str) -> bool:
             parts.scheme in ("http", "https")
             and bool(parts.hostname)
             and parts.port != 0
+            and url.isprintable()
             and not ("@" in parts.netloc or parts.query or parts.fragment or re.search(r"\s", url))
         )
     except ValueError:

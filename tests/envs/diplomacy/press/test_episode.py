@@ -257,6 +257,7 @@ def test_seating():
     ]
     named = DiplomacySettings(endpoint_url="http://127.0.0.1:1/v1", endpoint_model="m")
     assert [own.seating()[0].kind for own in (DiplomacySettings(), named)] == ["dumbbot", "endpoint"]
+    assert DiplomacySettings(opponent_adapter="runs/a").seating()[0] == ("adapter", "runs/a")
     assert sum(settings.phase_reward(4, 4).values()) == 0
     with pytest.raises(InputError, match="kind write"):
         settings.world()

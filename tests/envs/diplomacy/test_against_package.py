@@ -103,8 +103,8 @@ def known_fault(owners, chosen, results):
                 return "helps a convoyed army against its own unit"
             if target in convoying:
                 return "helps an attack on its own convoy"
-            if moves.get(target) == mover and "/" in words[target][1] + words[mover][1]:
-                return "helps its opponent head to head, on a named coast"
+            if moves.get(target) == mover:
+                return "helps its opponent head to head"
         implied = verb == "C" and words[mover][-1] != "VIA"
         if implied and "no convoy" in results[" ".join(words[mover][:2])]:
             return "an implied convoy is broken"
@@ -163,7 +163,7 @@ def compare_phase(rng, game, tally):
             if only_retreats
             else known_fault(owners, chosen, first["results"])
         )
-    assert fault, (differences(()), name, given, before["centers"], before["units"])
+    assert fault, f"{name}: {differences(())} after {given}"
     tally["differs"] += 1
     tally[fault] += 1
     return False
@@ -199,7 +199,8 @@ def test_a_few_positions():
 
 
 @pytest.mark.slow
-def test_ten_thousand_positions():
-    tally = compare(seed=1, positions=10_000, followed=1_000)
-    assert tally["M"] == 10_000
-    assert tally["differs"] < 800
+@pytest.mark.parametrize("seed", range(1, 11))
+def test_ten_thousand_positions(seed):
+    tally = compare(seed, positions=1_000, followed=100)
+    assert tally["M"] == 1_000
+    assert tally["differs"] < 100

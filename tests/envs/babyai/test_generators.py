@@ -284,7 +284,7 @@ def test_levels_mix_in_a_batch_and_none_depends_on_the_others(draw, mixed):
 
 @pytest.mark.slow
 def test_another_process_draws_the_same_levels_from_the_same_key(mixed):
-    environment = os.environ | {"PYTHONHASHSEED": "12345"}
+    environment = os.environ | {"PYTHONHASHSEED": "12345", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
     printed = subprocess.run(
         [sys.executable, "-c", PRINT_GRIDS], capture_output=True, text=True, env=environment, check=True
     )

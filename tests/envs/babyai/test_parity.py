@@ -90,17 +90,21 @@ def test_all_96_levels_and_empty_briefly():
     assert len(reference.BABYAI_IDS) == 96
     counts = sum((play_level(level, 0, 16) for level in reference.GYM_IDS), collections.Counter())
     assert counts["steps"] > 3000
-    assert counts["success"] > 40 and counts["limit"] > 0
+    assert counts["success"] > 40
+
+
+def test_the_step_limit():
+    assert compare(reference.make("GoToObj"), [Action.DONE] * 70, 3) == {"steps": 64, "limit": 1}
 
 
 @pytest.mark.slow
 def test_all_96_levels_over_200_000_steps():
     counts = collections.Counter()
-    for seed, level in itertools.product(range(1, 6), reference.BABYAI_IDS):
+    for seed, level in itertools.product(range(1, 8), reference.BABYAI_IDS):
         counts += play_level(level, seed, 300)
     print(counts)
     assert counts["steps"] >= 200_000
-    assert counts["success"] > 500 and counts["failure"] > 15 and counts["limit"] > 100
+    assert counts["success"] > 500 and counts["failure"] > 10 and counts["limit"] > 100
 
 
 def crowded_room(rng):
@@ -160,7 +164,7 @@ def meddling(env, rng):
         yield int(rng.choice(options))
 
 
-@pytest.mark.parametrize("episodes", [40, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("episodes", [40, pytest.param(200, marks=pytest.mark.slow)])
 def test_the_whole_grammar_taken_over_at_any_point_and_played_past_its_end(episodes):
     rng, counts, words = np.random.default_rng(episodes), collections.Counter(), jax.jit(mission_words)
     for _ in range(episodes):

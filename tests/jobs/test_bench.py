@@ -2,9 +2,13 @@ import json
 
 import pytest
 
+from tests.runs.made_up import WRITER
 from tests.small import small_trainer
 from tribes_jax.analysis.timing import layer_parameters, time_updates
 from tribes_jax.cli.main import main
+from tribes_jax.errors import InputError
+from tribes_jax.jobs.bench import measure
+from tribes_jax.jobs.presets import load_config
 from tribes_models.published import PUBLISHED_SHAPES
 
 
@@ -54,3 +58,24 @@ def test_a_sweep_writes_its_points_and_a_plot(tmp_path, capfd):
 def test_bad_input_gets_one_message(flags, cause, capsys):
     assert main(["bench", *flags]) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_writer_is_timed_on_its_whole_batch():
+    point = measure(
+        load_config(None, WRITER | {"lora.rank": 2, "lora.alpha": 3}), world_only=False, repeats=1
+    )
+    assert point["episodes_per_s"]["median"] * point["update_seconds"]["median"] == pytest.approx(4)
+    assert all(
+        point[f"{name}_per_s"]["median"] > 0
+        for name in ("world_episodes", "acting_tokens", "learning_tokens")
+    )
+
+
+@pytest.mark.slow
+def test_small_learners_are_timed_by_their_seeds():
+    config = load_config("babygrid-v0", {"learner.seeds": 4, "learner.conditions": ["B_encoder_first"]})
+    point = measure(config, world_only=False, repeats=1)
+    assert point["worlds"] == 4 and point["decisions_per_s"]["median"] > 0
+    with pytest.raises(InputError, match="--world-only"):
+        measure(config, world_only=True, repeats=1)

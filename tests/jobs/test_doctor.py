@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.jobs.running import SMALL
-from tests.runs.made_up import edit_json
+from tests.runs.made_up import WRITER, edit_json
 from tribes_jax import make
 from tribes_jax.agents.choose import ChooseAgent
 from tribes_jax.cli.main import main
@@ -62,6 +62,34 @@ def test_a_sampler_that_disagrees_with_the_trainer_fails_and_so_does_a_bank_that
     patient = doctor(tmp_path, **{"model.dtype": "bfloat16", "optim.lr": 0})
     assert "but the limit is" in run_check("", patient.check_drift).detail
     assert "did not change" in run_check("", patient.check_update).detail
+
+
+@pytest.mark.slow
+def test_a_writer_passes():
+    pytest.importorskip("peft")
+    checks = list(examine(load_config(None, WRITER | {"lora.rank": 2, "model.dtype": "bfloat16"})))
+    assert [check for check in checks if check.outcome == "FAIL"] == []
+    assert {"chat tokens", "drift", "update", "PEFT"} <= {
+        check.name for check in checks if check.outcome == "pass"
+    }
+
+
+@pytest.mark.slow
+def test_small_learners_pass():
+    config = load_config("babygrid-v0", {"learner.seeds": 4, "learner.conditions": ["B_encoder_first"]})
+    assert [check[:2] for check in examine(config)] == [
+        (name, "pass") for name in ("memory", "update", "save")
+    ]
+
+
+def test_a_chat_that_transformers_tokenises_otherwise_fails(tmp_path, monkeypatch):
+    pytest.importorskip("peft")
+    patient = _Doctor(load_config(None, WRITER), tmp_path)
+    patient.check_base()
+    assert run_check("", patient.check_chat_tokens).outcome == "pass"
+    monkeypatch.setattr("tribes_jax.runs.prompt_file.PLAIN_TEMPLATE", "{{ messages[0].content }}")
+    monkeypatch.setattr("tribes_jax.runs.prompt_file.template_source", lambda _: None)
+    assert "differs from transformers'" in run_check("", patient.check_chat_tokens).detail
 
 
 def test_parity_passes_and_weights_that_were_rounded_fail_it(tmp_path, monkeypatch):

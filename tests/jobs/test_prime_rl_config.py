@@ -193,3 +193,9 @@ def test_presets_prints_the_translation_as_a_file_of_ours(tmp_path, capsys):
     (tmp_path / "ours.json").write_text(said.out)
     assert "read as a Prime-RL config" in said.err and json.loads(said.out)["loss"]["echo"] == 0.05
     assert load_config(tmp_path / "ours.json") == load_config(tmp_path / "launch.toml")
+
+
+def test_baby_models_files_take_the_same_way(reference_data, capsys):
+    for path in sorted((reference_data / "baby-model").glob("*.json")):
+        assert load_config(path).agent.kind == "small"
+        assert "read as a baby-model config" in capsys.readouterr().err

@@ -156,7 +156,7 @@ def smallest(**more):
         "optim.remat": False,
         "optim.lr": 0.01,
     }
-    settings |= {"eval.episodes": 4, "eval.every": 1} | more
+    settings |= {"eval.episodes": 0} | more
     return [f"--{name}={value}" for name, value in settings.items()]
 
 
@@ -171,8 +171,9 @@ def test_the_ten_echo_runs_train_and_a_fork_equals_the_same_schedule_run_straigh
     assert (fork / first).read_bytes() == (twin / first).read_bytes()
     assert train("--config", fork, "--out", tmp_path / "straight") == 0
     assert state(tmp_path / "straight") == state(fork)
-    assert main(["report", str(out), "--out", str(out / "report")]) == 0
-    assert len((out / "report/forks.csv").read_text().splitlines()) == 1 + 6
+    assert main(["report", str(out), "--out", str(out / "report"), "--no-scripted"]) == 0
+    assert (out / "report/forks.png").exists()
+    assert len((out / "report/behaviour.csv").read_text().splitlines()) == 1 + 10 * 2 * 2
 
 
 @pytest.mark.slow

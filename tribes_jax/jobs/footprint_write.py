@@ -142,13 +142,14 @@ class WriteWorkload(Workload):
 
     def _learning(self) -> float:
         """One microbatch of the longest rows, or else the opening, which has its backward pass apart."""
+        # XLA's CPU scheduler trades memory for threads: it recomputes several layers of a period at once.
+        overlap = (1 + self.shape.period) / 2 if self.platform == "cpu" and self.config.optim.remat else 1
+        copies = LEARNING_COPIES * min(overlap, 2.5)
 
         def gradient(rows: int, length: int, cached: int) -> float:
             working = max(self._row_bytes(kind, rows, length, cached) for kind in set(self.shape.layer_types))
             kept = self.kept_bytes + 4 * _HIDDEN_COPIES * self.shape.hidden
-            return rows * length * kept + max(
-                LEARNING_COPIES * working, self._logits(self._blocks.vocabulary)
-            )
+            return rows * length * kept + max(copies * working, self._logits(self._blocks.vocabulary))
 
         rows = gradient(self.learner.microbatch, self.learner.lengths[-1], self.opening)
         return max(rows, gradient(1, self.opening, 0)) + self.sliced_bytes

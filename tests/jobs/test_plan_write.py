@@ -1,0 +1,83 @@
+"""Plans for the agent that writes."""
+
+import jax
+import pytest
+
+from tests.jobs.test_plan import assert_near
+from tribes_jax.jobs import hardware
+from tribes_jax.jobs.hardware import GIB, GPUS, MEMORY_SHARE, this_cpu
+from tribes_jax.jobs.plan import advice, make_plan, remedy
+from tribes_jax.jobs.plan_report import describe
+from tribes_jax.jobs.presets import load_config
+from tribes_jax.jobs.run_history import shapes_learning
+from tribes_jax.rl.mesh import make_mesh
+from tribes_jax.rl.write.learner import WriteLearner
+from tribes_models.slot_cache import empty_cache
+from tribes_models.weights import abstract_model
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_fetched(monkeypatch):
+    monkeypatch.delattr("tribes_models.hub._download")
+    monkeypatch.delenv(MEMORY_SHARE, raising=False)
+
+
+def planned(preset, count=1, device=GPUS["h100"], **changes):
+    changes = {name.replace("__", "."): value for name, value in changes.items()}
+    return make_plan(load_config(preset, changes), device, count)
+
+
+@pytest.mark.parametrize("preset", ["babyai-9b", "diplomacy-9b"])
+def test_the_9b_presets_fit_four_h100s(preset):
+    assert "This fits 4 × H100" in describe(planned(preset, 4))
+
+
+def test_the_235b_needs_eight_b200s(monkeypatch):
+    plan = planned("diplomacy-235b", 8)
+    assert not plan.fits and any("8 × B200" in sentence for sentence in advice(plan))
+    monkeypatch.setenv(MEMORY_SHARE, "0.95")
+    assert planned("diplomacy-235b", 8, GPUS["b200"]).fits
+
+
+def test_the_slots_are_counted_as_they_are_made_and_the_batch_adds_nothing():
+    work = planned("babyai-9b", 1, this_cpu()).workload
+    made = jax.eval_shape(lambda: empty_cache(work.shape, "float32", 32, 6144 - work.opening).layers)
+    assert work.slot_bytes == pytest.approx(
+        sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(made)), rel=0.01
+    )
+    assert planned("babyai-9b", rollout__worlds=4096).footprint == planned("babyai-9b").footprint
+
+
+@pytest.mark.parametrize(
+    ("changes", "cure"),
+    [
+        ({"rollout__max_in_flight": 1024}, {"rollout.max_in_flight"}),
+        ({"optim__remat": False, "optim__microbatch": 2}, {"optim.microbatch", "optim.remat"}),
+    ],
+)
+def test_a_remedy_eases_the_stage_that_is_too_large(changes, cure):
+    start = planned("babyai-9b", 1, hardware.Device("GPU", "gpu", 38 * GIB, 1e15, 1e12), **changes)
+    found = remedy(start)
+    before, after = start.workload.config.flat(), found.workload.config.flat()
+    assert found.fits and {name for name in before if before[name] != after[name]} == cure
+    assert not any(map(shapes_learning, cure))
+
+
+def test_episodes_that_are_too_long_are_told_to_shrink():
+    assert "--agent.max-episode-tokens" in " ".join(
+        advice(planned("babyai-9b", agent__max_episode_tokens=200_000))
+    )
+
+
+@pytest.mark.slow
+def test_a_gradient_at_32000_tokens_is_near_what_xla_sets_aside():
+    """For a GPU's estimate, the CPU's compiler is told to order its work for memory, as a GPU's does."""
+    work = planned("babyai-9b", agent__max_episode_tokens=32_000, model__dtype="float32").workload
+    config, mesh = work.config, make_mesh(work.config.mesh, jax.devices()[:1])
+    model = abstract_model(work.shape, "float32", mesh)
+    gradient, arguments = WriteLearner(
+        work.agent, model, mesh, config.loss, config.optim, 1
+    ).longest_gradient()
+    options = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
+    memory = gradient.lower(*arguments).compile(options).memory_analysis()
+    assert_near(work.stages()["learning"][-1], memory.temp_size_in_bytes)

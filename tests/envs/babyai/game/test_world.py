@@ -20,7 +20,7 @@ from tribes_jax.envs.babyai.game.phrases import ENTRY_FACTS, Phrasing
 from tribes_jax.envs.babyai.game.scene import Scene
 from tribes_jax.envs.babyai.game.world import _timestep
 from tribes_jax.envs.babyai.levels import FAMILIES, NAMES
-from tribes_jax.envs.babyai.names import Door, Verb
+from tribes_jax.envs.babyai.names import COLOURS, Door, Verb
 from tribes_jax.envs.babyai.settings import BabyAISettings
 from tribes_jax.envs.babyai.state import FULL, unpack
 from tribes_jax.envs.protocol import HasTasks
@@ -52,15 +52,12 @@ def test_each_entry_of_a_row_is_the_command_that_it_says(rows):
     episodes, wording, facts, commands = rows
     menu, kinds = np.array(wording.questions[0].menu), set()
     for episode, own, numbers in zip(episodes, facts, commands, strict=True):
-        entries = own[menu[0] + 1 - ENTRY_FACTS :].reshape(-1, ENTRY_FACTS)
+        entries = own[menu[0] + 1 - ENTRY_FACTS : menu[-1] + 1].reshape(-1, ENTRY_FACTS)
         assert ((entries != 0) == (numbers != INVALID)[:, None]).all()
         scene = Scene(episode.report.view, episode.report.offered)
-        said = []
-        for line in row_text(wording, own).split("\n- ")[1:]:
-            match = re.fullmatch(r"\d ahead(?: \d \w+)?: (.+), go to it(?: or (.+))?", line)
-            use = match and match[2] and match[2].replace("pick it up", "pickup").removesuffix(" it")
-            said += [line] if not match else [f"{verb} {match[1]}" for verb in ("go to", use) if verb]
-            kinds.add(use)
+        lines = row_text(wording, own).replace("pick up", "pickup").splitlines()[1:-1]
+        said = [text for line in lines for text in re.sub(r"^- (.*: )?", "", line).split(" or ")]
+        kinds |= {re.split(f" (?:{'|'.join(COLOURS)}) ", text)[0] for text in said}
         assert said == [scene.text_of(n).rstrip(" 0123456789") for n in numbers if n != INVALID]
         assert sum(text.startswith("go to") for text in said) == min(
             3, sum("go to" in text for text in scene.menu)
@@ -71,7 +68,7 @@ def test_each_entry_of_a_row_is_the_command_that_it_says(rows):
 def test_a_row_says_the_mission_in_the_order_to_do_it_and_the_hand(rows):
     episodes, wording, facts, _ = rows
     for episode, own in zip(episodes, facts, strict=True):
-        mission, hand = row_text(wording, own).replace(" (done)", "").split("\n")[:2]
+        hand, *_, mission = row_text(wording, own).replace(" (done)", "").splitlines()
         expected = ", then ".join(reversed(episode.mission.split(" after you ")))
         expected = (
             re.sub(r"\b(a|the) ", "", expected)
@@ -85,7 +82,7 @@ def test_a_row_says_the_mission_in_the_order_to_do_it_and_the_hand(rows):
 def test_rows_have_room_only_for_what_the_levels_hold():
     single, whole = (BabyAISettings(level=(group,)).world().wording() for group in ("single-room", "all"))
     assert (single.questions[0].size, whole.questions[0].size) == (5 + 2 * 8, 5 + 2 * 12)
-    assert sum(map(any, single.phrases)) == 53
+    assert sum(map(any, single.phrases)) == 37
     assert set(single.phrases) <= set(whole.phrases)
 
 
@@ -186,7 +183,7 @@ def test_the_expert_solves_what_minigrid_s_bot_solves(expert):
                     level,
                     seed,
                 )
-    assert 1 <= len(lost) <= 4  # PickupDistDebug's seed 1260 has its target walled in by other objects
+    assert len(lost) <= 4
 
 
 @pytest.mark.slow

@@ -86,7 +86,7 @@ def _rows(path: str) -> dict[int, dict[str, Any]]:
             continue
         try:
             row = json.loads(line)
-            number = int(str(row["id"]))
+            number = int(str(row["id"]).removesuffix(".0"))
         except (ValueError, KeyError, TypeError, RecursionError):
             raise InputError(
                 f"{path}, line {place}, is not a JSON object with a task's `id`. "

@@ -66,7 +66,7 @@ def load_template(wording: str) -> Template:
             raise InputError(f"{path}: there is no key {key[:100]!r}. {_suggest(key, plain)}")
     entries = plain | own
     version = entries.pop("format_version")
-    if version != TEMPLATE_VERSION:
+    if version not in (TEMPLATE_VERSION, str(TEMPLATE_VERSION)):
         raise InputError(
             f"{path} has format_version {version!r:.40}, and this tribes-jax reads {TEMPLATE_VERSION}. "
             "Correct it, or upgrade tribes-jax."

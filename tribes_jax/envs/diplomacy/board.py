@@ -83,7 +83,7 @@ def _homes() -> np.ndarray:
 
 # [unit type, location, location]: it can move there without a convoy.
 MOVES = np.stack([np.zeros((len(LOCATIONS),) * 2, bool), _borders(_ARMY_BORDERS), _borders(_FLEET_BORDERS)])
-STANDS = MOVES.any(axis=2)  # [unit type, location]: such a unit can be there
+STANDS = MOVES.sum(axis=2) > 0  # [unit type, location]: such a unit can be there
 REACHES = MOVES @ PART_OF  # [unit type, location, province]: it can move to some coast of it
 BORDERS = PART_OF.T @ REACHES.any(axis=0)  # [provinces, provinces]: by land or water
 

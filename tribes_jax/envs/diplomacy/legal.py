@@ -45,7 +45,7 @@ def _route_sets(chosen: np.ndarray) -> np.ndarray:
     return pack(np.moveaxis(chosen & (ROUTES != NO_ROUTE), -1, -3))
 
 
-_ROUTED = _route_sets(np.True_)  # [route, from, words]
+_ROUTED = _route_sets(ROUTES != NO_ROUTE)  # [route, from, words]
 _THROUGH = _route_sets(ROUTES & SEA_BIT[:SEAS, None, None, None] != 0)  # [sea, route, from, words]
 
 

@@ -98,5 +98,5 @@ def accept(state: State, action: Array) -> tuple[Array, Array]:
     kind = xp.where(move, Kind.MOVE.value + via.astype(np.int32), kind)
     source = xp.where(support_hold | pairs, source, HERE)
     target = xp.where(steps, landing, xp.where(via | pairs, aim, xp.where(build_fleet, target, source)))
-    *fields, illegal = once(xp.where(legal, kind, Kind.HOLD.value), source, target, illegal)
-    return xp.stack(fields, axis=-1), illegal
+    *understood, illegal = once(xp.where(legal, kind, Kind.HOLD.value), source, target, illegal)
+    return xp.stack(understood, axis=-1), illegal

@@ -103,8 +103,8 @@ def known_fault(owners, chosen, results):
                 return "helps a convoyed army against its own unit"
             if target in convoying:
                 return "helps an attack on its own convoy"
-            if moves.get(target) == mover and "/" in words[target][1] + words[mover][1]:
-                return "helps its opponent head to head, on a named coast"
+            if moves.get(target) == mover:
+                return "helps its opponent head to head"
         implied = verb == "C" and words[mover][-1] != "VIA"
         if implied and "no convoy" in results[" ".join(words[mover][:2])]:
             return "an implied convoy is broken"

@@ -54,6 +54,12 @@ def test_an_opponents_support_counts_in_defence_head_to_head():
     assert (state["name"], state["units"]["ENGLAND"]) == ("F1901M", ["F BOT", "F STP/NC"])
 
 
+def test_it_also_counts_away_from_named_coasts():
+    austria, turkey = "F EAS - SYR; F ION S F SYR - EAS", "F SYR - EAS; A SMY S F EAS - SYR"
+    results = played(phase(AUSTRIA=austria, TURKEY=turkey, ITALY="F AEG S F SYR - EAS"))[0]["results"]
+    assert results["F EAS"] == results["F SYR"] == ["bounce"]
+
+
 def test_a_hopeless_attack_on_a_convoy_is_no_paradox():
     state = after(
         GERMANY="A HOL - LON; F NTH C A HOL - LON; F ENG S A HOL - LON; F HEL S F NTH",

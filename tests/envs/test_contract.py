@@ -10,11 +10,20 @@ import pytest
 from tribes_jax import envs
 
 WORLDS = 3
+# BabyGrid is played only by the small learners, and has its contract in its own tests.
+SMALL = {
+    "tribes": {},
+    "babyai": {"level": ("GoToLocalS6N3",), "max_turns": 4},
+    "diplomacy": {"phases": 3, "opponents": ("random",)},
+}
 
 
-@pytest.fixture(scope="module", params=envs.SETTINGS)
+@pytest.fixture(
+    scope="module",
+    params=[name if name == "tribes" else pytest.param(name, marks=pytest.mark.slow) for name in SMALL],
+)
 def env(request):
-    return envs.make(request.param)
+    return envs.SETTINGS[request.param](**SMALL[request.param]).world()
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +72,7 @@ def assert_equal(left, right):
 def test_it_describes_itself(env):
     assert type(env.settings) is envs.SETTINGS[env.name]
     assert env.version >= 1
+    assert set(env.players) <= set(env.settings.players)
     assert len(env.individual_weights) == len(set(env.teams)) == len(env.teams)
 
 
@@ -119,8 +129,13 @@ def test_an_episode_ends_in_time_and_then_stays_as_it_is(env, episodes):
     assert done[:, env.ticks - 1 :].all()
     for world, end in enumerate(done.argmax(axis=1)):
         assert not timesteps.reward[world, end + 1 :].any()
-        for leaf in jax.tree.leaves((states, timesteps._replace(reward=None))):
+        for leaf in jax.tree.leaves((states, timesteps.terminated, timesteps.truncated, timesteps.obs.alive)):
             assert (leaf[world, end:] == leaf[world, end]).all()
+        for leaf in jax.tree.leaves(timesteps.obs):  # the last tick's may also tell what that tick scored
+            assert (leaf[world, end + 1 :] == leaf[world, end + 1]).all()
+    past_the_end = jax.tree.map(lambda leaf: leaf[0, -1], timesteps)
+    if env.name != "tribes":  # whose survivors stay alive, and whose scores are summed over `ticks` only
+        assert not any(score.any() for score in env.scores(past_the_end).values())
 
 
 def test_different_keys_give_different_worlds(episodes):
@@ -130,7 +145,13 @@ def test_different_keys_give_different_worlds(episodes):
 
 
 def test_random_actions_cover_every_option_and_no_more(env):
-    state, _ = jax.jit(env.reset)(jax.random.key(0))
+    state, start = jax.jit(env.reset)(jax.random.key(0))
     actions = jax.jit(jax.vmap(env.random_action, (0, None)))(jax.random.split(jax.random.key(1), 200), state)
     for column, question in enumerate(env.wording().questions):
-        assert np.unique(np.asarray(actions)[..., column]).tolist() == list(range(len(question.options)))
+        answers, on_offer = np.asarray(actions)[..., column], range(question.size)
+        if question.menu:
+            answers, on_offer = (
+                answers[:, 0],
+                np.flatnonzero(env.facts(start.obs)[0, np.array(question.menu)]),
+            )
+        assert np.unique(answers).tolist() == list(on_offer)

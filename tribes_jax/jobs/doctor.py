@@ -20,7 +20,6 @@ from tribes_jax.jobs.display import RANDOM_MARK, duration
 from tribes_jax.jobs.export import export, load_for_scoring
 from tribes_jax.jobs.hardware import local_device
 from tribes_jax.jobs.kinds import kind_of
-from tribes_jax.jobs.kinds.write_build import resolve_base
 from tribes_jax.jobs.plan import advice, make_plan, verdict
 from tribes_jax.jobs.presets import override
 from tribes_jax.jobs.verify import verify
@@ -144,7 +143,7 @@ class _Doctor:
         return verdict(plan)
 
     def check_base(self) -> str:
-        self.config, self.base = (resolve_base if self._writes else build.resolve)(self.config)
+        self.config, self.base = (build.pin_base if self._writes else build.resolve)(self.config)
         revision = f" at {self.base.revision[:12]}" if self.base.revision else ""
         found = f"its shape is known  {RANDOM_MARK}" if self.base.random_weights else "every tensor is there."
         return f"{self.base.name}{revision}: {found}"

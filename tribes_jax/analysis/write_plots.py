@@ -40,7 +40,7 @@ def forks_figure(section: Section, mark: str) -> Figure | None:
     rows = -(-len(families) // across)
     what = "A fork has its parent's weights up to the dotted line."
     if source == "held_out":
-        what += " Bands: 95% intervals over seeds, or with one seed over held-out tasks."
+        what += " Bands: 95% intervals over seeds, or a lone parent's over its tasks."
     figure = framed(f"Forks and their parents · {section.title}{mark}", what, 0.3 + 2.9 * rows)
     grid = figure.subplots(rows, across, sharey=True, squeeze=False)
     for number, axes in enumerate(grid.flat):
@@ -67,7 +67,7 @@ def behaviour_figure(section: Section, mark: str) -> Figure | None:
     for name, row in zip(names, grid, strict=True):
         for population, axes in zip(_POPULATIONS, row, strict=True):
             panel(axes, section, "behaviour", f"{population}/{name}", weight=0.75, players=False)
-        row[0].set_ylabel(_BEHAVIOUR[name])
+        row[0].set_ylabel(wrap(_BEHAVIOUR[name], 12))
     for top, bottom, caption in zip(grid[0], grid[-1], _POPULATIONS.values(), strict=True):
         top.set_title(caption)
         bottom.set_xlabel("updates")
@@ -82,12 +82,11 @@ def _draw_family(axes: Axes, section: Section, family: Family, source: Source) -
             curve = Curve(curve.runs, curve.updates[own], curve.values[:, own])
             draw_group(axes, curve, source, number, 1)
             axes.lines[-1].set_label(wrap(group.label, 40))
-            if source == "held_out" and len(curve.runs) == 1:
+            if source == "held_out" and len(curve.runs) == 1 and group is family.parent:
                 (updates, low), (_, high) = (
                     curve.runs[0].bounds.known(f"{section.metric}/{end}") for end in ("low", "high")
                 )
-                shown = updates >= curve.updates.min(initial=family.update)
-                axes.fill_between(updates, low, high, shown, color=COLOURS[number], alpha=0.1, linewidth=0)
+                axes.fill_between(updates, low, high, color=COLOURS[number], alpha=0.1, linewidth=0)
     axes.axvline(family.update, color=RULE, linestyle=":", linewidth=1.2, zorder=1)
     axes.grid(axis="y", color="#eceff3")
     axes.legend(fontsize=8.5)

@@ -59,7 +59,8 @@ def report(names: Sequence[str], out: Path, *, metric: str | None = None, script
     for number, (section, part) in enumerate(zip(sections, worlds.values(), strict=True), 1):
         ending = f"-{number}.png" if len(sections) > 1 else ".png"
         drawn = draw(section, _mark(any(run.random_weights for run in section.runs)))
-        drawn |= _learners_pictures(part)
+        if own := _learners_pictures(part):  # they show every condition's scores, and better
+            drawn = own | {kind: picture for kind, picture in drawn.items() if kind != "held-out"}
         pictures.append({kind: (kind + ending, picture) for kind, picture in drawn.items()})
         files |= {name: picture.png for name, picture in pictures[-1].values()}
     files[PAGE] = page(sections, pictures, table_names, notes, created)

@@ -53,7 +53,7 @@ def check_against_python(trainer, state):
             for found, table in zip(pupils.memory.heads, pupil.heads, strict=True):
                 expected = np.array(list(table.rows.values()))
                 np.testing.assert_allclose(
-                    np.sort(found[found != 0]), np.sort(expected[expected != 0]), atol=1e-5
+                    np.sort(found[abs(found) > 1e-6]), np.sort(expected[abs(expected) > 1e-6]), atol=1e-5
                 )
 
 

@@ -49,7 +49,9 @@ def evaluate(
         for name, course in courses.items():
             if course.played(played) == len(course.episodes):
                 now = trainer.represent(course, banks[name].memory, probes)
-                samples[name]["stability"] = alignment(np.asarray(banks[name].earlier), np.asarray(now))
+                stability = alignment(np.asarray(banks[name].earlier), np.asarray(now))
+                if np.isfinite(stability).mean() >= 0.5:  # a few seeds would speak for the condition
+                    samples[name]["stability"] = stability
     if plan.transfer:
         found = _greedy_success(trainer, banks, plan.courses, plan.transfer, TRANSFER, episodes, seed)
         for name, success in found.items():

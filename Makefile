@@ -17,7 +17,7 @@ setup: .venv/.tests
 test: .venv/.tests
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
-test-slow: .venv/.tests
+test-slow: .venv/.peers
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-gpu: .venv/.tests
@@ -29,7 +29,7 @@ lint: .venv/.tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.tests
+bench: .venv/.peers
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 # All that only a GPU can show, at the real 0.8B shape and with no download.
@@ -48,4 +48,8 @@ $(BIN)/python:
 
 .venv/.tests: .venv/.product
 	$(INSTALL) -e ".[test,torch,openai,tensorboard,wandb$(CUDA:%=,%)]"
+	touch $@
+
+.venv/.peers: .venv/.tests
+	$(INSTALL) -e ".[peers]"
 	touch $@

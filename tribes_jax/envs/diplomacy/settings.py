@@ -154,7 +154,7 @@ class DiplomacySettings(WorldSettings):
             return Opponent(kind)
         source = source or getattr(self, fallback)
         if not source:
-            raise self._bad_opponent(entry, f"say which {kind} with {self.flag(fallback)}")
+            raise self._bad_opponent(entry, f"it needs {self.flag(fallback)}")
         return Opponent(kind, source)
 
     def _bad_opponent(self, entry: str, cure: str) -> InputError:

@@ -33,7 +33,8 @@ def server(monkeypatch):
 
 
 def client(server, **settings):
-    return Endpoint(DiplomacySettings(endpoint_url=server.url, **{"endpoint_retries": 2, **settings}))
+    defaults = {"endpoint_url": server.url, "endpoint_model": "asked", "endpoint_retries": 2}
+    return Endpoint(DiplomacySettings(**defaults | settings))
 
 
 def against(server, opponents=("hold", "england=endpoint"), **settings):

@@ -1,6 +1,5 @@
 """SmolLM2-135M-Instruct, against transformers."""
 
-
 import jax
 import numpy as np
 import pytest

@@ -47,7 +47,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.tests: .venv/.product
-	$(INSTALL) -e ".[test,torch,openai,tensorboard,wandb$(CUDA:%=,%)]"
+	$(INSTALL) -e ".[test,torch,interop,openai,tensorboard,wandb$(CUDA:%=,%)]"
 	touch $@
 
 .venv/.peers: .venv/.tests

@@ -5,6 +5,9 @@ from typing import Any, ClassVar
 
 from tribes_jax.errors import InputError
 
+MAX_UPDATES = 10_000_000
+TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+
 
 def setting(
     default: Any,

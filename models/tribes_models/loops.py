@@ -1,8 +1,27 @@
 """Loops whose length follows the data, on a mesh."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
+from jax.sharding import Mesh
 
 from tribes_models.slots import MODEL_AXIS
+
+
+def on_own_worlds(function: Callable, mesh: Mesh, in_specs: Any, out_specs: Any) -> Callable:
+    """Run `function` on each data device's worlds alone, so that its loops may differ in length.
+
+    The compiler still splits the base over `model` inside it. Nothing is summed over `data` unless
+    the function asks for it: an implicit all-reduce in a loop of unequal length would deadlock.
+    """
+    data = mesh.axis_names[0]
+    if mesh.shape[data] == 1:  # XLA rejects a manual axis of size 1 beside an automatic one
+        return function
+    manual = {data} if mesh.shape[MODEL_AXIS] > 1 else {data, MODEL_AXIS}
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=manual, check_vma=False
+    )
 
 
 def in_step(count: jax.Array) -> jax.Array:

@@ -38,3 +38,12 @@ def pointer_logits(readouts: tuple[jax.Array, jax.Array], decisions: jax.Array) 
         jnp.einsum("...oh,...h->...o", directions, decisions.astype(jnp.float32), precision="highest")
         + offsets
     )
+
+
+def row_logits(head: Head, options: jax.Array, decisions: jax.Array) -> jax.Array:
+    """For options that serve one decision only. The decision goes through the head in their place."""
+    with jax.default_matmul_precision("highest"):
+        query = decisions.astype(jnp.float32) @ head["query"]["weight"].T + head["query"]["bias"]
+        # The key's bias is left out, since it moves all of a question's logits alike.
+        direction = query @ head["key"]["weight"] * WIDTH**-0.5
+        return jnp.einsum("...oh,...h->...o", options.astype(jnp.float32), direction)

@@ -7,7 +7,7 @@ from scipy import stats
 
 from tribes_jax.analysis.write_evaluation import compare, held_out_set, summarise
 from tribes_jax.envs.text_protocol import Outcome, Task
-from tribes_jax.errors import InputError, Stopped
+from tribes_jax.errors import InputError, RunError
 
 
 def world(tasks):
@@ -45,7 +45,7 @@ def test_the_task_is_the_unit_and_errors_have_no_score():
     assert found["tasks"]["level 0"]["progress"]["mean"] == pytest.approx(0.5)
     assert found["episode_scores"]["progress"] == [0.5, 0.2, 0.4, 0.7, None, 0.4]
     assert found["stops"] == {"error": 1, "game_done": 5}
-    with pytest.raises(Stopped, match="down"):
+    with pytest.raises(RunError, match="down"):
         evaluation([[np.nan]])
 
 

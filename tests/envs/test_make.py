@@ -40,9 +40,9 @@ def test_every_setting_has_help_and_limits(kind):
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("tribe", {}, "no world 'tribe'. Did you mean 'tribes'"),
+        ("tribe", {}, "no world 'tribe'. Did you mean tribes"),
         ("chess", {}, "Choose from .*tribes"),
-        ("tribes", {"sise": 9}, "no setting 'sise'. Did you mean 'size'"),
+        ("tribes", {"sise": 9}, "no setting 'sise'. Did you mean size"),
         ("tribes", {"size": 9.5}, "'size' has 9.5; give a whole number"),
         ("tribes", {"size": "9"}, "give a whole number"),
         ("tribes", {"units": True}, "give a whole number"),

@@ -13,6 +13,7 @@ from tests.runs.made_up import WRITER, edit_json
 from tribes_jax import make
 from tribes_jax.agents.choose import ChooseAgent
 from tribes_jax.cli.main import main
+from tribes_jax.extras import install_command
 from tribes_jax.jobs import doctor_text, hardware
 from tribes_jax.jobs.checks import run_check
 from tribes_jax.jobs.doctor import _Doctor, examine
@@ -101,7 +102,7 @@ def test_parity_passes_and_weights_that_were_rounded_fail_it(tmp_path, monkeypat
     monkeypatch.setattr(Base, "load", lambda *_: rounded)
     assert "but the limit is" in run_check("", patient.check_parity).detail
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert 'pip install ".[torch]"' in run_check("", patient.check_parity).detail
+    assert install_command("torch") in run_check("", patient.check_parity).detail
 
 
 def test_a_base_with_no_weights_fails_and_the_rest_says_why_it_was_skipped(folder, capsys):

@@ -3,6 +3,7 @@ import threading
 import pytest
 
 from tests.jobs.running import SMALL, STAND_IN, finish, metrics, train, updates
+from tribes_jax.extras import install_command
 from tribes_jax.jobs import loggers
 
 
@@ -42,7 +43,7 @@ def test_a_failing_logger_never_stops_training(stand_in, tmp_path, monkeypatch, 
 def test_a_missing_extra_is_named(stand_in, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(loggers, "find_spec", lambda name: None)
     assert train(*SMALL, "--out", tmp_path, "--log.wandb", "--updates", 1) == 0
-    assert 'pip install "tribes-jax[wandb]"' in capsys.readouterr().out
+    assert install_command("wandb") in capsys.readouterr().out
 
 
 def test_a_stalled_logger_holds_nothing_up():

@@ -10,7 +10,8 @@ from tests.runs.made_up import WRITER
 from tribes_jax.cli import sweep as command
 from tribes_jax.cli.main import main
 from tribes_jax.jobs import sweep as job
-from tribes_jax.jobs.sweep_grid import plan_members, read_sweep, share_of
+from tribes_jax.jobs.sweep_file import read_sweep
+from tribes_jax.jobs.sweep_grid import plan_members, share_of
 from tribes_jax.rl.write.schedule import phase_at
 from tribes_jax.runs.folder import checkpoints
 

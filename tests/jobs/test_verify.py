@@ -9,6 +9,7 @@ from tests.jobs.running import SMALL, train
 from tests.runs.made_up import edit_json, flip_bit, make_run, read, renamed, rewrite, without
 from tribes_jax.cli.main import main
 from tribes_jax.errors import InputError
+from tribes_jax.extras import install_command
 from tribes_jax.jobs.export import export
 from tribes_jax.jobs.verify import verify
 from tribes_jax.runs import base_folder
@@ -174,7 +175,7 @@ def test_without_torch_the_command_says_how_to_get_it(trained, monkeypatch, caps
     monkeypatch.setitem(sys.modules, "peft", None)
     assert main(["verify", str(trained / "peft")]) == 0
     *_, skipped, total = capsys.readouterr().out.splitlines()
-    assert skipped.startswith("skip") and 'pip install ".[torch]"' in skipped
+    assert skipped.startswith("skip") and install_command("torch") in skipped
     assert total == "2 passed, 0 failed, 1 skipped."
 
 

@@ -2,9 +2,9 @@
 
 import json
 
+from tribes_jax.files import write_json
 from tribes_jax.jobs.presets import load_config
 from tribes_jax.runs import folder as layout
-from tribes_jax.runs.files import write_json
 from tribes_jax.runs.metrics import append_metrics
 
 TINY = {"env.size": 5, "env.units": 2, "env.ticks": 4, "updates": 4, "eval.every": 2, "eval.episodes": 4}

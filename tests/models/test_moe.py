@@ -18,9 +18,10 @@ from tests.models import reference
 from tests.models.reference import assert_close, jax_logits, random_factors, random_tokens, torch_logits
 from tests.small import lively_state, small_trainer
 from tribes_jax.agents.banks import from_tensors, to_tensors
-from tribes_jax.rl.mesh import BY_WORLD, WHOLE, across_worlds, on_own_worlds
+from tribes_jax.rl.mesh import BY_WORLD, WHOLE, across_worlds
 from tribes_models import moe
 from tribes_models.base import find_base
+from tribes_models.loops import on_own_worlds
 from tribes_models.lora import Lora
 from tribes_models.published import PUBLISHED_SHAPES
 from tribes_models.shape import shape_from_config

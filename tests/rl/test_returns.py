@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
+from tribes_jax.rl.decision_loss import decision_loss
 from tribes_jax.rl.keys import held_out_keys, training_keys
-from tribes_jax.rl.losses import clipped_policy_loss
 from tribes_jax.rl.returns import discounted_returns, mixed_advantages, standardise
 from tribes_jax.rl.rollout import Decisions
 from tribes_jax.rl.settings import LossSettings
@@ -64,9 +64,9 @@ def test_worked_clipped_losses(ratio, advantage, gain, pushed):
     decisions = Decisions(np.array([[0, 1]]), None, np.log([[0.5 / ratio, 0.75]]))
 
     def loss(now, entropy):
-        return clipped_policy_loss(
-            now, decisions, np.array([advantage]), LossSettings(clip=0.2, entropy=entropy)
-        )["loss"][0]
+        return decision_loss(now, decisions, np.array([advantage]), LossSettings(clip=0.2, entropy=entropy))[
+            "loss"
+        ][0]
 
     assert loss(now, 0.1) == pytest.approx(-gain - 0.1 * (0.693147 + 0.562335), abs=1e-5)
     assert jax.grad(loss)(now, 0).any() == pushed
@@ -75,7 +75,7 @@ def test_worked_clipped_losses(ratio, advantage, gain, pushed):
 def test_with_an_advantage_for_each_question_each_is_clipped_apart():
     now = np.log([[[0.5, 0.5], [0.25, 0.75]]])
     decisions = Decisions(np.array([[0, 1]]), None, np.log([[0.5 / 1.5, 0.75 / 1.1]]))
-    terms = clipped_policy_loss(now, decisions, np.array([[2.0, -1.0]]), LossSettings(clip=0.2, entropy=0))
+    terms = decision_loss(now, decisions, np.array([[2.0, -1.0]]), LossSettings(clip=0.2, entropy=0))
     assert terms["loss"][0] == pytest.approx(-(1.2 * 2 - 1.1))
 
 

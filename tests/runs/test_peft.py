@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.runs.made_up import TEAMS, make_run, quick_export, read
-from tribes_jax.runs.errors import RunError
+from tribes_jax.errors import RunError
 from tribes_jax.runs.peft import write_snapshot
 from tribes_jax.runs.tensor_files import read_tensors, write_tensors
 from tribes_models.base import find_base

@@ -8,6 +8,7 @@ import numpy as np
 
 from tribes_jax.agents.settings import LoraSettings
 from tribes_jax.errors import InputError
+from tribes_models.lora import Lora
 from tribes_models.pointer import init_head
 from tribes_models.shape import Shape
 from tribes_models.targets import factors_from_tensors, factors_to_tensors, init_factors
@@ -22,6 +23,14 @@ def init_bank(key: jax.Array, shape: Shape, lora: LoraSettings, head: bool = Tru
     lora_key, head_key = jax.random.split(key)
     bank = {"lora": init_factors(lora_key, shape, lora.targets, lora.rank, lora.share_experts)}
     return bank | {"head": init_head(head_key, shape.hidden)} if head else bank
+
+
+def bank_shapes(shape: Shape, lora: LoraSettings, head: bool) -> Bank:
+    return jax.eval_shape(lambda: init_bank(jax.random.key(0), shape, lora, head))
+
+
+def adapter_of(bank: Bank, lora: LoraSettings) -> Lora:
+    return Lora(bank["lora"], lora.alpha / lora.rank)
 
 
 def to_tensors(shape: Shape, teams: Sequence[str], banks: Bank) -> dict[str, np.ndarray]:

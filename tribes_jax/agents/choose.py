@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tribes_jax.agents.banks import Bank
+from tribes_jax.agents.banks import Bank, adapter_of
 from tribes_jax.agents.prompts import Prompt
 from tribes_jax.agents.settings import LoraSettings
 from tribes_models.decoder import Cache, LanguageModel
-from tribes_models.lora import Lora
-from tribes_models.pointer import WIDTH, Head, option_readouts, pointer_logits
+from tribes_models.pointer import option_readouts, pointer_logits, row_logits
 
 NO_SUCH_OPTION = -1e30  # finite, so that probability x log-probability is 0 there and not NaN
 LENGTH_STEP = 0.86  # from one padded length to the next shorter
@@ -60,7 +59,7 @@ class ChooseAgent:
             return None
         options, cache = model.hidden(
             jnp.array([prompt.prefix]),
-            lora=self._adapter(bank),
+            lora=adapter_of(bank, self.lora),
             read_at=jnp.zeros((1, 1), int)
             if prompt.menu
             else jnp.asarray(prompt.option_places.reshape(1, -1)),
@@ -89,7 +88,7 @@ class ChooseAgent:
         )
         hidden, _ = model.hidden(
             tokens,
-            lora=self._adapter(bank),
+            lora=adapter_of(bank, self.lora),
             cache=None if prefix is None else prefix.cache,
             read_at=places,
             remat=remat,
@@ -120,9 +119,6 @@ class ChooseAgent:
         """[decisions, facts] -> [decisions] real tokens, the prefix left out."""
         return self.prompt.rows.lengths(self._row_choices(facts)).reshape(len(facts), -1).sum(axis=1)
 
-    def _adapter(self, bank: Bank) -> Lora:
-        return Lora(bank["lora"], self.lora.alpha / self.lora.rank)
-
     def _places(self, choices: jax.Array) -> jax.Array:
         """[rows, slots] -> [rows, reads]: any options that are in the row, and then its decisions."""
         prompt = self.prompt
@@ -141,15 +137,6 @@ class ChooseAgent:
         tails = jnp.tile(jnp.arange(rows), len(facts))
         opening = [] if self.prompt.prefix else [jnp.zeros_like(tails)]
         return jnp.column_stack([*opening, jnp.repeat(facts.astype(jnp.int32), rows, axis=0), tails])
-
-
-def row_logits(head: Head, options: jax.Array, decisions: jax.Array) -> jax.Array:
-    """For options that serve one decision only. The decision goes through the head in their place."""
-    with jax.default_matmul_precision("highest"):
-        query = decisions.astype(jnp.float32) @ head["query"]["weight"].T + head["query"]["bias"]
-        # The key's bias is left out, since it moves all of a question's logits alike.
-        direction = query @ head["key"]["weight"] * WIDTH**-0.5
-        return jnp.einsum("...oh,...h->...o", options.astype(jnp.float32), direction)
 
 
 def chosen_log_probabilities(log_probabilities: jax.Array, actions: jax.Array) -> jax.Array:

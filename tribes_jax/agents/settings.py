@@ -35,6 +35,11 @@ class ModelSettings(Settings):
     )
     random_weights: bool = setting(False, "Build the base's real shape with random weights; no download.")
 
+    def dtype_on(self, platform: str) -> str:
+        # XLA's CPU backend widens bfloat16 for every product, so there it only costs time.
+        quicker = "float32" if platform == "cpu" else "bfloat16"
+        return quicker if self.dtype == "auto" else self.dtype
+
 
 @dataclass(frozen=True)
 class LoraSettings(Settings):

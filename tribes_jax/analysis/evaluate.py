@@ -13,13 +13,14 @@ from tribes_jax.agents.choose import ChooseAgent
 from tribes_jax.analysis.statistics import ANY, SHARE, Interval, mean_interval
 from tribes_jax.envs.protocol import HasTasks, World
 from tribes_jax.rl.keys import EpisodeKeys, held_out_keys
-from tribes_jax.rl.mesh import BY_WORLD, DATA_AXIS, WHOLE, make_mesh, on_own_worlds, replicated
+from tribes_jax.rl.mesh import BY_WORLD, DATA_AXIS, WHOLE, make_mesh, replicated
 from tribes_jax.rl.microbatches import default_microbatch
 from tribes_jax.rl.rollout import Decisions, Policy, model_policy, play, scripted_policy, start_episodes
 from tribes_jax.rl.settings import MeshSettings
+from tribes_jax.runs.folder import EVALUATION_VERSION
 from tribes_models.decoder import LanguageModel
+from tribes_models.loops import on_own_worlds
 
-EVALUATION_VERSION = 1
 UNITS_AT_ONCE = 16_384  # on one device; more episodes than that are played in chunks
 SHARE_SCORES = ("lifetime", "progress", "success", "grounding")  # these lie between 0 and 1
 

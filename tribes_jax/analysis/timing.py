@@ -12,8 +12,9 @@ from jax.sharding import Mesh
 
 from tribes_jax.envs.protocol import World
 from tribes_jax.rl.keys import fold_each, numbered_keys
-from tribes_jax.rl.mesh import BY_WORLD, on_own_worlds
+from tribes_jax.rl.mesh import BY_WORLD
 from tribes_jax.rl.trainer import Trainer
+from tribes_models.loops import on_own_worlds
 from tribes_models.shape import Shape
 from tribes_models.weights import published_slots
 

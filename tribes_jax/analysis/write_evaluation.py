@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import stdtr
 
-from tribes_jax.analysis.evaluate import EVALUATION_VERSION, episode_count, score_interval
+from tribes_jax.analysis.evaluate import episode_count, score_interval
 from tribes_jax.analysis.statistics import mean_interval
 from tribes_jax.envs.text_protocol import Outcome, Task, TextWorld
-from tribes_jax.errors import InputError, Stopped
+from tribes_jax.errors import InputError, RunError
 from tribes_jax.rl.write.metrics import episode_scores
+from tribes_jax.runs.folder import EVALUATION_VERSION
 
 
 class HeldOutSet(NamedTuple):
@@ -42,7 +43,7 @@ def summarise(world: TextWorld, held_out: HeldOutSet, outcomes: Sequence[Outcome
     rows = [None if outcome.error else episode_scores(outcome) for outcome in outcomes]
     found = [row for row in rows if row]
     if not found:
-        raise Stopped(f"Every held-out episode ended in an error. The last was: {outcomes[-1].error}")
+        raise RunError(f"Every held-out episode ended in an error. The last was: {outcomes[-1].error}")
     names = dict.fromkeys([*world.scores, *(name for row in found for name in row)])
     scores = {name: [row.get(name, 0.0) if row else None for row in rows] for name in names}
     count, kinds = len(held_out.tasks), np.array([_kind(world, task) for task in held_out.episode_tasks])

@@ -7,8 +7,8 @@ from typing import Any
 
 from tribes_jax.cli.flags import Parser, parse_with_config
 from tribes_jax.errors import InputError
+from tribes_jax.files import read_json
 from tribes_jax.jobs.config import Config
-from tribes_jax.runs.files import read_json
 
 
 def main(argv: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from tribes_jax.cli.flags import Parser
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.devices import start_devices
-from tribes_jax.jobs.display import RANDOM_MARK
+from tribes_jax.terminal import random_mark
 
 
 def main(argv: Sequence[str]) -> None:
@@ -43,7 +43,7 @@ def main(argv: Sequence[str]) -> None:
         probes=not options.no_probes,
         base_folder=options.base,
     )
-    mark = f"  {RANDOM_MARK}" if result["random_weights"] else ""
+    mark = random_mark(result["random_weights"])
     print(
         f"Exported update {result['update']} to {out}: {result['tensors']:,} tensors and "
         f"{result['parameters']:,} parameters, all finite and equal to the checkpoint's.{mark}"

@@ -1,6 +1,7 @@
 """Reading a command's flags: its own options, and `--config`, `--devices` and `--SECTION.KEY`."""
 
 import argparse
+import itertools
 import shutil
 import textwrap
 from collections.abc import Callable, Sequence
@@ -10,8 +11,9 @@ from tribes_jax import envs
 from tribes_jax.errors import InputError
 from tribes_jax.jobs import config_values
 from tribes_jax.jobs.config import Config, flag
-from tribes_jax.jobs.config_values import TRUTH, Option, nearest, normal_name, show, whole_number
-from tribes_jax.jobs.presets import DEFAULT_PRESET, load_config, override
+from tribes_jax.jobs.config_values import Option, nearest, normal_name, show, whole_number
+from tribes_jax.jobs.presets import DEFAULT_PRESET, check_named_service, load_config, override
+from tribes_jax.settings import TRUTH
 
 MAX_DEVICES = 512
 
@@ -90,6 +92,8 @@ def parse_with_config(
     options.overrides = overrides
     start = stored(options) if stored else None
     config = override(start, overrides, options.config) if start else load_config(options.config, overrides)
+    if start and vars(options).get("resume") is None:
+        check_named_service(start, config, overrides)
     for name in plain:
         setattr(options, name, getattr(config, name))
     return options, config
@@ -119,6 +123,9 @@ def _take_settings(argv: Sequence[str], known: dict[str, Option]) -> tuple[dict[
         positive = name.removeprefix("no_").replace(".no_", ".")
         if name not in known and positive in known and known[positive].kind is bool and not equals:
             values[positive] = False
+        elif name not in known and name.startswith("env."):  # a user's world may have it; `layer` will tell
+            given = [attached] if equals else list(itertools.takewhile(_is_value, words))
+            values[name], words = given or True, words[0 if equals else len(given) :]
         elif name not in known:
             raise InputError(f"There is no flag {typed}. Did you mean {flag(nearest(name, known))}?")
         else:
@@ -130,11 +137,15 @@ def _take_value(name: str, option: Option, words: list[str]) -> Any:
     if option.kind is bool and not option.many:
         return words.pop(0) if words and words[0].lower() in TRUTH else True
     taken: list[str] = []
-    while words and not words[0].startswith("--") and words[0] != "-h" and (option.many or not taken):
+    while words and _is_value(words[0]) and (option.many or not taken):
         taken.append(words.pop(0))
     if not taken:
         raise InputError(f"{flag(name)} needs a value: {option.limits()}.")
     return taken if option.many else taken[0]
+
+
+def _is_value(word: str) -> bool:
+    return not word.startswith("--") and word != "-h"
 
 
 def _settings_help() -> str:
@@ -148,6 +159,9 @@ def _settings_help() -> str:
             groups.setdefault(section, {})[name] = option
     width = max(60, shutil.get_terminal_size().columns - 2)
     lines = ["", "Settings. The defaults are those without a preset; `tribes presets NAME` shows a preset's."]
+    lines += [
+        "--env.name package.module:factory is a world of your own, whose arguments are its --env flags."
+    ]
     for title, group in groups.items():
         lines += ["", f"{title}:"]
         for name, option in group.items():

@@ -5,8 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tribes_jax.errors import InputError, Stopped
-from tribes_jax.runs.errors import RunError
+from tribes_jax.errors import InputError, RunError
 from tribes_models.errors import ModelError
 
 # name: (module in tribes_jax.cli with `main(argv) -> int | None`, one line of help).
@@ -32,9 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The status is 0 when it is done, 2 for bad input and 1 for anything else."""
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
-    except (InputError, ModelError, RunError, Stopped) as error:
+    except (InputError, ModelError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
-        return 1 if isinstance(error, RunError | Stopped) else 2
+        return 1 if isinstance(error, RunError) else 2
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 1

@@ -1,7 +1,6 @@
 """The worlds, by name. JAX is imported only when one is built."""
 
 import dataclasses
-import difflib
 import numbers
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -9,14 +8,16 @@ from typing import TYPE_CHECKING, Any
 from tribes_jax.envs.babyai.settings import BabyAISettings
 from tribes_jax.envs.babygrid.settings import BabyGridSettings
 from tribes_jax.envs.diplomacy.settings import DiplomacySettings
+from tribes_jax.envs.own.settings import own_settings
 from tribes_jax.envs.settings import WorldSettings
 from tribes_jax.envs.tribes.settings import TribesSettings
-from tribes_jax.errors import InputError
+from tribes_jax.errors import InputError, suggest
+from tribes_jax.imports import is_import_path
 
 if TYPE_CHECKING:
     from tribes_jax.envs.protocol import World
 
-__all__ = ["SETTINGS", "build", "make"]
+__all__ = ["SETTINGS", "build", "make", "settings_class"]
 
 SETTINGS: dict[str, type[WorldSettings]] = {
     "tribes": TribesSettings,
@@ -24,6 +25,16 @@ SETTINGS: dict[str, type[WorldSettings]] = {
     "diplomacy": DiplomacySettings,
     "babygrid": BabyGridSettings,
 }
+
+
+def settings_class(name: str) -> type[WorldSettings]:
+    """Of one of ours, or of a user's `package.module:factory`."""
+    if is_import_path(name):
+        return own_settings(name)
+    kind = SETTINGS.get(str(name).strip().lower())
+    if kind is None:
+        raise InputError(f"There is no world {name!r}. {suggest(str(name), SETTINGS)}")
+    return kind
 
 
 def build(settings: WorldSettings) -> "World":
@@ -36,19 +47,12 @@ def build(settings: WorldSettings) -> "World":
 
 def make(name: str, **settings: Any) -> Any:
     """A world by name, with any of its settings changed: `make("tribes", size=9)`."""
-    kind = SETTINGS.get(str(name).strip().lower())
-    if kind is None:
-        raise InputError(f"There is no world {name!r}. {_suggest(str(name), SETTINGS)}")
+    kind = settings_class(name)
     defaults = {field.name: field.default for field in dataclasses.fields(kind) if field.name != "name"}
     for key in settings:
         if key not in defaults:
-            raise InputError(f"The world {name!r} has no setting {key!r}. {_suggest(key, defaults)}")
+            raise InputError(f"The world {name!r} has no setting {key!r}. {suggest(key, defaults)}")
     return kind(**{key: _like(defaults[key], value, key) for key, value in settings.items()}).engine()
-
-
-def _suggest(wrong: str, names: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(wrong.lower(), list(names), n=1)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(names)}."
 
 
 def _like(default: Any, value: Any, key: str) -> Any:

@@ -30,6 +30,11 @@ class WorldSettings(Settings):
         """The game as the `write` agent plays it."""
         raise InputError(f"The world {self.name} cannot be played with --agent.kind write.")
 
+    @property
+    def outside_service(self) -> str | None:
+        """The address that playing this world calls, if any."""
+        return None
+
     def offline(self) -> "WorldSettings":
         """The same game with a scripted player in each seat that an outside service would play."""
         return self

@@ -12,14 +12,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tribes_jax.errors import InputError
+from tribes_jax.errors import InputError, RunError
+from tribes_jax.files import write_json
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.devices import start_devices
-from tribes_jax.jobs.display import RANDOM_MARK
 from tribes_jax.jobs.memory import naming_memory_settings
 from tribes_jax.jobs.outputs import check_report_path, check_writable
-from tribes_jax.runs.errors import RunError
-from tribes_jax.runs.files import write_json
+from tribes_jax.terminal import RANDOM_MARK
 
 BENCH_VERSION = 1
 Point = dict[str, Any]

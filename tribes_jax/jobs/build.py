@@ -36,9 +36,7 @@ def pin_base(config: Config) -> tuple[Config, Base]:
     """Find the base, and fix its revision and the dtype. Loads no weights."""
     model = config.model
     base = find_base(model.base, model.revision, random_weights=model.random_weights)
-    # XLA's CPU backend widens bfloat16 for every product, so there it only costs time.
-    quicker = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    dtype = quicker if model.dtype == "auto" else model.dtype
+    dtype = model.dtype_on(jax.default_backend())
     return replace(config, model=replace(model, base=base.name, revision=base.revision, dtype=dtype)), base
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from tribes_jax.errors import InputError
+from tribes_jax.errors import InputError, RunError
+from tribes_jax.extras import install_command
 from tribes_jax.jobs.hardware import GIB, host_memory
-from tribes_jax.runs.errors import RunError
 from tribes_models.errors import ModelError
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def tally(checks: list[Check]) -> str:
 def need_torch() -> None:
     missing = [name for name in ("torch", "transformers", "peft") if importlib.util.find_spec(name) is None]
     if missing:
-        raise Skipped(f'It needs {", ".join(missing)}. In the clone of tribes-jax: pip install ".[torch]"')
+        raise Skipped(f"It needs {', '.join(missing)}. Install with: {install_command('torch')}")
 
 
 @contextlib.contextmanager

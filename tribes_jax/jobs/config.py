@@ -1,6 +1,7 @@
 """The whole configuration: one frozen dataclass with a section for each layer."""
 
 import dataclasses
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,11 +18,10 @@ from tribes_jax.rl.settings import (
     RolloutSettings,
     ScheduleSettings,
 )
-from tribes_jax.settings import Settings, setting
+from tribes_jax.settings import MAX_UPDATES, Settings, setting
 
 CONFIG_VERSION = 1
 DEFAULT_WORLD = "tribes"
-MAX_UPDATES = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Config(Settings):
 
     updates: int = setting(20, "Updates to reach in all, also with --resume.", low=0, high=MAX_UPDATES)
     seed: int = setting(0, "Seeds the adapters and every training world.", low=0, high=2**31 - 1)
-    # The class depends on the world: one of `envs.SETTINGS`.
+    # The class depends on the world: see `envs.settings_class`.
     env: Any = field(default_factory=lambda: envs.SETTINGS[DEFAULT_WORLD]())
     model: ModelSettings = field(default_factory=ModelSettings)
     lora: LoraSettings = field(default_factory=LoraSettings)
@@ -112,6 +112,10 @@ class Config(Settings):
         """What config.json holds."""
         return {"format_version": CONFIG_VERSION, **dataclasses.asdict(self)}
 
+    def stored_env(self) -> dict[str, Any]:
+        """The world's settings, as they read back from a file."""
+        return json.loads(json.dumps(dataclasses.asdict(self.env)))
+
     def flat(self) -> dict[str, Any]:
         """Every value under its dotted name, such as `optim.lr`."""
         values = {}
@@ -128,7 +132,7 @@ def section_classes(world: str) -> dict[str, type[Settings]]:
     classes: dict[str, Any] = {
         item.name: item.type for item in dataclasses.fields(Config) if not item.metadata
     }
-    return classes | {"env": envs.SETTINGS[world]}
+    return classes | {"env": envs.settings_class(world)}
 
 
 def flag(name: str) -> str:

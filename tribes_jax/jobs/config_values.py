@@ -15,19 +15,11 @@ from typing import Any, NamedTuple
 
 from tribes_jax import envs
 from tribes_jax.errors import InputError
+from tribes_jax.imports import import_path, is_import_path
 from tribes_jax.jobs.config import DEFAULT_WORLD, Config, flag, section_classes
+from tribes_jax.settings import TRUTH
 
 MAX_TEXT = 4096
-TRUTH = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
 _SMALL_LENGTH = {"agent.kind", "learner.episodes", "learner.block", "learner.stages"}
 _UNSET = ("", "none", "null", "auto")
 
@@ -102,7 +94,10 @@ def layer(below: Mapping[str, Any], above: Mapping[str, Any], source: str | None
     values = dict(below)
     old_world = values.get("env.name", DEFAULT_WORLD)
     world = old_world
-    if "env.name" in above:
+    if is_import_path(above.get("env.name")):
+        world = import_path(above["env.name"], _label("env.name", source))
+        above = {**above, "env.name": world}
+    elif "env.name" in above:
         names = Option(str, False, False, DEFAULT_WORLD, "", None, None, tuple(envs.SETTINGS))
         world = _convert(above["env.name"], names, _label("env.name", source))
     if world != old_world:
@@ -114,6 +109,8 @@ def layer(below: Mapping[str, Any], above: Mapping[str, Any], source: str | None
             if source is None:
                 raise InputError(f"There is no flag {flag(name)}. Did you mean {flag(meant)}?")
             raise InputError(f"{source}: there is no setting {name[:100]!r}. Did you mean {meant!r}?")
+        if source is None and isinstance(value, list) and len(value) == 1 and not known[name].many:
+            (value,) = value  # the flag of a user's world is named like a list of ours
         values[name] = _convert(value, known[name], _label(name, source))
     if str(values.get("model.base")).lower() == "tiny":  # in a path or a hub id, case counts
         values["model.base"] = "tiny"

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tribes_jax.runs.log import RunLog
+from tribes_jax.terminal import cell, duration, printable, random_mark
 
-RANDOM_MARK = "[random weights]"
 # Shown on an update's line, where the world has them.
 _HEADLINES = ("lifetime", "progress", "success", "reward", "centers", "entropy")
 
@@ -18,7 +18,7 @@ class Display:
     def __init__(self, log: RunLog, *, random_weights: bool) -> None:
         self.log = log
         self.silent = False
-        self._mark = f"  {RANDOM_MARK}" if random_weights else ""
+        self._mark = random_mark(random_weights)
         self._bar: Any = None
         self._total = 0
         self._pace: float | None = None  # seconds an update
@@ -26,8 +26,7 @@ class Display:
     def say(self, text: str) -> None:
         self.log.write(text)
         if not self.silent:
-            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-            text = text.encode(encoding, "replace").decode(encoding)
+            text = printable(text)
             with contextlib.suppress(OSError):
                 if self._bar:
                     self._bar.console.out(text, highlight=False)
@@ -71,7 +70,7 @@ class Display:
     def evaluation(self, update: int, result: Mapping[str, Any], seconds: float) -> None:
         name = headline(result)
         score = result["metrics"][name]
-        self.say(f"held out at update {update}: {name} {interval(score)}  {duration(seconds)}{self._mark}")
+        self.say(f"held out at update {update}: {name} {cell(score)}  {duration(seconds)}{self._mark}")
 
     def summary(self, episodes: int, agents: Mapping[str, Any], scripted: Mapping[str, Any]) -> None:
         """One table of the agents' and the scripted players' evaluations, best first."""
@@ -80,7 +79,7 @@ class Display:
         width = max(map(len, scores))
         self.say(f"Held-out {name} over {episodes} episodes, with its 95% interval:{self._mark}")
         for label, score in sorted(scores.items(), key=lambda item: -item[1]["mean"]):
-            self.say(f"  {'*' if label in agents else ' '} {label:<{width}}  {interval(score)}")
+            self.say(f"  {'*' if label in agents else ' '} {label:<{width}}  {cell(score)}")
 
     def stop(self) -> None:
         """Take the bar down and give the cursor back."""
@@ -90,22 +89,10 @@ class Display:
                 bar.stop()
 
 
-def duration(seconds: float) -> str:
-    if seconds < 59.95:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest:02d} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02d} min"
-
-
 def headline(evaluation: Mapping[str, Any]) -> str:
     return next(name for name in (*_HEADLINES, *evaluation["metrics"]) if name in evaluation["metrics"])
 
 
-def interval(score: Mapping[str, Any]) -> str:
-    bounds = "" if score["low"] is None else f" ({score['low']:.3f} to {score['high']:.3f})"
-    return f"{score['mean']:.3f}{bounds}"
-
-
 def paired_change(name: str, gain: Mapping[str, Any]) -> str:
     chance = "" if gain["p_value"] is None else f", p = {gain['p_value']:.2g}"
-    return f"  {name} changed by {interval(gain)} over {gain['tasks']} paired tasks{chance}"
+    return f"  {name} changed by {cell(gain)} over {gain['tasks']} paired tasks{chance}"

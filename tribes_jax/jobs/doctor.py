@@ -16,12 +16,12 @@ from tribes_jax.agents.write import agent as writer
 from tribes_jax.jobs import build, doctor_text
 from tribes_jax.jobs.checks import Check, Failed, Skipped, folder_for_torch, need_torch, run_check
 from tribes_jax.jobs.config import Config
-from tribes_jax.jobs.display import RANDOM_MARK, duration
-from tribes_jax.jobs.export import export, load_for_scoring
+from tribes_jax.jobs.export import export
 from tribes_jax.jobs.hardware import local_device
 from tribes_jax.jobs.kinds import kind_of
 from tribes_jax.jobs.plan import advice, make_plan, verdict
 from tribes_jax.jobs.presets import override
+from tribes_jax.jobs.stored_base import load_for_scoring
 from tribes_jax.jobs.verify import verify
 from tribes_jax.jobs.worlds import for_a_trial, offline_world
 from tribes_jax.rl.mesh import DATA_AXIS, make_mesh
@@ -29,8 +29,9 @@ from tribes_jax.rl.trainer import TrainState
 from tribes_jax.runs.checkpoints import Arrays, arrays_to_state, digest, leaves, state_to_arrays
 from tribes_jax.runs.folder import open_run
 from tribes_jax.runs.probes import probe_chat, probe_facts
-from tribes_jax.runs.provenance import new_provenance
+from tribes_jax.runs.provenance import base_facts, new_provenance
 from tribes_jax.runs.writer import RunWriter
+from tribes_jax.terminal import RANDOM_MARK, duration
 from tribes_models.base import Base
 
 PARITY_LIMITS = {"float32": 1e-4, "bfloat16": 0.1}  # relative to the largest logit
@@ -220,12 +221,7 @@ class _Doctor:
         config, facts, arrays = self.config, None, state_to_arrays(self.state)
         if config.agent.kind != "small":
             config, base = self._small(config.model.dtype), self.base
-            facts = {
-                "id": base.name,
-                "revision": base.revision,
-                "random_weights": base.random_weights,
-                "weight_digest": base.digest(),
-            }
+            facts = base_facts(base, base.digest())
         world = {"name": self.world.name, "version": self.world.version}
         with contextlib.closing(RunWriter(self.run, new=True)) as run:
             run.begin(config.to_json(), new_provenance(facts, world, {}))

@@ -13,13 +13,12 @@ from tribes_jax.analysis.arena import Arena, Entrant
 from tribes_jax.analysis.evaluate import Match, episode_count
 from tribes_jax.analysis.tribes import ledger
 from tribes_jax.errors import InputError
+from tribes_jax.files import write_json
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.devices import start_devices
-from tribes_jax.jobs.display import RANDOM_MARK, interval
-from tribes_jax.jobs.outputs import check_report_path
+from tribes_jax.jobs.outputs import check_evaluation_path
 from tribes_jax.jobs.seats import PlayerLoader, evaluation_mesh, name_seats
-from tribes_jax.jobs.study_tables import table
-from tribes_jax.runs.files import write_json
+from tribes_jax.terminal import cell, random_mark, table
 
 DEFAULT_EPISODES = 64  # for a run that trained with evaluation off
 # The means that are printed, and where each faction has them. Intervals and curves go only to the file.
@@ -47,13 +46,11 @@ def evaluate(
     overrides = overrides or {}
     names = name_seats(world, seats)
     episodes = count_episodes(config, world, episodes, rollouts_per_task)
-    if out is not None:
-        for key in ("seats", "metrics"):  # a replay has the first, and a run's own evaluation the second
-            check_report_path(out, "--out", key)
+    check_evaluation_path(out)
     print(start_devices(devices))
     mesh = evaluation_mesh(config, overrides)
     entrants, records = PlayerLoader(config, overrides, world, mesh).enter(names)
-    if world.name == "tribes":
+    if config.env.name == "tribes":  # which also accounts for its deaths, energy and social life
         found = Arena(world, entrants, mesh, episodes, ledger.measure).play(names, seed)
         result = ledger.describe(world, found)
     else:
@@ -62,7 +59,7 @@ def evaluate(
         "seed": seed,
         "seats": [records[name] for name in names],
         "random_weights": any(record.get("random_weights") for record in records.values()),
-        "env": config.to_json()["env"],
+        "env": config.stored_env(),
     }
     if out is not None:
         write_json(out, result)
@@ -94,15 +91,17 @@ def _plain_scores(
 
 
 def show_scores(result: Mapping[str, Any], names: Sequence[str]) -> None:
-    mark = f"  {RANDOM_MARK}" if result["random_weights"] else ""
+    mark = random_mark(result["random_weights"])
     print(f"Held-out scores over {result['episodes']} episodes, with 95% intervals:{mark}")
+    if failed := result.get("stops", {}).get("error"):
+        print(f"  {failed} of them ended in the world's error each time, and are in no mean.")
     rows = {"all": result["metrics"]}
     if len(names) > 1:
         teams = zip(result["teams"].items(), names, strict=True)
         rows |= {f"{team} ({name})": scores for (team, scores), name in teams}
     rows |= result.get("tasks", {})
     for label, scores in rows.items():
-        cells = (f"{name} {interval(scores[name])}" for name in result["metrics"])
+        cells = (f"{name} {cell(scores[name])}" for name in result["metrics"])
         print(f"  {label:<{max(map(len, rows))}}  " + "  ".join(cells))
     if "all" not in result:
         return

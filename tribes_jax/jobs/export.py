@@ -6,31 +6,24 @@ from typing import Any
 
 import jax
 
-from tribes_jax.agents.banks import init_bank
+from tribes_jax.agents.banks import bank_shapes
 from tribes_jax.agents.write import agent as writer
 from tribes_jax.errors import InputError
+from tribes_jax.files import read_json
 from tribes_jax.jobs.build import build_agent
-from tribes_jax.jobs.footprint import weight_bytes
-from tribes_jax.jobs.hardware import GIB, local_device
 from tribes_jax.jobs.presets import stored_config
+from tribes_jax.jobs.stored_base import load_for_scoring, original_base
 from tribes_jax.jobs.worlds import offline_world
-from tribes_jax.rl.mesh import make_mesh
-from tribes_jax.rl.settings import MeshSettings
 from tribes_jax.runs.export import staged, write_export
-from tribes_jax.runs.files import read_json
 from tribes_jax.runs.folder import WARM_START, evaluation_path, is_run, open_run
 from tribes_jax.runs.probes import PROBES, describe_chat_probes, describe_probes
 from tribes_jax.runs.prompt_file import PROMPT, describe_chat, describe_prompt
 from tribes_jax.runs.tensor_files import Origin
 from tribes_jax.runs.weights import StoredBanks, is_foreign, read_banks
-from tribes_models.base import Base, find_base
+from tribes_models.base import Base
 from tribes_models.decoder import LanguageModel
-from tribes_models.errors import ModelError
-from tribes_models.hub import locate
-from tribes_models.shape import read_shape
 
 EVALUATION = "evaluation.json"
-_ROOM_FOR_WEIGHTS = 0.65  # of a device's memory, when only a few rows pass through the model
 
 
 def export(
@@ -77,49 +70,10 @@ def export(
         return write_export(folder, stored.banks, origin, form, records, base if with_base else None)
 
 
-def original_base(facts: dict[str, Any], folder: str | None = None, *, weights: bool = True) -> Base:
-    """The base that provenance.json describes, or its copy in `folder`. Other weights are refused."""
-    name, revision = (facts["id"], facts["revision"]) if folder is None else (folder, None)
-    try:
-        if facts["random_weights"]:
-            return find_base(name, revision, random_weights=True)
-        if not weights:
-            files, pinned = locate(name, revision, weights=False)
-            return Base(name, pinned, read_shape(files / "config.json"), files, False)
-        base = find_base(name, revision)
-    except ModelError as error:
-        raise ModelError(
-            f"{error}{'' if folder else ' If it has moved, give its folder as --base.'}"
-        ) from None
-    if base.digest() != facts["weight_digest"]:
-        raise InputError(
-            f"The weights of {name} are not those that the adapters were trained on. "
-            f"Give a folder with the original {facts['id']} as --base."
-        )
-    return base
-
-
 def _check_fit(stored: StoredBanks, base: Base) -> None:
-    expected = jax.eval_shape(
-        lambda: init_bank(jax.random.key(0), base.shape, stored.lora, "head" in stored.banks)
-    )
+    expected = bank_shapes(base.shape, stored.lora, "head" in stored.banks)
     if jax.tree.map(lambda leaf: leaf.shape, expected) != jax.tree.map(lambda x: x.shape[1:], stored.banks):
         raise InputError(f"{stored.source} does not fit the shape of {base.name}. Give its base as --base.")
-
-
-def load_for_scoring(base: Base) -> tuple[LanguageModel, str]:
-    """In float32 if that fits, since only then can another loader be held to a tight tolerance."""
-    device, devices = local_device(), jax.local_devices()
-    counts = [1] if device.platform == "cpu" else sorted({1, len(devices)})
-    for dtype in ("float32", "bfloat16"):
-        for mesh in (make_mesh(MeshSettings(model=count), devices[:count]) for count in counts):
-            needed = weight_bytes(base.shape, dtype, mesh)
-            if device.memory is None or needed <= _ROOM_FOR_WEIGHTS * device.memory:
-                return base.load(dtype, mesh), dtype
-    raise InputError(
-        f"The base's {needed / GIB:.0f} GiB are too much for a device here, so no row can be scored. "
-        "Export where it was trained, or add --no-probes."
-    )
 
 
 def _history(source: str | Path, update: int) -> dict[str, Any]:

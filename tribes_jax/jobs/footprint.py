@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from tribes_jax.agents.banks import init_bank
+from tribes_jax.agents.banks import bank_shapes
 from tribes_jax.agents.settings import LoraSettings
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.hardware import GIB
@@ -158,7 +158,7 @@ def _abstract(shape: Shape, dtype: str, mesh: AbstractMesh) -> LanguageModel:
 
 @functools.lru_cache(maxsize=16)
 def bank_bytes(shape: Shape, lora: LoraSettings, head: bool) -> int:
-    return tree_bytes(jax.eval_shape(lambda: init_bank(jax.random.key(0), shape, lora, head)))
+    return tree_bytes(bank_shapes(shape, lora, head))
 
 
 def _conv_channels(shape: Shape) -> int:

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tribes_jax.errors import InputError
-from tribes_jax.runs.errors import RunError
+from tribes_jax.errors import InputError, RunError
 
 T = TypeVar("T")
 

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
+from tribes_jax.extras import install_command
 from tribes_jax.jobs.config import Config
 
 _MAX_BACKLOG = 10_000
@@ -80,9 +81,7 @@ class Loggers:
             if find_spec(name):
                 self.add(name, sinks[name])
             else:
-                self._warn(
-                    f'--log.{name} needs `pip install "tribes-jax[{name}]"`. Training goes on without it.'
-                )
+                self._warn(f"Training goes on without --log.{name}, which needs: {install_command(name)}")
 
     def add(self, name: str, open_sink: Callable[[], Sink]) -> None:
         line: queue.Queue[Any] = queue.Queue()

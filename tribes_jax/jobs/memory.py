@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from tribes_jax.errors import RunError
 from tribes_jax.jobs.config import Config
-from tribes_jax.runs.errors import RunError
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Checking where a job's result will go, before the work that makes it."""
 
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -27,3 +28,14 @@ def check_report_path(path: Path, flag: str, own_key: str) -> None:
             ours = False
         if not ours:
             raise InputError(f"{flag} {path} holds something else, which would be lost. Give another path.")
+
+
+def check_evaluation_path(out: Path | None) -> None:
+    if out is not None:
+        for key in ("seats", "metrics"):  # a replay has the first, and a run's own evaluation the second
+            check_report_path(out, "--out", key)
+
+
+def check_not_a_file(out: Path) -> None:
+    if os.path.lexists(out) and not out.is_dir():
+        raise InputError(f"--out {out} is a file. Give a folder.")

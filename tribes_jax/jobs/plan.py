@@ -68,17 +68,10 @@ def make_plan(config: Config, device: Device, count: int, processes: int = 1) ->
             "Small learners have no base to plan for. `tribes train` checks their memory before it starts, "
             "and `tribes bench` measures their speed."
         )
-    split = config.mesh.model
-    mesh = replace(config.mesh, data=config.mesh.data or max(1, count // split))
-    if (mesh.data or 1) * split != count:
-        raise InputError(
-            f"--mesh.data ({mesh.data}) times --mesh.model ({split}) must equal the number of devices "
-            f"({count}). Change them, or choose the number of devices with --devices."
-        )
+    mesh = replace(config.mesh, data=config.mesh.data_among(count))
     base = find_base(config.model.base, config.model.revision, random_weights=True)
     targeted(base.shape, config.lora.targets)
-    automatic = "float32" if device.platform == "cpu" else "bfloat16"
-    dtype = automatic if config.model.dtype == "auto" else config.model.dtype
+    dtype = config.model.dtype_on(device.platform)
     config = replace(config, mesh=mesh, model=replace(config.model, dtype=dtype))
     return Plan(_workload(config, base, device.platform), device, count, memory_share(), processes)
 

@@ -3,17 +3,14 @@
 import math
 from typing import NamedTuple
 
-import jax
-
-from tribes_jax.jobs.display import duration
+from tribes_jax.analysis.timing import layer_parameters
 from tribes_jax.jobs.footprint import Workload
 from tribes_jax.jobs.footprint_choose import ChooseWorkload
 from tribes_jax.jobs.footprint_write import WriteWorkload
 from tribes_jax.jobs.hardware import GIB
 from tribes_jax.jobs.plan import Plan, advice, verdict
 from tribes_jax.rl.mesh import DATA_AXIS
-from tribes_models.shape import Shape
-from tribes_models.weights import abstract_model
+from tribes_jax.terminal import duration
 
 EFFICIENCY = 0.4  # the share of a device's peak that its matrix products are assumed to reach
 _PARTS = {
@@ -57,7 +54,7 @@ def estimate_time(plan: Plan) -> Timing:
     row, prefix = work.agent.tokens_per_decision, len(prompt.prefix)
     acted = acting * work.in_flight * row + teams * prefix
     learned = learning * learner.microbatch * row + steps * prefix
-    passes, parameters = 2 + config.optim.remat, active_parameters(work.shape)
+    passes, parameters = 2 + config.optim.remat, layer_parameters(work.shape)
     flops = 2 * parameters * (acted + passes * learned) / config.mesh.model
     working = sum(
         work.working_bytes(kind, prompt.rows.longest_row, prefix) for kind in work.shape.layer_types
@@ -69,15 +66,6 @@ def estimate_time(plan: Plan) -> Timing:
     seconds = (sharing * flops / (EFFICIENCY * device.flops), sharing * traffic / device.bandwidth)
     decisions = config.rollout.worlds * teams * world.team_size * world.ticks
     return Timing(decisions, parameters, acted, learned, passes, sharing * flops, sharing * traffic, *seconds)
-
-
-def active_parameters(shape: Shape) -> int:
-    """In the layers' products for one token. The embedding and the output head take part in none."""
-    model = abstract_model(shape, "float32")
-    dense, experts = (
-        sum(leaf.size for leaf in jax.tree.leaves(part)) for part in (model.layers, model.experts)
-    )
-    return dense + experts * shape.active_experts // (shape.experts or 1)
 
 
 def describe(plan: Plan) -> str:
@@ -151,7 +139,7 @@ def _writers_lines(plan: Plan) -> list[str]:
     work, device, config = plan.workload, plan.device, plan.workload.config
     assert isinstance(work, WriteWorkload)
     hosts = plan.processes if device.platform == "cpu" else plan.count  # simulated devices share one CPU
-    parameters, passes = active_parameters(work.shape), 2 + config.optim.remat
+    parameters, passes = layer_parameters(work.shape), 2 + config.optim.remat
     reading = hosts * EFFICIENCY * device.flops / (2 * parameters)
     slots = work.slots * work.mesh.shape[DATA_AXIS]
     traffic = work.read_bytes(work.slots) + work.slot_bytes / 2

@@ -49,6 +49,18 @@ def override(config: Config, overrides: Mapping[str, Any], source: str | Path | 
     return build(layer(values, flatten(overrides, "The command line")))
 
 
+def check_named_service(stored: Config, config: Config, overrides: Mapping[str, Any]) -> None:
+    """Stored weights may be a stranger's, whose settings must not choose where a key is sent."""
+    address = config.env.outside_service
+    if address and address == vars(stored.env).get("endpoint_url") and "env.endpoint_url" not in overrides:
+        variable = config.env.endpoint_key_variable
+        key = f", with the key in {variable}" if variable else ""
+        raise InputError(
+            f"These weights were trained against {address}{key}. To call it, name it with "
+            "--env.endpoint-url. To play without it, give --env.opponents dumbbot."
+        )
+
+
 def _find(source: str, folder: Path) -> Path:
     presets = preset_files()
     path = folder / os.path.expanduser(source.strip())  # noqa: PTH111 (Path's raises for an unknown user)

@@ -6,8 +6,8 @@ from typing import Any
 
 from tribes_jax.agents.settings import LORA_TARGETS, OTHER_TARGETS
 from tribes_jax.errors import InputError
-from tribes_jax.jobs.config import MAX_UPDATES
 from tribes_jax.jobs.config_values import layer, normal_name
+from tribes_jax.settings import MAX_UPDATES
 
 _SECTIONS = ("orchestrator", "trainer", "inference", "ckpt", "max_steps", "seq_len")
 _DEFAULTS = {

@@ -7,10 +7,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from tribes_jax.errors import RunError
 from tribes_jax.jobs.config import CheckpointSettings
 from tribes_jax.jobs.hosts import Hosts
 from tribes_jax.runs.checkpoints import Arrays, save_checkpoint
-from tribes_jax.runs.errors import RunError
 from tribes_jax.runs.folder import METRICS, checkpoint_path
 from tribes_jax.runs.metrics import append_metrics, sync_metrics
 from tribes_jax.runs.writer import RunWriter

@@ -13,16 +13,16 @@ from tribes_jax.analysis.replay import ModelSeat, Viewer, prompt_text, record_ep
 from tribes_jax.envs.babyai.viewer import BabyAIViewer
 from tribes_jax.envs.tribes.viewer import TribesViewer
 from tribes_jax.errors import InputError
+from tribes_jax.files import write_bytes
 from tribes_jax.jobs.build import resolve_base
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.devices import start_devices
-from tribes_jax.jobs.display import RANDOM_MARK
 from tribes_jax.jobs.outputs import check_writable
 from tribes_jax.jobs.presets import override
 from tribes_jax.jobs.replay_game import check_game_out, write_game
 from tribes_jax.jobs.replay_writer import record_writer
 from tribes_jax.jobs.seats import PlayerLoader, evaluation_mesh, first_trained_config, name_seats
-from tribes_jax.runs.files import write_bytes
+from tribes_jax.terminal import random_mark
 
 VIEWERS: dict[str, Viewer] = {"tribes": TribesViewer(), "babyai": BabyAIViewer()}
 
@@ -55,7 +55,7 @@ def replay(
     record = {
         "format_version": replay_files.REPLAY_VERSION,
         "generator": replay_files.GENERATOR,
-        "env": config.to_json()["env"],
+        "env": config.stored_env(),
         "seed": seed,
         "episode": episode,
         "random_weights": any(team.get("random_weights") for team in played["teams"]),
@@ -127,7 +127,7 @@ def _load(loader: PlayerLoader, source: str) -> tuple[ModelSeat, dict[str, Any]]
 
 
 def _show(record: Mapping[str, Any]) -> None:
-    mark = f"  {RANDOM_MARK}" if record["random_weights"] else ""
+    mark = random_mark(record["random_weights"])
     print(f"Held-out episode {record['episode']} of seed {record['seed']}:{mark}")
     labels = [f"{team['name']} ({team.get('player') or team['source']})" for team in record["teams"]]
     for n, label in enumerate(labels):

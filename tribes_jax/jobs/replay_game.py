@@ -11,9 +11,9 @@ from tribes_jax.envs.diplomacy.replay import Replay, replay
 from tribes_jax.envs.diplomacy.saved_game import read_game
 from tribes_jax.envs.diplomacy.viewer import render_page
 from tribes_jax.errors import InputError
+from tribes_jax.files import write_bytes
 from tribes_jax.jobs.devices import start_devices
 from tribes_jax.jobs.outputs import check_writable
-from tribes_jax.runs.files import write_bytes
 
 _REFUSALS_SHOWN = 5
 

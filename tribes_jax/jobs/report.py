@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,19 +12,19 @@ from tribes_jax.analysis.evaluate import scripted_scores
 from tribes_jax.analysis.report_page import page
 from tribes_jax.analysis.report_tables import tables
 from tribes_jax.errors import InputError
+from tribes_jax.files import now, read_json, write_bytes, write_json, writing
 from tribes_jax.jobs.config_values import build
 from tribes_jax.jobs.devices import start_devices
-from tribes_jax.jobs.display import RANDOM_MARK, interval
+from tribes_jax.jobs.evaluate import DEFAULT_EPISODES
 from tribes_jax.jobs.kinds import kind_of
-from tribes_jax.jobs.outputs import check_report_path
+from tribes_jax.jobs.outputs import check_not_a_file, check_report_path
 from tribes_jax.jobs.report_groups import by_world, make_section
 from tribes_jax.jobs.report_runs import Found, find_runs, read_run, some
 from tribes_jax.jobs.worlds import offline_world
-from tribes_jax.runs.files import now, read_json, write_bytes, write_json, writing
+from tribes_jax.terminal import cell, random_mark, say
 
 REPORT_VERSION = 1
 PAGE, INDEX = "report.html", "report.json"
-_EPISODES = 64  # for the scripted players, where no run was evaluated
 _OUR_NAMES = re.compile(
     r"report\.html|(curve|scores|forks|held-out|teams|training|rewards|behaviour|small-[\w-]+)(-\d+)?\.png"
     r"|(runs|held-out|training|behaviour|groups|comparisons|forks|scripted)\.csv",
@@ -50,7 +49,7 @@ def report(names: Sequence[str], out: Path, *, metric: str | None = None, script
     if scripted:
         # A trainer may be using the GPU, and JAX would by default take three quarters of its memory.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-        _say(str(start_devices()))
+        say(str(start_devices()))
         for section, part in zip(sections, worlds.values(), strict=True):
             _play_scripted(section, part)
 
@@ -58,7 +57,7 @@ def report(names: Sequence[str], out: Path, *, metric: str | None = None, script
     table_names = list(files)
     for number, (section, part) in enumerate(zip(sections, worlds.values(), strict=True), 1):
         ending = f"-{number}.png" if len(sections) > 1 else ".png"
-        drawn = draw(section, _mark(any(run.random_weights for run in section.runs)))
+        drawn = draw(section, random_mark(any(run.random_weights for run in section.runs)))
         if own := _learners_pictures(part):  # they show every condition's scores, and better
             drawn = own | {kind: picture for kind, picture in drawn.items() if kind != "held-out"}
         pictures.append({kind: (kind + ending, picture) for kind, picture in drawn.items()})
@@ -70,8 +69,8 @@ def report(names: Sequence[str], out: Path, *, metric: str | None = None, script
     for section in sections:
         _show(section)
     for note in notes:
-        _say(f"note: {note}")
-    _say(f"Written to {out / PAGE}, with its pictures and tables beside it.")
+        say(f"note: {note}")
+    say(f"Written to {out / PAGE}, with its pictures and tables beside it.")
 
 
 def _play_scripted(section: Section, runs: Sequence[Found]) -> None:
@@ -85,8 +84,8 @@ def _play_scripted(section: Section, runs: Sequence[Found]) -> None:
             f"and this release has version {world.version}."
         )
     elif world.players:
-        episodes = max(run.episodes for run in runs) or _EPISODES
-        _say(f"Playing the scripted players in {section.title}, on {episodes:,} held-out worlds ...")
+        episodes = max(run.episodes for run in runs) or DEFAULT_EPISODES
+        say(f"Playing the scripted players in {section.title}, on {episodes:,} held-out worlds ...")
         writes = config.agent.kind == "write"
         section.scripted = (
             kind_of(config).scripted_scores(config, episodes) if writes else scripted_scores(world, episodes)
@@ -109,8 +108,7 @@ def _learners_pictures(runs: Sequence[Found]) -> dict[str, Picture]:
 
 def _earlier_files(out: Path) -> set[str]:
     """What an earlier report wrote in `out`. Nothing else there may be replaced."""
-    if os.path.lexists(out) and not out.is_dir():
-        raise InputError(f"--out {out} is a file. Give a folder.")
+    check_not_a_file(out)
     index = out / INDEX
     check_report_path(index, "--out", "report_files")
     listed = (
@@ -138,23 +136,14 @@ def _write(out: Path, files: Mapping[str, bytes], earlier: set[str], index: dict
 
 def _show(section: Section) -> None:
     what = f"last held-out {section.metric}, as the interquartile mean over seeds with its 95% interval"
-    _say(f"{section.title}: {what if section.scores else 'no held-out scores'}")
+    say(f"{section.title}: {what if section.scores else 'no held-out scores'}")
     width = max((len(score.group.label) for score in section.scores), default=0)
     for group, curve, update, (mean, low, high) in section.scores:
         seeds = f"{len(curve.runs)} seed{'s' * (len(curve.runs) > 1)}"
-        state = ("" if curve.finished else ", unfinished") + _mark(curve.runs[0].random_weights)
-        score = interval({"mean": mean, "low": low, "high": high})
-        _say(f"  {group.label:<{width}}  {score}  {seeds} at update {update}{state}")
+        state = ("" if curve.finished else ", unfinished") + random_mark(curve.runs[0].random_weights)
+        score = cell({"mean": mean, "low": low, "high": high})
+        say(f"  {group.label:<{width}}  {score}  {seeds} at update {update}{state}")
     if ladder := section.ladder(section.metric):
-        _say("  Scripted: " + ", ".join(f"{player} {value:.3f}" for player, value in ladder.items()))
+        say("  Scripted: " + ", ".join(f"{player} {value:.3f}" for player, value in ladder.items()))
     for note in section.notes:
-        _say(f"  note: {note}")
-
-
-def _mark(random_weights: bool) -> str:
-    return f"  {RANDOM_MARK}" if random_weights else ""
-
-
-def _say(text: str) -> None:
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), flush=True)
+        say(f"  note: {note}")

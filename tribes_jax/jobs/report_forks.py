@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tribes_jax.analysis.curves import Family, Group, Section
+from tribes_jax.files import read_json
 from tribes_jax.jobs.report_runs import Found
-from tribes_jax.runs.files import read_json
 from tribes_jax.runs.folder import evaluation_path
 
 

@@ -7,11 +7,12 @@ from typing import Any
 from tribes_jax.analysis.curves import MOST_DRAWN, Group, Section
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.config_values import nearest, normal_name, show
-from tribes_jax.jobs.display import RANDOM_MARK, headline
+from tribes_jax.jobs.display import headline
 from tribes_jax.jobs.report_forks import families, paired_rows
 from tribes_jax.jobs.report_runs import Found, some
 from tribes_jax.jobs.report_worlds import rules, team_captions, world_title
 from tribes_jax.jobs.run_history import shapes_learning
+from tribes_jax.terminal import RANDOM_MARK
 
 MAX_WORLDS = 32
 ENOUGH_SEEDS = 10

@@ -3,23 +3,22 @@
 import hashlib
 import itertools
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tribes_jax.analysis.curves import Record, Table, flat_scores
-from tribes_jax.analysis.evaluate import EVALUATION_VERSION
 from tribes_jax.errors import InputError
+from tribes_jax.files import read_json
 from tribes_jax.jobs.config_values import show
 from tribes_jax.jobs.presets import stored_config
 from tribes_jax.jobs.report_worlds import rules
 from tribes_jax.jobs.run_history import Stretch, comparable, shapes_learning, stretches
+from tribes_jax.jobs.sweep_file import MAX_MEMBERS
 from tribes_jax.jobs.sweep_folder import read_members
-from tribes_jax.jobs.sweep_grid import MAX_MEMBERS
 from tribes_jax.runs import folder as layout
-from tribes_jax.runs.files import read_json
+from tribes_jax.runs.folder import EVALUATION_VERSION
 from tribes_jax.runs.metrics import read_metrics
 from tribes_jax.runs.tables import STEP, read_rows
 
@@ -77,7 +76,8 @@ def read_run(place: Place) -> Found:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}. Leave that run out.") from None
 
 
-def some(names: Sequence[str], most: int = 6) -> str:
+def some(names: Sequence[str]) -> str:
+    most = 6
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
@@ -217,11 +217,7 @@ def _split(name: str) -> Place:
     """Unlike `open_run`, this needs no checkpoint of update N."""
     if not name.strip():
         raise InputError("A RUN is empty. Give a run's folder or a sweep's.")
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
-    numbered = re.fullmatch(r"(.+)(@|/checkpoints/)(\d{1,18})", path.as_posix().strip(), re.DOTALL)
-    if numbered and not (numbered[2] == "@" and os.path.isdir(path)):  # noqa: PTH112
-        return Place(Path(numbered[1]), int(numbered[3]))
-    return Place(path, None)
+    return Place(*layout.split_name(name))
 
 
 def _holds_run(folder: Path) -> bool:

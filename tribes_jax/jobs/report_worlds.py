@@ -11,7 +11,7 @@ _NOT_RULES = {"tribes": ("env.individual_weights", "env.symbols_shown"), "diplom
 
 
 def world_title(name: str) -> str:
-    return {"babyai": "BabyAI", "babygrid": "BabyGrid"}.get(name, name.capitalize())
+    return {"babyai": "BabyAI", "babygrid": "BabyGrid"}.get(name, name if ":" in name else name.capitalize())
 
 
 def rules(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """From what a user names as a seat to who sits in it: a scripted player, or stored banks on their base."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,9 +19,10 @@ from tribes_jax.jobs.build import build_agent, resolve_base
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.config_values import nearest
 from tribes_jax.jobs.presets import override, stored_config
+from tribes_jax.jobs.stored_base import check_origin
 from tribes_jax.rl.mesh import make_mesh, replicated
 from tribes_jax.rl.settings import MeshSettings
-from tribes_jax.runs.folder import is_run, open_run
+from tribes_jax.runs.folder import is_run, on_disk, open_run
 from tribes_jax.runs.weights import fit_banks, is_foreign, read_banks
 from tribes_models.base import Base
 from tribes_models.decoder import LanguageModel
@@ -33,8 +33,8 @@ _PLAYER_SETTINGS = ("model.", "agent.", "rollout.max_in_flight")
 
 def first_trained_config(checkpoint: str | None, seats: Sequence[str]) -> Config | None:
     scripted = {name for settings in envs.SETTINGS.values() for name in settings.players}
-    on_disk = (seat for seat in seats if _scripted_name(seat) not in scripted and _on_disk(seat))
-    for source in [checkpoint] if checkpoint else on_disk:
+    stored = (seat for seat in seats if _scripted_name(seat) not in scripted and on_disk(seat))
+    for source in [checkpoint] if checkpoint else stored:
         if is_run(source):  # reading its checkpoint would start JAX before the devices are chosen
             return stored_config(open_run(source).config(), source)
         if not is_foreign(source):
@@ -48,7 +48,7 @@ def name_seats(world: World, seats: str | Sequence[str]) -> list[str]:
     if len(seats) != len(world.teams):
         raise InputError(f"--seats names {len(seats)} players; give {len(world.teams)}, one for each team.")
     for seat in seats:
-        if _scripted_name(seat) not in world.players and not _on_disk(seat):
+        if _scripted_name(seat) not in world.players and not on_disk(seat):
             raise InputError(
                 f"{seat!r} is neither a run, an export nor a scripted player. The nearest player is "
                 f"{nearest(_scripted_name(seat), world.players)}; all are: {', '.join(world.players)}."
@@ -116,17 +116,7 @@ class PlayerLoader:
             raise InputError(
                 f"{source} learned to write, and has no head to choose with. Use --agent.kind write."
             )
-        notes = list(stored.notes)
-        if stored.provenance:
-            if stored.provenance["base"]["weight_digest"] != base.digest():
-                raise InputError(
-                    f"{source} was trained on other weights than those of {base.name}. "
-                    f"Give its own base ({stored.provenance['base']['id']}) as --model.base."
-                )
-            if (version := stored.provenance["world"]["version"]) != self.world.version:
-                notes.append(
-                    f"{source} learned in version {version} of this world, not {self.world.version}."
-                )
+        notes = check_origin(stored, base, base.digest, self.world)
         if source in self.trained_in and has_new_words(self.world, envs.build(self.trained_in[source])):
             notes.append(f"These settings put words in the prompt that {source} never read in training.")
         banks = fit_banks(stored, base.shape, self.world.teams, stored.lora)
@@ -154,7 +144,3 @@ def has_new_words(world: World, trained_in: World) -> bool:
 
 def _scripted_name(seat: str) -> str:
     return seat.strip().lower()
-
-
-def _on_disk(seat: str) -> bool:
-    return any(os.path.exists(os.path.expanduser(name)) for name in (seat, seat.rpartition("@")[0]))  # noqa: PTH110, PTH111

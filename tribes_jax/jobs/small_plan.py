@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tribes_jax.agents.small.conditions import MAX_EPISODES, Stage, read_stage, suggest, whole
+from tribes_jax.agents.small.conditions import MAX_EPISODES, Stage, read_stage, whole
 from tribes_jax.envs.babygrid.settings import MAX_SIZE, BabyGridSettings
-from tribes_jax.errors import InputError
+from tribes_jax.errors import InputError, suggest
 from tribes_jax.jobs.config import Config, flag
 from tribes_jax.jobs.config_values import show
 

@@ -1,6 +1,5 @@
 """What all studies share: checking the request, loading the players, and writing and printing tables."""
 
-import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,13 +8,13 @@ from typing import Any
 
 from tribes_jax import envs
 from tribes_jax.errors import InputError
+from tribes_jax.files import write_bytes, write_json
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.devices import start_devices
-from tribes_jax.jobs.display import RANDOM_MARK
-from tribes_jax.jobs.outputs import check_report_path, check_writable
+from tribes_jax.jobs.outputs import check_not_a_file, check_report_path, check_writable
 from tribes_jax.jobs.seats import PlayerLoader, evaluation_mesh, name_seats
-from tribes_jax.jobs.study_tables import table, to_csv
-from tribes_jax.runs.files import write_bytes, write_json
+from tribes_jax.jobs.study_tables import to_csv
+from tribes_jax.terminal import RANDOM_MARK, table
 
 STUDY_VERSION = 1
 
@@ -75,7 +74,7 @@ class Study:
             "players": self.records,
             "episodes": request.episodes,
             "seed": request.seed,
-            "env": request.config.to_json()["env"],
+            "env": request.config.stored_env(),
             "random_weights": self.random_weights,
             **found,
         }
@@ -98,8 +97,7 @@ class Study:
 
     def _check_folder(self, out: Path) -> None:
         """A study replaces its own earlier files, and no others."""
-        if os.path.lexists(out) and not out.is_dir():
-            raise InputError(f"--out {out} is a file. Give a folder.")
+        check_not_a_file(out)
         report, *others = self._files(out)
         check_report_path(report, "--out", "study")
         for path in others:

@@ -19,7 +19,8 @@ from tribes_jax.jobs.config_values import nearest, normal_name, options, show
 from tribes_jax.jobs.presets import override
 from tribes_jax.jobs.seats import has_new_words
 from tribes_jax.jobs.study import Request, Study
-from tribes_jax.jobs.study_tables import Rows, cell
+from tribes_jax.jobs.study_tables import Rows
+from tribes_jax.terminal import cell
 
 UNCHANGED = "unchanged"
 YARDSTICKS = ("forager", "rememberer", "talker", "hunter")

@@ -6,7 +6,8 @@ from typing import Any
 from tribes_jax.analysis.study_plots import draw_language
 from tribes_jax.analysis.tribes import language as measures
 from tribes_jax.jobs.study import Request, Study
-from tribes_jax.jobs.study_tables import Rows, cell
+from tribes_jax.jobs.study_tables import Rows
+from tribes_jax.terminal import cell
 
 RARE = 0.01  # a symbol said less often than this is in the files but is not printed
 

@@ -1,30 +1,13 @@
-"""Rows of numbers, intervals and text, for the terminal and as CSV."""
+"""A study's rows of numbers, intervals and text, as CSV."""
 
 import csv
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tribes_jax.analysis.spreadsheet import never_a_formula
 
 Rows = list[dict[str, Any]]
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> list[str]:
-    """Lines with their columns aligned."""
-    lines = [list(header), *([cell(value) for value in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-
-
-def cell(value: Any) -> str:
-    """A number, an interval or text, as a table shows it."""
-    if isinstance(value, Mapping):
-        bounds = "" if value["low"] is None else f" ({cell(value['low'])} to {cell(value['high'])})"
-        return cell(value["mean"]) + bounds
-    if isinstance(value, float):
-        return f"{value:z.3f}"
-    return "-" if value is None else str(value)
 
 
 def to_csv(rows: Rows) -> bytes:

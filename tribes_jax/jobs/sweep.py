@@ -16,7 +16,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tribes_jax.errors import InputError
+from tribes_jax.errors import InputError, RunError
+from tribes_jax.files import write_json
 from tribes_jax.jobs import resume, sweep_folder
 from tribes_jax.jobs.config import Config, flag
 from tribes_jax.jobs.devices import start_devices
@@ -24,9 +25,8 @@ from tribes_jax.jobs.kinds import kind_of
 from tribes_jax.jobs.outputs import check_writable
 from tribes_jax.jobs.sweep_folder import Progress, can_fork, names_a_branch, progress
 from tribes_jax.jobs.sweep_grid import Member, share_of
-from tribes_jax.runs.errors import RunError
-from tribes_jax.runs.files import write_json
 from tribes_jax.runs.folder import Run
+from tribes_jax.terminal import say
 from tribes_models.errors import ModelError
 
 
@@ -56,12 +56,12 @@ def sweep(members: Sequence[Member], launch: Launch) -> bool:
         own, versions = _check_in_own_process(own, pending, launch)
         states = [progress(out, member, versions.get(member.name)) for member in own]
     part = f"; shard {index}/{shards} has {len(own)}" if shards > 1 else ""
-    _say(f"The sweep in {out} has {len(members)} member{'s' * (len(members) != 1)}{part}.")
+    say(f"The sweep in {out} has {len(members)} member{'s' * (len(members) != 1)}{part}.")
     if len(seeds := {member.config.seed for member in members}) == 1 and (seed := seeds.pop()) > 1:
-        _say(f"Its only seed is {seed}. For {seed} seeds, give --seeds 0-{seed - 1}.")
+        say(f"Its only seed is {seed}. For {seed} seeds, give --seeds 0-{seed - 1}.")
     _list({member.name: _describe(member, state) for member, state in zip(own, states, strict=True)})
     if launch.dry_run or not own:
-        _say("Nothing was trained or written.")
+        say("Nothing was trained or written.")
         return True
 
     sweep_folder.add_members(out, members)
@@ -118,7 +118,7 @@ class _Trainers:
                 if not can_fork(launch.out, member):
                     return f"{member.twin.name} has not reached update {member.fork_after}, where it forks"
                 flags.append(f"--resume={launch.out / member.twin.name}@{member.fork_after}")
-            _say(f"\nMember {place}: {member.name}")
+            say(f"\nMember {place}: {member.name}")
             write_json(self._settings, settings)
             flags += [f"--config={self._settings}"] if settings else []
             flags += [f"--devices={launch.devices}"] if launch.devices else []
@@ -167,7 +167,7 @@ def _check(
 ) -> tuple[list[Member], dict[str, int]]:
     """All that training checks before it loads weights. Returns the members with any branch of their base
     pinned to its commit, and the version of each one's world."""
-    _say(str(start_devices(launch.devices, deterministic=launch.deterministic)))
+    say(str(start_devices(launch.devices, deterministic=launch.deterministic)))
 
     from tribes_jax.jobs.worlds import offline_world
     from tribes_models.hub import locate
@@ -207,13 +207,13 @@ def _summarise(members: Sequence[Member], problems: dict[str, str], launch: Laun
                 left[member.name] = problems.get(member.name) or _describe(member, state)
         except InputError as error:
             left[member.name] = f"failed: {error}"
-    _say(f"\n{'Paused. ' * (paused and bool(left))}{len(members) - len(left)} of {len(members)} finished.")
+    say(f"\n{'Paused. ' * (paused and bool(left))}{len(members) - len(left)} of {len(members)} finished.")
     _list(left)
     if left:
-        _say("Give the same command again to go on with the rest.")
+        say("Give the same command again to go on with the rest.")
     else:
         folder = f"./{launch.out}" if str(launch.out).startswith("-") else str(launch.out)
-        _say(f"Compare them with:\n  {shlex.join(['tribes', 'report', folder, '--out', f'{folder}/report'])}")
+        say(f"Compare them with:\n  {shlex.join(['tribes', 'report', folder, '--out', f'{folder}/report'])}")
     return not left
 
 
@@ -228,11 +228,4 @@ def _describe(member: Member, state: Progress) -> str:
 def _list(states: dict[str, str]) -> None:
     width = max(map(len, states), default=0)
     for name, state in states.items():
-        _say(f"  {name:<{width}}  {state}")
-
-
-def _say(text: str) -> None:
-    """A closed pipe or a lost terminal never stops a sweep."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    with contextlib.suppress(OSError):
-        print(text.encode(encoding, "replace").decode(encoding), flush=True)
+        say(f"  {name:<{width}}  {state}")

@@ -10,13 +10,14 @@ from typing import Any, Literal, NamedTuple
 import filelock
 
 from tribes_jax.errors import InputError
+from tribes_jax.files import PARTIAL, read_json, write_json, writing
 from tribes_jax.jobs.config import Config, flag
 from tribes_jax.jobs.config_values import show
+from tribes_jax.jobs.outputs import check_not_a_file
 from tribes_jax.jobs.presets import stored_config
 from tribes_jax.jobs.run_history import comparable, shapes_learning, stretches
 from tribes_jax.jobs.sweep_grid import Member
 from tribes_jax.runs import folder as layout
-from tribes_jax.runs.files import PARTIAL, read_json, write_json, writing
 
 SWEEP_VERSION = 1
 MEMBERS = "members.json"
@@ -45,8 +46,7 @@ def read_members(folder: Path) -> dict[str, dict[str, Any]]:
 def check_folder(out: Path) -> None:
     if layout.is_run(out):
         raise InputError(f"--out {out} is a run. A sweep needs a folder to put its runs in.")
-    if os.path.lexists(out) and not out.is_dir():
-        raise InputError(f"--out {out} is a file. Give a folder.")
+    check_not_a_file(out)
     read_members(out)
 
 
@@ -119,7 +119,8 @@ def progress(out: Path, member: Member, world_version: int | None = None) -> Pro
     finished = (
         run.update == stored.updates == config.updates
         and (
-            config.agent.kind == "small" or (layout.adapters_path(folder, config.updates) / "STABLE").exists()
+            config.agent.kind == "small"
+            or (layout.adapters_path(folder, config.updates) / layout.STABLE).exists()
         )
         and (config.eval.episodes == 0 or layout.evaluation_path(folder, config.updates).exists())
     )

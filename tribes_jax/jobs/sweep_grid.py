@@ -3,22 +3,24 @@
 import hashlib
 import itertools
 import math
-import os
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tribes_jax.errors import InputError
-from tribes_jax.jobs.config import MAX_UPDATES, Config, flag
-from tribes_jax.jobs.config_files import flatten, read_settings
-from tribes_jax.jobs.config_values import build, layer, nearest, normal_name, options, show, whole_number
+from tribes_jax.jobs.config import Config, flag
+from tribes_jax.jobs.config_values import build, layer, nearest, normal_name, options, show
 from tribes_jax.jobs.presets import load_config
 from tribes_jax.jobs.run_history import comparable
+from tribes_jax.jobs.sweep_file import (
+    MAX_MEMBERS,
+    SweepFile,
+    add_axis,
+    too_many,
+)
 
-MAX_MEMBERS = 1000
 _LONGEST_NAME = 120
 
 
@@ -31,55 +33,13 @@ class Member:
     fork_after: int = 0  # at this update
 
 
-@dataclass
-class SweepFile:
-    """A settings file with a few more keys, taken apart but not yet checked."""
-
-    source: str | None = None
-    extends: str | None = None
-    settings: dict[str, Any] = field(default_factory=dict)
-    grid: dict[str, Any] = field(default_factory=dict)
-    variants: dict[str, dict[str, Any]] = field(default_factory=dict)
-    twins: dict[str, str] = field(default_factory=dict)  # variant: the variant that it forks from
-    fork_after: int | None = None
-
-
-def read_sweep(path: Path) -> SweepFile:
-    values, sweep = read_settings(path), SweepFile(str(path))
-    if (extends := values.pop("extends", None)) is not None:
-        if not isinstance(extends, str):
-            raise InputError(f"{path}: extends is {extends!r}; it must be the name of one preset or file.")
-        beside = path.parent / os.path.expanduser(extends.strip())  # noqa: PTH111 (Path's may raise)
-        is_file = any(map(os.path.isfile, (beside, beside / "config.json")))
-        sweep.extends = str(beside) if is_file else extends
-    if "seeds" in values:
-        if "seed" in values or "grid.seed" in values:
-            raise InputError(f"{path} sets both seeds and seed. Keep one.")
-        sweep.grid["seed"] = values.pop("seeds")
-    sweep.variants = _variants(values.pop("variants", []), path)
-    sweep.twins = _twins(sweep.variants, path)
-    if "fork_after" in values:
-        sweep.fork_after = whole_number(values.pop("fork_after"), f"{path}: fork_after", 1, MAX_UPDATES)
-    for name, value in values.items():
-        section, _, rest = name.partition(".")
-        if section in ("variants", "variant"):
-            raise _bad_variants(path)
-        if name == "grid":
-            raise InputError(f"{path}: grid must be a table, with a line such as optim.lr = [1e-3, 3e-3].")
-        if section == "grid":
-            _add_axis(sweep.grid, rest, value, str(path))
-        else:
-            sweep.settings[name] = value
-    return sweep
-
-
 def grid_from_flags(axes: Sequence[Sequence[str]], seeds: Sequence[str] | None) -> dict[str, Any]:
     """Each of `axes` is what followed one `--grid`: a setting and its values."""
     grid: dict[str, Any] = {} if seeds is None else {"seed": list(seeds)}
     for first, *rest in axes:
         name, _, attached = first.partition("=")
         words = [word for word in (attached, *rest) if word.strip(", ")]
-        _add_axis(grid, normal_name(name), words[0] if len(words) == 1 else words, "The command line")
+        add_axis(grid, normal_name(name), words[0] if len(words) == 1 else words, "The command line")
     return grid
 
 
@@ -116,7 +76,7 @@ def plan_members(
     given.setdefault("seed", ([shared["seed"]], None))
     words = {name: _listed(name, values, shared) for name, (values, _) in sorted(given.items())}
     if (count := math.prod(map(len, words.values())) * max(1, len(sweep.variants))) > MAX_MEMBERS:
-        raise _too_many(count)
+        raise too_many(count)
     axes = {name: _converted(name, values, shared, given[name][1]) for name, values in words.items()}
     seeds = axes.pop("seed")
 
@@ -198,13 +158,6 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
 
 
-def _add_axis(grid: dict[str, Any], name: str, values: Any, source: str) -> None:
-    name = "seed" if name == "seeds" else name
-    if name in grid:
-        raise InputError(f"{source} varies {name} twice. Give all its values in one place.")
-    grid[name] = values
-
-
 def _listed(name: str, values: Any, shared: Mapping[str, Any]) -> list[Any]:
     known = options(shared["env.name"])
     if name not in known:
@@ -231,7 +184,7 @@ def _seeds(values: Any) -> list[Any]:
                 raise InputError(f"The seeds {word} run backwards. Write {ends[2]}-{ends[1]}.")
             more = range(int(ends[1]), int(ends[2]) + 1) if ends else [word]
             if len(seeds) + len(more) > MAX_MEMBERS:
-                raise _too_many(len(seeds) + len(more))
+                raise too_many(len(seeds) + len(more))
             seeds += more
     return seeds
 
@@ -242,42 +195,6 @@ def _converted(name: str, values: list[Any], shared: Mapping[str, Any], source: 
         if value in found[:number]:
             raise InputError(f"The sweep gives {name} the value {show(value)} twice. Keep one.")
     return found
-
-
-def _variants(entries: Any, path: Path) -> dict[str, dict[str, Any]]:
-    if not isinstance(entries, list) or not all(isinstance(entry, Mapping) for entry in entries):
-        raise _bad_variants(path)
-    variants: dict[str, dict[str, Any]] = {}
-    for entry in entries:
-        settings = flatten(entry, str(path))
-        given = settings.pop("name", None)
-        name = " ".join(str(given).split()) if isinstance(given, str | int | float) else ""
-        name = unicodedata.normalize("NFC", name)  # the same folder, however an editor stores accents
-        if not name or len(name) > 40 or any(unicodedata.category(char) in ("Cc", "Cs") for char in name):
-            raise InputError(
-                f'{path}: each variant needs a name of 1 to 40 visible characters, such as "calm".'
-            )
-        if name in variants:
-            raise InputError(f"{path} has two variants named {name!r}. Rename one.")
-        variants[name] = settings
-    return variants
-
-
-def _twins(variants: dict[str, dict[str, Any]], path: Path) -> dict[str, str]:
-    """Takes `fork` out of each variant's settings."""
-    twins: dict[str, str] = {}
-    fresh: dict[str, str] = {}
-    for name, settings in variants.items():
-        if (given := settings.pop("fork", None)) is None:
-            fresh[normal_name(name)] = name
-        elif twin := fresh.get(normal_name(unicodedata.normalize("NFC", str(given)))):
-            twins[name] = twin
-        else:
-            raise InputError(
-                f"{path}: the variant {name!r} forks from {str(given)[:60]!r}. It must name a variant "
-                f"above it that is no fork itself: {', '.join(fresh.values()) or 'there is none'}."
-            )
-    return twins
 
 
 def _refuse_repeats(members: Sequence[Member]) -> None:
@@ -291,17 +208,3 @@ def _refuse_repeats(members: Sequence[Member]) -> None:
         key = (member.twin and member.twin.name, *comparable(member.config.flat()).items())
         if (other := settings.setdefault(key, member)) is not member:
             raise InputError(f"{other.name} and {member.name} have the same settings. Change or remove one.")
-
-
-def _bad_variants(path: Path) -> InputError:
-    return InputError(
-        f'{path}: variants must be a list. Begin each with the lines [[variants]] and name = "...", '
-        "and put its settings below them."
-    )
-
-
-def _too_many(count: int) -> InputError:
-    return InputError(
-        f"The sweep has {count:,} members or more, and the limit is {MAX_MEMBERS:,}. "
-        "Give fewer values or seeds, or make it several sweeps."
-    )

@@ -9,9 +9,9 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-from tribes_jax.errors import InputError, Stopped
+from tribes_jax.errors import InputError, RunError
 from tribes_jax.jobs.config import Config
-from tribes_jax.jobs.display import Display, duration
+from tribes_jax.jobs.display import Display
 from tribes_jax.jobs.hosts import Hosts
 from tribes_jax.jobs.kinds import Training
 from tribes_jax.jobs.loggers import Loggers
@@ -20,9 +20,9 @@ from tribes_jax.jobs.recorder import NonFinite, Recorder
 from tribes_jax.jobs.train_loop import Loop
 from tribes_jax.jobs.train_start import Launch, Start
 from tribes_jax.runs.checkpoints import Arrays, state_to_arrays
-from tribes_jax.runs.errors import RunError
 from tribes_jax.runs.folder import LOG, checkpoints
 from tribes_jax.runs.log import RunLog
+from tribes_jax.terminal import duration
 from tribes_models.errors import ModelError
 
 __all__ = ["Launch", "train"]
@@ -111,7 +111,7 @@ class _Job:
         status = 2 if bad_input else 1
         self.watcher.report_failure(str(error), status)
         self.display.stop()
-        if bad_input or isinstance(error, RunError | Stopped):
+        if bad_input or isinstance(error, RunError):
             self.log.write(f"error: {error}")
         else:
             self.log.write("crash:\n" + "".join(traceback.format_exception(error)))

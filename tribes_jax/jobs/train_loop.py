@@ -1,23 +1,23 @@
 """The loop of a training job: compile once, then update, record and evaluate."""
 
 import contextlib
-import json
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tribes_jax.files import read_json, write_json
 from tribes_jax.jobs.config import Config
-from tribes_jax.jobs.display import Display, duration, headline, paired_change
+from tribes_jax.jobs.display import Display, headline, paired_change
 from tribes_jax.jobs.hosts import Hosts
 from tribes_jax.jobs.kinds import Trainer, Training
 from tribes_jax.jobs.loggers import Loggers
 from tribes_jax.jobs.memory import naming_memory_settings
 from tribes_jax.jobs.recorder import Recorder, due
 from tribes_jax.runs.checkpoints import state_to_arrays
-from tribes_jax.runs.files import read_json, write_json
 from tribes_jax.runs.folder import evaluation_path, evaluations
+from tribes_jax.terminal import duration
 
 if TYPE_CHECKING:
     from tribes_jax.rl.trainer import TrainState
@@ -102,7 +102,7 @@ class Loop:
             stamp = {
                 "update": update,
                 "random_weights": config.model.random_weights,
-                "env": config.to_json()["env"],
+                "env": config.stored_env(),
             }
             write_json(evaluation_path(self.folder, update), stamp | result)
         self.display.evaluation(update, result, time.perf_counter() - started)
@@ -112,10 +112,10 @@ class Loop:
         config, paths = self.config, evaluations(self.folder)
         results = {update: read_json(paths[update]) for update in (0, config.updates) if update in paths}
         last = results.get(config.updates)
-        if not last or last.get("env") != json.loads(json.dumps(config.to_json()["env"])):
+        if not last or last.get("env") != config.stored_env():
             return
-        if summary := getattr(self.training, "summary", None):  # a kind with a table of its own
-            self.display.say("\n".join(summary(last)))
+        if summary := self.training.summary(last):
+            self.display.say("\n".join(summary))
             return
         agents = {
             f"agents at update {update}": result

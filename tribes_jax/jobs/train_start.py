@@ -6,20 +6,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tribes_jax.errors import InputError
+from tribes_jax.files import write_json
 from tribes_jax.jobs import resume
 from tribes_jax.jobs.config import Config, flag
 from tribes_jax.jobs.config_values import show
 from tribes_jax.jobs.devices import Devices, start_devices
-from tribes_jax.jobs.display import RANDOM_MARK, Display
+from tribes_jax.jobs.display import Display
 from tribes_jax.jobs.hosts import Cluster, Hosts
 from tribes_jax.jobs.kinds import Trainer, Training, kind_of
 from tribes_jax.jobs.memory import naming_memory_settings
 from tribes_jax.jobs.presets import stored_config
 from tribes_jax.runs.checkpoints import Arrays, arrays_to_state
-from tribes_jax.runs.files import write_json
 from tribes_jax.runs.folder import CONFIG, WARM_START, Run, open_run
-from tribes_jax.runs.provenance import later_starts, new_provenance, with_resume
+from tribes_jax.runs.provenance import base_facts, later_starts, new_provenance, with_resume
 from tribes_jax.runs.writer import RunWriter, fresh_folder
+from tribes_jax.terminal import RANDOM_MARK
 
 if TYPE_CHECKING:
     from tribes_jax.rl.trainer import TrainState
@@ -104,12 +105,7 @@ class Start:
         config = self.config = training.config
         world, base = training.world, training.base
         self._world = {"name": world.name, "version": world.version}
-        self._base: Any = base and {
-            "id": base.name,
-            "revision": base.revision,
-            "weight_digest": hosts.decide("digest", base.digest),
-            "random_weights": base.random_weights,
-        }
+        self._base: Any = base_facts(base, hosts.decide("digest", base.digest)) if base else None
         if source:
             resume.check_provenance(source, self._base, self._world)
         if self._launch.warm_start is not None:

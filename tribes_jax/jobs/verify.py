@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from tribes_jax.errors import InputError
+from tribes_jax.files import check_version
 from tribes_jax.jobs.checks import Check, Failed, Skipped, folder_for_torch, need_torch, run_check
-from tribes_jax.jobs.export import original_base
+from tribes_jax.jobs.stored_base import original_base
 from tribes_jax.runs import manifest, peft
 from tribes_jax.runs.base_folder import BASE
 from tribes_jax.runs.checkpoints import digest
 from tribes_jax.runs.export import VERIFICATION
-from tribes_jax.runs.files import check_version
-from tribes_jax.runs.folder import is_run
+from tribes_jax.runs.folder import STABLE, is_run
 from tribes_jax.runs.probes import PROBES
 from tribes_jax.runs.prompt_file import PROMPT
 from tribes_jax.runs.tensor_files import (
@@ -68,7 +68,7 @@ class _Export:
             raise Failed(
                 f"{faults[0]}{f', and {len(faults) - 1} more files are wrong' * (len(faults) > 1)}. {AGAIN}"
             )
-        extra = [name for name in manifest.unlisted(self.folder, entries) if name != peft.STABLE]
+        extra = [name for name in manifest.unlisted(self.folder, entries) if name != STABLE]
         # A loader reads whatever it finds beside the weights.
         if harmful := [
             name for name in extra if name == NATIVE or name.startswith((f"{ADAPTERS}/", f"{BASE}/"))

@@ -12,12 +12,13 @@ from jax.sharding import Mesh
 
 from tribes_jax.envs.protocol import World
 from tribes_jax.rl.mesh import across_worlds
-from tribes_jax.rl.settings import CriticSettings
+from tribes_jax.rl.optimizer import Optimizer
+from tribes_jax.rl.settings import CriticSettings, OptimSettings
 
 Weights = dict[str, jax.Array]
 
 STEPS = 16  # optimizer steps on each rollout
-OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam())
+OPTIMIZER = Optimizer(OptimSettings())
 
 
 class CriticState(NamedTuple):
@@ -95,10 +96,7 @@ class Critic:
 
     def _apply(self, own: CriticState, gradient_sum: Weights, count: jax.Array) -> CriticState:
         gradient = jax.tree.map(lambda leaf: leaf / jnp.maximum(count, 1), gradient_sum)
-        direction, optimizer = OPTIMIZER.update(gradient, own.optimizer)
-        weights = jax.tree.map(lambda weight, step: weight - self.settings.lr * step, own.weights, direction)
-        taken = (count > 0) & jnp.isfinite(optax.tree.norm(gradient))
-        return jax.tree.map(lambda new, old: jnp.where(taken, new, old), CriticState(weights, optimizer), own)
+        return CriticState(*OPTIMIZER.step(own, gradient, jnp.float32(self.settings.lr), count > 0)[0])
 
     @cached_property
     def _fact_sizes(self) -> np.ndarray:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from tribes_jax.agents.choose import ChooseAgent
-from tribes_jax.rl.mesh import in_step
+from tribes_models.loops import in_step
 from tribes_models.shape import Shape
 
 Carry = TypeVar("Carry")

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 from tribes_jax.errors import InputError
-from tribes_jax.settings import Settings, setting
+from tribes_jax.settings import MAX_UPDATES, Settings, setting
 
 POLICY_GRADIENTS = ("dppo", "importance", "clipped")
 OBJECTIVES = (*POLICY_GRADIENTS, "imitation", "echo")
-_MOST_UPDATES = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -48,12 +47,15 @@ class RolloutSettings(Settings):
 
 @dataclass(frozen=True)
 class LossSettings(Settings):
-    """What is minimised. `choose` reads the first three settings, and `write` reads `clip` and the rest."""
+    """What is minimised. `choose` reads the first four settings, and `write` all but the first two."""
 
     section = "loss"
     discount: float = setting(0.7, "Weight of a reward one tick later.", low=0, high=1)
-    clip: float = setting(0.2, "How far a probability ratio may leave 1 and still be pushed.", low=0, high=10)
     entropy: float = setting(0.005, "Weight of the entropy bonus.", low=0, high=10)
+    clip: float = setting(0.2, "How far a probability ratio may leave 1 and still be pushed.", low=0, high=10)
+    custom: str | None = setting(
+        None, "A loss of your own in place of the policy gradient, as package.module:function."
+    )
     objective: str = setting(
         "dppo",
         "The loss on what is written: Prime-RL's default, Tinker's importance sampling, the clipped ratio, "
@@ -112,14 +114,14 @@ class ScheduleSettings(Settings):
 
     section = "schedule"
     observe_updates: int = setting(
-        0, "The first updates only predict the world's replies.", low=0, high=_MOST_UPDATES
+        0, "The first updates only predict the world's replies.", low=0, high=MAX_UPDATES
     )
     observe_player: str | None = setting(
         None, "The scripted player that acts in those updates; by default the model does."
     )
-    imitate_updates: int = setting(0, "The next updates imitate --loss.teacher.", low=0, high=_MOST_UPDATES)
+    imitate_updates: int = setting(0, "The next updates imitate --loss.teacher.", low=0, high=MAX_UPDATES)
     switch_after: int | None = setting(
-        None, "The last update before the next two settings take over.", low=0, high=_MOST_UPDATES
+        None, "The last update before the next two settings take over.", low=0, high=MAX_UPDATES
     )
     then_objective: str | None = setting(
         None, "--loss.objective after the switch; by default the same.", choices=OBJECTIVES
@@ -159,7 +161,7 @@ class IntrinsicSettings(Settings):
     )
     weight: float = setting(0.05, "Multiplies the signal, which lies between 0 and 1.", low=0, high=1e6)
     anneal_updates: int = setting(
-        0, "Updates of reinforcement over which the weight falls to 0; 0 keeps it.", low=0, high=_MOST_UPDATES
+        0, "Updates of reinforcement over which the weight falls to 0; 0 keeps it.", low=0, high=MAX_UPDATES
     )
 
 
@@ -186,10 +188,10 @@ class OptimSettings(Settings):
     section = "optim"
     lr: float = setting(3e-3, "Peak learning rate.", low=0, high=1)
     warmup_updates: int = setting(
-        0, "Updates over which the rate rises in equal steps to its peak.", low=0, high=_MOST_UPDATES
+        0, "Updates over which the rate rises in equal steps to its peak.", low=0, high=MAX_UPDATES
     )
     decay_updates: int = setting(
-        0, "Updates over which the rate falls by a cosine; 0 keeps it constant.", low=0, high=_MOST_UPDATES
+        0, "Updates over which the rate falls by a cosine; 0 keeps it constant.", low=0, high=MAX_UPDATES
     )
     final_lr_share: float = setting(0.1, "Share of the peak rate left after the decay.", low=0, high=1)
     beta1: float = setting(0.9, "Decay of Adam's mean gradient.", low=0, high=0.999999)
@@ -229,3 +231,12 @@ class MeshSettings(Settings):
         None, "Devices that share out the worlds; by default all that are left.", low=1, high=4096
     )
     model: int = setting(1, "Devices that share out the base's weights.", low=1, high=4096)
+
+    def data_among(self, devices: int) -> int:
+        data = self.data or max(1, devices // self.model)
+        if data * self.model != devices:
+            raise InputError(
+                f"--mesh.data ({data}) times --mesh.model ({self.model}) must equal the number of devices "
+                f"({devices}). Change them, or choose the number of devices with --devices."
+            )
+        return data

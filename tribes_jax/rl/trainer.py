@@ -14,13 +14,14 @@ from tribes_jax.envs.protocol import World
 from tribes_jax.rl.credit import question_advantages, value_targets
 from tribes_jax.rl.critic import Critic, CriticState
 from tribes_jax.rl.keys import EpisodeKeys, numbered_keys, training_keys
-from tribes_jax.rl.mesh import BY_TICK_AND_WORLD, BY_WORLD, DATA_AXIS, WHOLE, on_own_worlds, replicated
+from tribes_jax.rl.mesh import BY_TICK_AND_WORLD, BY_WORLD, DATA_AXIS, WHOLE, replicated
 from tribes_jax.rl.microbatches import default_microbatch
 from tribes_jax.rl.returns import discounted_returns, mixed_advantages, standardise
 from tribes_jax.rl.rollout import Rollout, model_policy, play
 from tribes_jax.rl.settings import CriticSettings, LossSettings, OptimSettings, RolloutSettings
 from tribes_jax.rl.update import Learner
 from tribes_models.decoder import LanguageModel
+from tribes_models.loops import on_own_worlds
 
 Scores = dict[str, jax.Array]  # [worlds, teams]
 Metrics = dict[str, jax.Array]  # scalars

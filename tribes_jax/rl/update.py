@@ -11,8 +11,8 @@ from jax.sharding import Mesh
 
 from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.choose import ChooseAgent
+from tribes_jax.rl.decision_loss import TERMS, decision_loss
 from tribes_jax.rl.keys import fold_each
-from tribes_jax.rl.losses import TERMS, clipped_policy_loss
 from tribes_jax.rl.mesh import across_worlds
 from tribes_jax.rl.microbatches import at_fitting_length, fold_microbatches
 from tribes_jax.rl.optimizer import Optimizer
@@ -107,7 +107,7 @@ class Learner:
                 log_probabilities = agent.log_probabilities(
                     model, bank, prefix, decisions.facts, length, remat
                 )
-                terms = clipped_policy_loss(log_probabilities, decisions, advantages, self.loss)
+                terms = decision_loss(log_probabilities, decisions, advantages, self.loss)
                 terms["tokens"] = agent.token_counts(decisions.facts)
                 sums = {name: jnp.where(real, term, 0).sum() for name, term in terms.items()}
                 return sums["loss"] / minibatch.total, sums

@@ -5,7 +5,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from tribes_jax.runs.files import write_json
+from tribes_jax.files import write_json
 from tribes_jax.runs.tensor_files import Tensors, write_tensors
 from tribes_models.base import Base
 from tribes_models.hub import EMBEDDED_FOLDER, INDEX, weight_files

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from tribes_jax.runs.files import cannot_write, check_version
+from tribes_jax.files import cannot_write, check_version
 
 CHECKPOINT_VERSION = 1
 

@@ -11,11 +11,10 @@ import filelock
 import numpy as np
 
 from tribes_jax.agents.banks import to_tensors
-from tribes_jax.errors import InputError
+from tribes_jax.errors import InputError, RunError
+from tribes_jax.files import PARTIAL, write_bytes, write_json, writing
 from tribes_jax.runs.base_folder import BASE, write_base
 from tribes_jax.runs.checkpoints import Arrays, digest
-from tribes_jax.runs.errors import RunError
-from tribes_jax.runs.files import PARTIAL, write_bytes, write_json, writing
 from tribes_jax.runs.folder import CONFIG, PROVENANCE
 from tribes_jax.runs.manifest import write_manifest
 from tribes_jax.runs.model_card import model_card

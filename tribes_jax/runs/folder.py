@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from tribes_jax.errors import InputError
+from tribes_jax.files import read_json
 from tribes_jax.runs.checkpoints import Arrays, DamagedCheckpoint, load_checkpoint
-from tribes_jax.runs.files import read_json
 
 # The version of provenance.json, latest.json, warm-start.json and the folder's layout.
 RUN_VERSION = 1
+EVALUATION_VERSION = 1
 
 CONFIG = "config.json"
 PROVENANCE = "provenance.json"
@@ -20,6 +21,7 @@ METRICS = "metrics.jsonl"
 LATEST = "latest.json"
 WARM_START = "warm-start.json"
 LOG = "logs/train.log"
+STABLE = "STABLE"  # an empty file that ends a snapshot; readers wait for it
 # Of an agent that writes.
 TRAINING_METRICS = "training_metrics.csv"
 BEHAVIOUR = "training_behavior_metrics.csv"
@@ -103,12 +105,17 @@ class Run:
 
 def is_run(name: str | Path) -> bool:
     """Whether `name` is a run folder or FOLDER@N, as opposed to an export, a player's name or nothing."""
-    return _holds_run(_split(str(name))[0])
+    return _holds_run(split_name(str(name))[0])
+
+
+def on_disk(name: str) -> bool:
+    """Whether `name` may be stored weights of any kind."""
+    return os.path.exists(split_name(name)[0])  # noqa: PTH110
 
 
 def open_run(name: str | Path) -> Run:
     """A run folder at its latest checkpoint, or `FOLDER@N` (also `FOLDER/checkpoints/N`) at update N."""
-    folder, wanted = _split(str(name))
+    folder, wanted = split_name(str(name))
     if not _holds_run(folder):
         found = f"it lacks {CONFIG} or {METRICS}" if os.path.exists(folder) else "it does not exist"  # noqa: PTH110
         raise InputError(f"{folder} is not a run folder: {found}. Give the folder that `tribes train` wrote.")
@@ -125,11 +132,12 @@ def _holds_run(folder: Path) -> bool:
     return exists(folder / CONFIG) and (exists(folder / METRICS) or exists(folder / "checkpoints"))
 
 
-def _split(name: str) -> tuple[Path, int | None]:
+def split_name(name: str) -> tuple[Path, int | None]:
+    """A folder, and the update that `FOLDER@N` or `FOLDER/checkpoints/N` names."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
-    numbered = re.fullmatch(r"(.+)(?:@|/checkpoints/)(\d{1,18})", path.as_posix().strip(), re.DOTALL)
-    if numbered and not _holds_run(path):
-        return Path(numbered[1]), int(numbered[2])
+    numbered = re.fullmatch(r"(.+)(@|/checkpoints/)(\d{1,18})", path.as_posix().strip(), re.DOTALL)
+    if numbered and not (numbered[2] == "@" and os.path.isdir(path)):  # noqa: PTH112
+        return Path(numbered[1]), int(numbered[3])
     return path, None
 
 

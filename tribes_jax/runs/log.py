@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any, TextIO
 
-from tribes_jax.runs.files import writing
+from tribes_jax.files import writing
 
 LOG_VERSION = 1
 

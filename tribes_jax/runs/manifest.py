@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tribes_jax.errors import InputError
-from tribes_jax.runs.files import check_version, write_json
+from tribes_jax.files import check_version, write_json
 from tribes_jax.runs.tensor_files import AGAIN, EXPORT_VERSION, read_record
 
 MANIFEST = "upload-manifest.json"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tribes_jax.runs.files import check_version, to_json, writing
+from tribes_jax.files import check_version, to_json, writing
 
 METRICS_VERSION = 1
 

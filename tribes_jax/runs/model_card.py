@@ -6,6 +6,7 @@ from typing import Any
 from tribes_jax.runs.markdown import code, table
 from tribes_jax.runs.peft import is_wrapped
 from tribes_jax.runs.tensor_files import Origin
+from tribes_jax.terminal import cell
 from tribes_models.hub import EMBEDDED_NAME
 
 _FILES = {
@@ -29,7 +30,7 @@ def model_card(
 ) -> str:
     """`records` are the JSON files by name. `licence` says if base/ has one, and is None with no base/."""
     base, world = origin.provenance["base"], origin.provenance["world"]
-    on_hub = base["revision"] is not None and base["id"] != EMBEDDED_NAME and not base["random_weights"]
+    on_hub = origin.on_hub
     front = ["tags: [lora, reinforcement-learning, tribes-jax]"]
     front += [f"base_model: {json.dumps(base['id'])}"] if on_hub else []
     parts = [
@@ -171,11 +172,7 @@ def _scores(evaluation: dict[str, Any] | None, teams: int) -> str:
     if evaluation is None:
         return "This update was not evaluated. `tribes eval --checkpoint .` does that."
 
-    def show(score: dict[str, Any]) -> str:
-        interval = "" if score["low"] is None else f" ({score['low']:.3f} to {score['high']:.3f})"
-        return f"{score['mean']:.3f}{interval}"
-
-    scores = {name: show(score) for name, score in evaluation["metrics"].items()}
+    scores = {name: cell(score) for name, score in evaluation["metrics"].items()}
     seats = ", with these agents in every seat" * (teams > 1)
     return f"Over {evaluation['episodes']} held-out episodes{seats}:\n\n" + table(
         ("Score", "Mean (95% interval)"), scores

@@ -10,9 +10,9 @@ import numpy as np
 
 from tribes_jax.agents.banks import to_tensors
 from tribes_jax.errors import InputError
+from tribes_jax.files import write_bytes, write_json, writing
 from tribes_jax.runs.checkpoints import Arrays
-from tribes_jax.runs.files import write_bytes, write_json, writing
-from tribes_jax.runs.folder import Run, adapters_path
+from tribes_jax.runs.folder import STABLE, Run, adapters_path
 from tribes_jax.runs.manifest import write_manifest
 from tribes_jax.runs.tensor_files import (
     AGAIN,
@@ -32,7 +32,6 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER = "adapter_model.safetensors"
 HEAD = "pointer_head.safetensors"
 ORIGIN = "origin.json"  # what the header of HEAD holds, for a bank that has no head
-STABLE = "STABLE"  # an empty file that ends a snapshot; readers wait for it
 
 _ROOT = "base_model.model."
 _SHORT_PREFIX = _ROOT + "model."
@@ -95,7 +94,7 @@ def is_wrapped(shape: Shape) -> bool:
 def adapter_config(adapter: Tensors, origin: Origin) -> dict[str, Any]:
     """One rank and a plain alpha / r, which is all that every loader honours."""
     base, alpha = origin.provenance["base"], origin.lora.alpha
-    on_hub = base["revision"] is not None and "/" in base["id"] and not base["random_weights"]
+    on_hub = origin.on_hub
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

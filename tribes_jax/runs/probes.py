@@ -20,7 +20,7 @@ _TICKS = 8  # enough for units to have moved, eaten, spoken and written notes
 _CHAT_TOKENS = 160  # more than two chunks of the delta rule, and no multiple of one
 
 
-def probe_facts(world: World, rows: int = ROWS) -> np.ndarray:
+def probe_facts(world: World) -> np.ndarray:
     """[teams, rows, facts]: what living units saw in an episode of random play, from its start onwards."""
 
     def tick(carry: tuple[Any, Any], key: jax.Array) -> tuple[Any, Any]:
@@ -35,7 +35,7 @@ def probe_facts(world: World, rows: int = ROWS) -> np.ndarray:
     alive, facts = jax.device_get(jax.jit(play)())  # [ticks, units, ...]
     teams = len(world.teams)
     seen = map(np.ndarray.__getitem__, np.split(facts, teams, axis=1), np.split(alive, teams, axis=1))
-    return np.stack([own[np.linspace(0, len(own) - 1, rows).astype(int)] for own in seen])
+    return np.stack([own[np.linspace(0, len(own) - 1, ROWS).astype(int)] for own in seen])
 
 
 def probabilities(agent: ChooseAgent, model: LanguageModel, banks: Bank, facts: np.ndarray) -> np.ndarray:

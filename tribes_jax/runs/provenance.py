@@ -4,10 +4,13 @@ import platform
 import subprocess
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tribes_jax.runs.files import now
+from tribes_jax.files import now
 from tribes_jax.runs.folder import RUN_VERSION
+
+if TYPE_CHECKING:
+    from tribes_models.base import Base
 
 
 def new_provenance(
@@ -67,3 +70,12 @@ def later_starts(provenance: dict[str, Any]) -> list[dict[str, Any]]:
     fork = provenance["forked_from"]
     starts = [*(fork.get("earlier", []) if fork else []), *filter(None, [fork]), *provenance["resumes"]]
     return [{"update": start["update"], "changed": start["changed"]} for start in starts]
+
+
+def base_facts(base: "Base", digest: str) -> dict[str, Any]:
+    return {
+        "id": base.name,
+        "revision": base.revision,
+        "weight_digest": digest,
+        "random_weights": base.random_weights,
+    }

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tribes_jax.files import write_bytes, writing
 from tribes_jax.runs.behaviour import behaviour_rows
-from tribes_jax.runs.files import write_bytes, writing
 from tribes_jax.runs.folder import BEHAVIOUR, TRACES, TRAINING_METRICS, rollouts_path
 from tribes_jax.runs.samples import sample_pages
 from tribes_jax.runs.tables import add_rows

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tribes_jax.errors import InputError
-from tribes_jax.runs.files import check_version, write_bytes
+from tribes_jax.files import check_version, write_bytes
 
 TABLE_VERSION = 1
 STEP = "step"  # the update

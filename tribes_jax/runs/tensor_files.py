@@ -13,8 +13,9 @@ from safetensors.numpy import save
 
 from tribes_jax.agents.settings import LoraSettings
 from tribes_jax.errors import InputError
+from tribes_jax.files import check_version, to_json, write_bytes, write_json
 from tribes_jax.runs.checkpoints import digest
-from tribes_jax.runs.files import check_version, to_json, write_bytes, write_json
+from tribes_models.hub import EMBEDDED_NAME
 from tribes_models.shape import Shape
 
 EXPORT_VERSION = 1  # of every file in an export or an adapter snapshot
@@ -37,6 +38,12 @@ class Origin:
     @property
     def lora(self) -> LoraSettings:
         return lora_settings(self.config)
+
+    @property
+    def on_hub(self) -> bool:
+        """Whether a loader can fetch the very base by its id."""
+        base = self.provenance["base"]
+        return base["revision"] is not None and base["id"] != EMBEDDED_NAME and not base["random_weights"]
 
     @property
     def writes(self) -> bool:

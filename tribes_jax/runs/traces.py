@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tribes_jax.envs.text_protocol import Message, Outcome, Task
-from tribes_jax.runs.files import to_json, write_bytes
+from tribes_jax.files import to_json, write_bytes
 
 TRACE_VERSION = 1
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tribes_jax.agents.settings import LoraSettings
+from tribes_jax.files import now
 from tribes_jax.runs import weights
 from tribes_jax.runs.checkpoints import Arrays, digest
-from tribes_jax.runs.files import now
 from tribes_jax.runs.folder import RUN_VERSION, is_run, open_run
 from tribes_models.shape import Shape
 

@@ -9,22 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from tribes_jax.agents.banks import from_tensors, init_bank, to_tensors
+from tribes_jax.agents.banks import bank_shapes, from_tensors, to_tensors
 from tribes_jax.agents.settings import LoraSettings
 from tribes_jax.errors import InputError
 from tribes_jax.runs.checkpoints import Arrays, leaves
-from tribes_jax.runs.folder import is_run, open_run
+from tribes_jax.runs.folder import STABLE, is_run, open_run
 from tribes_jax.runs.manifest import MANIFEST, fault, read_manifest
-from tribes_jax.runs.peft import (
-    ADAPTER,
-    ADAPTER_CONFIG,
-    HEAD,
-    ORIGIN,
-    STABLE,
-    read_bank,
-    read_stamp,
-    stamp_path,
-)
+from tribes_jax.runs.peft import ADAPTER, ADAPTER_CONFIG, HEAD, ORIGIN, read_bank, read_stamp, stamp_path
 from tribes_jax.runs.tensor_files import (
     AGAIN,
     Origin,
@@ -228,7 +219,7 @@ def _fresh_heads(shape: Shape, teams: Sequence[str], seed: int) -> Arrays:
 
 def _zero_banks(shape: Shape, teams: Sequence[str], lora: LoraSettings, head: bool) -> Arrays:
     """Read-only, and taking no memory."""
-    like = jax.eval_shape(lambda: init_bank(jax.random.key(0), shape, lora, head))
+    like = bank_shapes(shape, lora, head)
     return jax.tree.map(lambda leaf: np.broadcast_to(np.float32(0), (len(teams), *leaf.shape)), like)
 
 

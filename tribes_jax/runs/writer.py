@@ -13,10 +13,10 @@ from typing import Any
 import filelock
 
 from tribes_jax.errors import InputError
+from tribes_jax.files import PARTIAL, now, write_bytes, write_json, writing
 from tribes_jax.runs import folder as layout
 from tribes_jax.runs.checkpoints import Arrays, save_checkpoint
-from tribes_jax.runs.files import PARTIAL, now, write_bytes, write_json, writing
-from tribes_jax.runs.folder import CONFIG, LATEST, METRICS, PROVENANCE, RUN_VERSION, WARM_START, Run
+from tribes_jax.runs.folder import CONFIG, LATEST, METRICS, PROVENANCE, RUN_VERSION, STABLE, WARM_START, Run
 from tribes_jax.runs.metrics import metrics_up_to
 from tribes_jax.runs.tables import read_rows, write_rows
 
@@ -154,7 +154,7 @@ class RunWriter:
         patterns = [f"{name}{PARTIAL}" for name in ("*.json*", "checkpoints/*", *layout.TABLES)]
         patterns.append("checkpoints/*.orbax-checkpoint-tmp*")
         snapshots = layout.adapter_snapshots(self.folder).values()
-        unstable = [path for path in snapshots if not (path / "STABLE").exists()]
+        unstable = [path for path in snapshots if not (path / STABLE).exists()]
         return [*unstable, *(path for pattern in patterns for path in self.folder.glob(pattern))]
 
     def _refuse_another_run(self) -> None:

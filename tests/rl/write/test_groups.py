@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.rl.write.made_up import transcript
-from tribes_jax.errors import Stopped
+from tribes_jax.errors import RunError
 from tribes_jax.rl.settings import FilterSettings, LossSettings
 from tribes_jax.rl.write.batches import Example, observed_tokens, padded_lengths
 from tribes_jax.rl.write.filters import first_filter, group_advantages
@@ -127,11 +127,11 @@ def test_refill_is_bounded_and_takes_what_there_is():
 
 
 def test_nothing_to_train_on_stops_with_the_cause_and_a_cure():
-    with pytest.raises(Stopped, match=r"None of 80 episodes .*zero_advantage 80.*was 0.25.*--agent.menu"):
+    with pytest.raises(RunError, match=r"None of 80 episodes .*zero_advantage 80.*was 0.25.*--agent.menu"):
         fill(lambda n: [0.25] * 4)
-    with pytest.raises(Stopped, match=r"None of 8 episodes .*error 8.*last error was: down"):
+    with pytest.raises(RunError, match=r"None of 8 episodes .*error 8.*last error was: down"):
         fill(lambda n: [None] * 4)
-    with pytest.raises(Stopped, match="not finite"):
+    with pytest.raises(RunError, match="not finite"):
         fill(lambda n: [0, 0, 1, math.inf])
 
 

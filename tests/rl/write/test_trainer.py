@@ -13,7 +13,7 @@ from tests.text_world import Guessing
 from tribes_jax import envs
 from tribes_jax.agents.write.agent import build_agent
 from tribes_jax.envs.text_protocol import Outcome
-from tribes_jax.errors import Stopped
+from tribes_jax.errors import RunError
 from tribes_jax.jobs.build import pin_base
 from tribes_jax.jobs.kinds.write_build import build_stage
 from tribes_jax.jobs.presets import load_config
@@ -187,7 +187,7 @@ def test_an_intrinsic_reward_trains_where_the_world_pays_nothing(trainer, start,
     barren = in_world(
         trainer, Guessing(words=("on no menu",)), filters=replace(trainer.filters, max_batches=1)
     )
-    with pytest.raises(Stopped, match="zero_advantage 8"):
+    with pytest.raises(RunError, match="zero_advantage 8"):
         barren.update(start)
     _, metrics = replace(barren, intrinsic=IntrinsicSettings(signal=signal)).update(start)
     assert metrics["reward"] == 0 < metrics["intrinsic_reward"] <= 0.05 and metrics["trained_episodes"] > 0

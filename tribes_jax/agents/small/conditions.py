@@ -1,14 +1,13 @@
 """Conditions and stages, written NAME or NAME:key=value:key=value. This module does not import JAX."""
 
 import dataclasses
-import difflib
 import math
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tribes_jax.errors import InputError
+from tribes_jax.errors import InputError, suggest
+from tribes_jax.settings import TRUTH
 
 LEARNERS = ("tabular", "linear", "neural", "dqn")
 MAX_EPISODES = 50_000
@@ -29,16 +28,6 @@ BUILT_IN = {
     "raw_delay": "delay=DELAY",
     "predictor_first": "delay=DELAY:predictor=0.05:predictor_stops=true",
     "predictor_always": "delay=DELAY:predictor=0.05",
-}
-_TRUTH = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
 }
 _CHOICES = {"learner": LEARNERS, "signal": ("none", "surprise", "progress")}
 _WHOLE = {"delay": (0, MAX_EPISODES), "anneal": (0, MAX_EPISODES), "episodes": (1, MAX_EPISODES)}
@@ -111,14 +100,6 @@ def whole(text: str, low: int, high: int, label: str) -> int:
     return int(number)
 
 
-def suggest(wrong: str, names: Iterable[str]) -> str:
-    spelled = {name.lower(): name for name in names}
-    nearest = difflib.get_close_matches(wrong.lower()[:100], list(spelled), n=1)
-    return (
-        f"Did you mean {spelled[nearest[0]]}?" if nearest else f"Choose from {', '.join(spelled.values())}."
-    )
-
-
 def _split(text: str, what: str) -> tuple[str, dict[str, str]]:
     name, *parts = text.strip().split(":")
     if not NAME.fullmatch(name):
@@ -150,7 +131,7 @@ def _value(key: str, text: str, owner: str) -> Any:
     if key in _CHOICES:
         found, need = text.lower() if text.lower() in _CHOICES[key] else None, " or ".join(_CHOICES[key])
     elif isinstance(defaults[key], bool):
-        found, need = _TRUTH.get(text.lower()), "true or false"
+        found, need = TRUTH.get(text.lower()), "true or false"
     else:
         found, need = _number(text) if 0 <= _number(text) <= 1000 else None, "a number from 0 to 1000"
     if found is None:

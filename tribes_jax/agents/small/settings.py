@@ -10,9 +10,8 @@ from tribes_jax.agents.small.conditions import (
     Stage,
     read_condition,
     read_stage,
-    suggest,
 )
-from tribes_jax.errors import InputError
+from tribes_jax.errors import InputError, suggest
 from tribes_jax.settings import Settings, setting
 
 MAX_CONDITIONS = MAX_STAGES = 64

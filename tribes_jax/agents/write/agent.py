@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tribes_jax.agents.banks import Bank
+from tribes_jax.agents.banks import Bank, adapter_of
 from tribes_jax.agents.settings import AgentSettings, LoraSettings
 from tribes_jax.agents.write.chat import Chat, read_chat
 from tribes_jax.agents.write.transcript import Transcript
@@ -41,7 +41,7 @@ class WriteAgent:
     lora: LoraSettings
 
     def adapter(self, bank: Bank | None) -> Lora | None:
-        return None if bank is None else Lora(bank["lora"], self.lora.alpha / self.lora.rank)
+        return None if bank is None else adapter_of(bank, self.lora)
 
     def prefix(self, model: LanguageModel, bank: Bank | None, remat: bool = False) -> Cache | None:
         """The opening's cache, which all rows continue. Gradients flow through it."""

@@ -13,7 +13,7 @@ from tribes_jax.agents.write.agent import WriteAgent, opening_cache
 from tribes_models import slot_cache
 from tribes_models.decoder import Cache, LanguageModel
 from tribes_models.deltanet import Recurrence
-from tribes_models.loops import in_step
+from tribes_models.loops import in_step, on_own_worlds
 from tribes_models.lora import Lora, join_voices
 from tribes_models.slot_cache import Feed, SlotCache
 from tribes_models.slots import MODEL_AXIS
@@ -74,17 +74,9 @@ class Programs:
                 cache, results = function(weights, cache, own, *([width] if width else []))
                 return cache, jax.tree.map(lambda leaf: leaf[None], results)
 
-            if self.shards == 1:  # XLA rejects a manual axis of size 1 beside an automatic one
-                return on_own_slots(weights, cache, inputs)
-            by_shard, split_base = PartitionSpec(self._data_axis), self.mesh.shape[MODEL_AXIS] > 1
-            return jax.shard_map(
-                on_own_slots,
-                mesh=self.mesh,
-                in_specs=(PartitionSpec(), self._by_slot, by_shard),
-                out_specs=(self._by_slot, by_shard),
-                axis_names={self._data_axis} if split_base else set(self.mesh.axis_names),
-                check_vma=False,
-            )(weights, cache, inputs)
+            by_shard = PartitionSpec(self._data_axis)
+            specs = (PartitionSpec(), self._by_slot, by_shard), (self._by_slot, by_shard)
+            return on_own_worlds(on_own_slots, self.mesh, *specs)(weights, cache, inputs)
 
         # The results are whole on every device, since every process plays all the worlds.
         return jax.jit(program, donate_argnums=1, out_shardings=(self.cache_sharding, self.whole), **options)

@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from tribes_jax.runs.files import read_json
+from tribes_jax.files import read_json
 from tribes_jax.runs.folder import evaluations
 
 TITLES = {

@@ -12,8 +12,8 @@ from tribes_jax.rl.small.episodes import COLUMNS
 from tribes_jax.rl.small.plan import Course
 from tribes_jax.rl.small.seeds import HELD_OUT, TRANSFER
 from tribes_jax.rl.small.trainer import Banks, SmallTrainer
+from tribes_jax.runs.folder import EVALUATION_VERSION
 
-EVALUATION_VERSION = 1
 LIMITS = {
     "success_last_window": SHARE,
     "held_out_success": SHARE,

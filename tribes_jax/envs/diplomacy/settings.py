@@ -178,6 +178,11 @@ class DiplomacySettings(WorldSettings):
                 f"{self.flag('endpoint_prices')} takes two numbers: for prompts, then for replies."
             )
 
+    @property
+    def outside_service(self) -> str | None:
+        seated = any(opponent.kind == "endpoint" for opponent in self.seating().values())
+        return self.endpoint_url if seated else None
+
     def offline(self) -> "DiplomacySettings":
         seating = self.seating()
         kept = [

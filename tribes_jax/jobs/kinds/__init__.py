@@ -4,6 +4,7 @@ A module offers `prepare(config, warn) -> Training`, and `evaluate`, which is th
 """
 
 import importlib
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -30,7 +31,7 @@ class Trainer(Protocol):
         """The metrics are scalars, with loss, decisions, env_steps, tokens, steps and skipped_steps."""
 
 
-class Training(Protocol):
+class Training(ABC):
     """One run's world, agent and trainer. `prepare` has checked all it can without reading any weights."""
 
     config: Config  # resolved
@@ -39,23 +40,37 @@ class Training(Protocol):
     size: str  # what an update plays, such as "16 in each update"
     evaluates: bool
 
+    @abstractmethod
     def load(self) -> Trainer: ...
 
     def begin(self, folder: Path) -> None:
         """On the leader, once `folder` is a run."""
+        return
 
+    @abstractmethod
     def compile_evaluation(self, state: "TrainState") -> None: ...
 
+    @abstractmethod
     def evaluate(self, state: "TrainState") -> dict[str, Any]:
         """What an evaluation file holds. Every process calls it."""
 
+    @abstractmethod
     def baselines(self, result: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         """The scripted players on the episodes of the evaluation `result`, by name."""
 
+    def summary(self, result: Mapping[str, Any]) -> list[str]:
+        """A table of the kind's own for the last evaluation; or none, for the comparison with `baselines`."""
+        return []
+
     def write_records(self, folder: Path, update: int) -> None:
         """On the leader, before an update's metrics are written: whatever else it leaves in the run."""
+        return
 
-    def write_snapshot(self, folder: Path, update: int, banks: "Bank") -> None: ...
+    def write_snapshot(self, folder: Path, update: int, banks: "Bank") -> None:
+        if self.base is not None:
+            from tribes_jax.runs.peft import write_snapshot
+
+            write_snapshot(folder, update, banks, shape=self.base.shape, teams=self.world.teams)
 
 
 def kind_of(config: Config) -> ModuleType:

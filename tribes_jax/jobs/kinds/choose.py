@@ -1,28 +1,43 @@
 """The jobs' side of the `choose` agent."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from tribes_jax import envs
-from tribes_jax.agents.banks import Bank
 from tribes_jax.analysis import evaluate as evaluation
 from tribes_jax.jobs import build, plan
-from tribes_jax.jobs.config import Config
+from tribes_jax.jobs.config import Config, flag
 from tribes_jax.jobs.evaluate import evaluate
+from tribes_jax.jobs.kinds import Training
+from tribes_jax.jobs.resume import changes
+from tribes_jax.rl.losses import own_loss
 from tribes_jax.rl.trainer import Trainer, TrainState
-from tribes_jax.runs.peft import write_snapshot
 from tribes_models.base import Base
 
 __all__ = ["evaluate", "prepare"]
 
 
 def prepare(config: Config, warn: Callable[[str], None]) -> "ChooseTraining":
+    own_loss(config.loss)
+    for name in _written_only(config):
+        warn(f"{flag(name)} has no effect with --agent.kind choose.")
     plan.check_memory(config, warn)
     return ChooseTraining(*build.resolve(config))
 
 
-class ChooseTraining:
+def _written_only(config: Config) -> list[str]:
+    """The settings of the `write` agent's loss that are not at their defaults."""
+    sections, read = (
+        ("loss.", "filter.", "schedule.", "intrinsic."),
+        ("discount", "entropy", "clip", "custom"),
+    )
+    changed = (name for name in changes(Config(), config) if name.startswith(sections))
+    return [name for name in changed if name.removeprefix("loss.") not in read]
+
+
+class ChooseTraining(Training):
+    base: Base
+
     def __init__(self, config: Config, base: Base) -> None:
         self.config, self.base, self.world = config, base, envs.build(config.env)
         self.size = f"{config.rollout.worlds} in each update"
@@ -35,9 +50,6 @@ class ChooseTraining:
         self._trainer = build.build_trainer(self.config, self.base)
         return self._trainer
 
-    def begin(self, folder: Path) -> None:
-        """Nothing but checkpoints has to outlast a start."""
-
     def compile_evaluation(self, state: TrainState) -> None:
         trainer = self._trainer
         player = (trainer.world, trainer.agent, trainer.model, trainer.mesh)
@@ -49,9 +61,3 @@ class ChooseTraining:
 
     def baselines(self, result: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         return evaluation.scripted_scores(self.world, result["episodes"])
-
-    def write_records(self, folder: Path, update: int) -> None:
-        """An update leaves only its metrics."""
-
-    def write_snapshot(self, folder: Path, update: int, banks: Bank) -> None:
-        write_snapshot(folder, update, banks, shape=self.base.shape, teams=self.world.teams)

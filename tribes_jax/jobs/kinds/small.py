@@ -12,20 +12,21 @@ from tribes_jax.analysis.small import measures
 from tribes_jax.envs.babyai.engine import BabyAI
 from tribes_jax.envs.babygrid.world import BabyGrid
 from tribes_jax.errors import InputError
+from tribes_jax.files import write_json
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.devices import start_devices
 from tribes_jax.jobs.hardware import GIB, local_device
-from tribes_jax.jobs.outputs import check_report_path
+from tribes_jax.jobs.kinds import Training
+from tribes_jax.jobs.outputs import check_evaluation_path
 from tribes_jax.jobs.presets import stored_config
 from tribes_jax.jobs.small_plan import check_resume, make_plan
-from tribes_jax.jobs.study_tables import table
 from tribes_jax.rl.mesh import make_mesh
 from tribes_jax.rl.settings import MeshSettings
 from tribes_jax.rl.small.trainer import SmallTrainer
 from tribes_jax.rl.trainer import TrainState
 from tribes_jax.runs.checkpoints import arrays_to_state
-from tribes_jax.runs.files import write_json
 from tribes_jax.runs.folder import open_run
+from tribes_jax.terminal import table
 
 __all__ = ["evaluate", "prepare"]
 
@@ -60,7 +61,7 @@ def prepare(config: Config, warn: Callable[[str], None]) -> "SmallTraining":
     return training
 
 
-class SmallTraining:
+class SmallTraining(Training):
     base = None
 
     def __init__(self, config: Config) -> None:
@@ -82,9 +83,6 @@ class SmallTraining:
 
     def load(self) -> SmallTrainer:
         return self.trainer
-
-    def begin(self, folder: Path) -> None:
-        """The folder needs nothing more."""
 
     def compile_evaluation(self, state: TrainState) -> None:
         measures.evaluate(self.trainer, state.banks, played=0, episodes=0)
@@ -110,12 +108,6 @@ class SmallTraining:
                 if detail["diverged_seeds"]
             ),
         ]
-
-    def write_records(self, folder: Path, update: int) -> None:
-        """An update leaves only its metrics."""
-
-    def write_snapshot(self, folder: Path, update: int, banks: Any) -> None:
-        """There are no adapters."""
 
     def _check_memory(self) -> None:
         trainer, device, settings = self.trainer, local_device(), self.config.learner
@@ -161,9 +153,7 @@ def evaluate(
     else:
         run = open_run(source)
         check_resume(run, stored_config(run.config(), source), config)
-    if out is not None:
-        for key in ("seats", "metrics"):
-            check_report_path(out, "--out", key)
+    check_evaluation_path(out)
     print(start_devices(devices))
     training = SmallTraining(dataclasses.replace(config, mesh=MeshSettings()))
     training.episodes = episodes or training.episodes
@@ -176,7 +166,7 @@ def evaluate(
         except ValueError as misfit:
             raise InputError(f"The checkpoint of {run} does not fit its settings: {misfit}.") from None
     result = training.evaluate(state, seed)
-    result |= {"seed": seed, "seats": [{"name": str(run or "random")}], "env": config.to_json()["env"]}
+    result |= {"seed": seed, "seats": [{"name": str(run or "random")}], "env": config.stored_env()}
     if out is not None:
         write_json(out, result)
     print(*training.summary(result), sep="\n")

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 
-from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.write.agent import build_agent
 from tribes_jax.agents.write.sampler import check_slots
 from tribes_jax.analysis.write_evaluation import held_out_set
@@ -16,6 +15,7 @@ from tribes_jax.errors import InputError
 from tribes_jax.jobs import plan
 from tribes_jax.jobs.build import pin_base
 from tribes_jax.jobs.config import Config
+from tribes_jax.jobs.kinds import Training
 from tribes_jax.jobs.kinds.write_build import Adapters, build_stage, player_name
 from tribes_jax.jobs.kinds.write_evaluate import (
     evaluate,
@@ -25,6 +25,7 @@ from tribes_jax.jobs.kinds.write_evaluate import (
     scripted_scores,
 )
 from tribes_jax.jobs.recorder import due
+from tribes_jax.rl.losses import own_loss
 from tribes_jax.rl.mesh import make_mesh
 from tribes_jax.rl.settings import LossSettings
 from tribes_jax.rl.trainer import TrainState
@@ -33,9 +34,9 @@ from tribes_jax.rl.write.groups import Candidate
 from tribes_jax.rl.write.learner import WriteLearner
 from tribes_jax.rl.write.schedule import phases
 from tribes_jax.rl.write.trainer import WriteTrainer
-from tribes_jax.runs.peft import write_snapshot
 from tribes_jax.runs.records import write_records
 from tribes_jax.runs.traces import Trace
+from tribes_models.base import Base
 from tribes_models.targets import targeted
 
 __all__ = ["evaluate", "evaluate_snapshots", "play_episode", "prepare", "scripted_scores"]
@@ -45,6 +46,7 @@ USAGE = "usage.json"
 
 def prepare(config: Config, warn: Callable[[str], None]) -> "WriteTraining":
     check_settings(config, warn)
+    own_loss(config.loss)
     plan.check_memory(config, warn)
     return WriteTraining(config, config.env.text_world(), warn)
 
@@ -60,7 +62,7 @@ def check_settings(config: Config, warn: Callable[[str], None]) -> None:
         raise InputError("At --agent.temperature 0 a group's episodes are all alike. Give 0.01 or more.")
     if config.critic.enabled:
         raise InputError("--agent.kind write takes its baseline from the group. Leave --critic.enabled out.")
-    if getattr(config.env, "endpoint_url", None) and jax.process_count() > 1:
+    if config.env.outside_service and jax.process_count() > 1:
         raise InputError(
             "Every process plays every episode, and an endpoint would answer each differently. "
             "Train in one process, or against opponents that need no endpoint."
@@ -73,7 +75,9 @@ def check_settings(config: Config, warn: Callable[[str], None]) -> None:
         warn(f"{flag} has no effect with --agent.kind write.")
 
 
-class WriteTraining:
+class WriteTraining(Training):
+    base: Base
+
     def __init__(self, config: Config, world: TextWorld, warn: Callable[[str], None]) -> None:
         check_slots(config.rollout.max_in_flight, len(world.voices))
         self._mesh = make_mesh(config.mesh)
@@ -123,12 +127,12 @@ class WriteTraining:
         episodes = due(update, self.config.log.traces_every)
         write_records(folder, update, traces, self._trainer.metrics, episodes=episodes)
 
-    def write_snapshot(self, folder: Path, update: int, banks: Bank) -> None:
-        write_snapshot(folder, update, banks, shape=self.base.shape, teams=self.world.teams)
-
 
 def _with_exact_players(config: Config, world: TextWorld) -> Config:
     teacher, observer = config.loss.teacher, config.schedule.observe_player
+    ahead = phases(config.updates, config.loss, config.schedule, config.intrinsic)
+    if not world.players and (teacher or observer or any(own.objective == "imitation" for own in ahead)):
+        raise InputError(f"{world.name} has no scripted player to imitate or watch. Give it a scripted().")
     teacher = teacher and player_name(teacher, world.players, "--loss.teacher")
     observer = observer and player_name(observer, world.players, "--schedule.observe-player")
     loss, schedule = replace(config.loss, teacher=teacher), replace(config.schedule, observe_player=observer)

@@ -1,12 +1,13 @@
 """From a configuration to a writer that can play: its base, its adapter and the world's other voices."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh
 
-from tribes_jax.agents.banks import Bank
+from tribes_jax.agents.banks import Bank, adapter_of
 from tribes_jax.agents.settings import LoraSettings
 from tribes_jax.agents.write.agent import WriteAgent
 from tribes_jax.agents.write.sampler import Sampler
@@ -14,6 +15,7 @@ from tribes_jax.envs.text_protocol import TextWorld
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.config_values import nearest
+from tribes_jax.jobs.stored_base import check_origin
 from tribes_jax.rl.mesh import replicated
 from tribes_jax.rl.write.episodes import Stage
 from tribes_jax.runs.tensor_files import agent_kind
@@ -36,24 +38,14 @@ class Adapters:
 
     def __init__(self, base: Base, world: TextWorld) -> None:
         self.base, self.world = base, world
-        self._digest: str | None = None
+        self._digest = functools.cache(base.digest)
 
     def read(self, source: str) -> Adapter:
         base, teams = self.base, self.world.teams
         stored = read_banks(source, base.shape, teams, head=False)
         if stored.config and agent_kind(stored.config) != "write":
             raise InputError(f"{source} learned to choose, not to write. Leave --agent.kind as it was.")
-        notes = list(stored.notes)
-        if stored.provenance:
-            self._digest = self._digest or base.digest()
-            if stored.provenance["base"]["weight_digest"] != self._digest:
-                raise InputError(
-                    f"{source} was trained on other weights than those of {base.name}. "
-                    f"Give its own base ({stored.provenance['base']['id']}) as --model.base."
-                )
-            learned_in = stored.provenance["world"]
-            if (learned_in["name"], learned_in["version"]) != (self.world.name, self.world.version):
-                notes.append(f"{source} learned in {learned_in['name']} version {learned_in['version']}.")
+        notes = check_origin(stored, base, self._digest, self.world)
         banks = fit_banks(stored, base.shape, teams, stored.lora, head=False)
         record = {"source": source, "update": stored.update, "notes": notes}
         return Adapter(jax.tree.map(lambda leaf: leaf[0], banks), stored.lora, record)
@@ -64,7 +56,7 @@ class Adapters:
         for source in self.world.voices:
             if source not in found:
                 bank, lora, record = self.read(source)
-                found[source] = Lora(bank["lora"], lora.alpha / lora.rank)
+                found[source] = adapter_of(bank, lora)
                 for note in record["notes"]:
                     say(note)
         return found

@@ -1,7 +1,5 @@
 """`tribes eval` for the `write` agent: one writer, all of a run's snapshots, or one episode for a replay."""
 
-import json
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,20 +13,20 @@ from tribes_jax.agents.write.transcript import Transcript
 from tribes_jax.analysis.write_evaluation import HeldOutSet, compare, held_out_set, summarise
 from tribes_jax.envs.text_protocol import Episode, Task, TextWorld
 from tribes_jax.errors import InputError
+from tribes_jax.files import read_json, write_json
 from tribes_jax.jobs.build import pin_base
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.config_values import nearest
 from tribes_jax.jobs.devices import start_devices
-from tribes_jax.jobs.display import interval
+from tribes_jax.jobs.display import paired_change
 from tribes_jax.jobs.evaluate import count_episodes, show_scores
 from tribes_jax.jobs.kinds.write_build import Adapters, build_stage
-from tribes_jax.jobs.outputs import check_report_path, check_writable
+from tribes_jax.jobs.outputs import check_evaluation_path, check_writable
 from tribes_jax.jobs.seats import evaluation_mesh
 from tribes_jax.rl.mesh import replicated
 from tribes_jax.rl.write.episodes import Stage, scripted_outcomes
-from tribes_jax.runs.files import read_json, write_json
-from tribes_jax.runs.folder import adapter_snapshots, evaluation_path, open_run
-from tribes_jax.runs.peft import STABLE
+from tribes_jax.runs.folder import STABLE, adapter_snapshots, evaluation_path, on_disk, open_run
+from tribes_jax.terminal import cell
 
 BARE_BASE = "base"  # the seat of the model with no adapter
 _DECODING = ("temperature", "menu", "thinking", "max_reply_tokens", "max_episode_tokens")
@@ -54,9 +52,7 @@ def evaluate(
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """The one seat is a run, an export, a PEFT folder, `base`, or a scripted writer's name."""
-    if out is not None:
-        for key in ("seats", "metrics"):  # a replay has the first, and a run's own evaluation the second
-            check_report_path(out, "--out", key)
+    check_evaluation_path(out)
     print(start_devices(devices))
     world = config.env.text_world()
     seat, held_out = _name_seat(world, seats), _asked_for(config, world, episodes, rollouts_per_task, seed)
@@ -66,7 +62,11 @@ def evaluate(
         seated = _seat(config, world, seat, overrides or {})
         result = score_writer(config, seated.stage, held_out, seated.bank, seated.player)
         record = seated.record
-    result |= {"seats": [record], "random_weights": record.get("random_weights", False), "env": _env(config)}
+    result |= {
+        "seats": [record],
+        "random_weights": record.get("random_weights", False),
+        "env": config.stored_env(),
+    }
     if out is not None:
         write_json(out, result)
     show_scores(result, [seat])
@@ -99,7 +99,7 @@ def evaluate_snapshots(
     print(start_devices(devices))
     world = config.env.text_world()
     held_out = _asked_for(config, world, episodes, rollouts_per_task, seed)
-    stamp = {"random_weights": config.model.random_weights, "env": _env(config)}
+    stamp = {"random_weights": config.model.random_weights, "env": config.stored_env()}
     same = stamp | {"episodes": held_out.episodes, "seed": seed, "decoding": _decoding(config)}
     run_id = open_run(run).provenance()["created"]
     results = {update: read_json(path) for update, path in paths.items() if path.exists()}
@@ -121,7 +121,7 @@ def evaluate_snapshots(
             found = score_writer(config, seated.stage, held_out, bank)
             results[update] = {"update": update, "run": run_id} | stamp | found
             write_json(paths[update], results[update])
-        cells = (f"{name} {interval(score)}" for name, score in results[update]["metrics"].items())
+        cells = (f"{name} {cell(score)}" for name, score in results[update]["metrics"].items())
         print(f"update {update}: " + "  ".join(cells))
     if len(results) > 1:
         print(f"Update {max(results)} against update {min(results)}:")
@@ -159,7 +159,7 @@ def score_writer(
 
 def scripted_scores(config: Config, episodes: int) -> dict[str, dict[str, Any]]:
     """Each scripted writer on a run's held-out episodes. None where the opponents cost a model's time."""
-    if getattr(config.env, "endpoint_url", None):
+    if config.env.outside_service:
         return {}
     world = config.env.text_world()
     if world.voices:
@@ -173,8 +173,7 @@ def show_comparison(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict
     gains = compare(first, second)
     for name, gain in gains.items():
         if gain["tasks"]:
-            chance = "" if gain["p_value"] is None else f", p = {gain['p_value']:.2g}"
-            print(f"  {name} changed by {interval(gain)} over {gain['tasks']} paired tasks{chance}")
+            print(paired_change(name, gain))
     for key, what in (("decoding", "decoding"), ("env", "world settings")):
         if key in first and key in second and first[key] != second[key]:
             print(f"  The two differ in their {what}, which may be the cause.")
@@ -225,7 +224,7 @@ def _name_seat(world: TextWorld, seats: str | Sequence[str]) -> str:
     seat, named = seats[0], (*world.players, BARE_BASE)
     if (spelt := seat.strip().lower()) in named:
         return spelt
-    if not any(os.path.exists(os.path.expanduser(name)) for name in (seat, seat.rpartition("@")[0])):  # noqa: PTH110, PTH111
+    if not on_disk(seat):
         raise InputError(
             f"{seat!r} is neither a run, an export nor a player. The nearest player is "
             f"{nearest(spelt, named)}; all are: {', '.join(named)}."
@@ -247,8 +246,3 @@ def _score_scripted(config: Config, world: TextWorld, held_out: HeldOutSet, play
 
 def _decoding(config: Config) -> dict[str, Any]:
     return {name: getattr(config.agent, name) for name in _DECODING}
-
-
-def _env(config: Config) -> dict[str, Any]:
-    """As it reads back from a file."""
-    return json.loads(json.dumps(config.to_json()["env"]))

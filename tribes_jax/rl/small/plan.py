@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tribes_jax.agents.small.agent import AgentMaker, SmallAgent
-from tribes_jax.agents.small.conditions import Condition, suggest
+from tribes_jax.agents.small.conditions import Condition
 from tribes_jax.agents.small.settings import LearnerSettings
 from tribes_jax.envs.small_protocol import Lane
-from tribes_jax.errors import InputError
+from tribes_jax.errors import InputError, suggest
 from tribes_jax.rl.small.episodes import Schedule
 
 

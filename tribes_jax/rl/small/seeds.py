@@ -10,8 +10,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from tribes_jax.envs.small_protocol import Lane, Rules
-from tribes_jax.rl.mesh import BY_WORLD, DATA_AXIS, WHOLE, on_own_worlds, replicated
+from tribes_jax.rl.mesh import BY_WORLD, DATA_AXIS, WHOLE, replicated
 from tribes_jax.rl.small.episodes import Block
+from tribes_models.loops import on_own_worlds
 
 # Streams of a seed's key. They keep held-out episodes apart from training, whatever the seeds.
 WEIGHTS, TRAINING, HELD_OUT, TRANSFER, PROBES = range(5)

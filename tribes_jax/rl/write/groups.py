@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tribes_jax.agents.write.transcript import Transcript
-from tribes_jax.errors import Stopped
+from tribes_jax.errors import RunError
 from tribes_jax.rl.settings import FilterSettings, LossSettings
 from tribes_jax.rl.write.batches import Example, observed_tokens
 from tribes_jax.rl.write.filters import first_filter, group_advantages
@@ -66,7 +66,7 @@ class Judge:
             bonuses = [self.phase.intrinsic * next(signals) for _ in episodes]
             rewards = [episode.reward + bonus for episode, bonus in zip(episodes, bonuses, strict=True)]
             if not all(map(math.isfinite, rewards)):
-                raise Stopped(
+                raise RunError(
                     f"The task {episodes[0].task.name} gave a reward that is not finite: {rewards}."
                 )
             for episode, own, bonus in zip(episodes, group_advantages(rewards), bonuses, strict=True):
@@ -106,7 +106,7 @@ def fill_batch(
         if all(candidate.dropped == "error" for candidate in candidates):
             break
     if not kept:
-        raise Stopped(_why_nothing(candidates))
+        raise RunError(_why_nothing(candidates))
     return candidates, groups
 
 

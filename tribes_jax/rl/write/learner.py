@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from tribes_jax.agents.banks import Bank, init_bank
+from tribes_jax.agents.banks import Bank, bank_shapes
 from tribes_jax.agents.write.agent import Rows, WriteAgent
-from tribes_jax.rl.mesh import BY_WORLD, DATA_AXIS, WHOLE, on_own_worlds, replicated
+from tribes_jax.rl.mesh import BY_WORLD, DATA_AXIS, WHOLE, replicated
 from tribes_jax.rl.microbatches import default_microbatch
 from tribes_jax.rl.optimizer import Optimizer
 from tribes_jax.rl.settings import LossSettings, OptimSettings
@@ -18,6 +18,7 @@ from tribes_jax.rl.write.batches import Example, Microbatch, microbatches, padde
 from tribes_jax.rl.write.objectives import SUMS, Targets, Weights, token_loss, weigh
 from tribes_jax.rl.write.schedule import Phase
 from tribes_models.decoder import Cache, LanguageModel
+from tribes_models.loops import on_own_worlds
 
 # The gradients of the bank and of the opening's cache, and the loss's sums. Leaves lead with [data devices],
 # so that nothing passes between devices until a step's last microbatch is done.
@@ -95,7 +96,7 @@ class WriteLearner:
             return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
         agent, whole, length = self.agent, replicated(self.mesh), self.lengths[-1]
-        bank = jax.eval_shape(lambda: init_bank(jax.random.key(0), self.model.shape, agent.lora, head=False))
+        bank = bank_shapes(self.model.shape, agent.lora, head=False)
         opening = jax.eval_shape(agent.prefix, self.model, bank)
         batch = padded(agent, [], [], (self._rows_at(length), length, agent.menu_width([])))
         by_row = placed((*batch, jax.eval_shape(self._zero_totals, bank, opening)), self._by_row)

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tribes_jax.rl.settings import OBJECTIVES, LossSettings
+from tribes_jax.rl.losses import Actions, clipped_ratio, dppo, importance, own_loss
+from tribes_jax.rl.settings import OBJECTIVES, POLICY_GRADIENTS, LossSettings
 from tribes_jax.rl.write.schedule import Phase
 from tribes_models.vocabulary import Scores
 
@@ -56,19 +57,17 @@ def token_loss(
     own, sampler, base = (
         jnp.where(targets.written, value, 0) for value in (scores.logprobs, targets.sampler, targets.base)
     )
-    advantage, log_ratio = targets.advantage * settings.advantage_scale, own - sampler
-    ratio, gap = jnp.exp(log_ratio), jnp.exp(own) - jnp.exp(sampler)
-    masked = jnp.where(advantage > 0, gap > settings.mask_high, gap < -settings.mask_low)
-    clipped = jnp.where(advantage > 0, ratio > 1 + settings.clip, ratio < 1 - settings.clip)
-    bounded = jnp.clip(ratio, 1 - settings.clip, 1 + settings.clip)
-    zeros, never = jnp.zeros_like(ratio), jnp.zeros_like(masked)
+    actions = Actions(own, sampler, jnp.broadcast_to(targets.advantage * settings.advantage_scale, own.shape))
+    log_ratio, never = actions.log_ratio, jnp.zeros(own.shape, bool)
     objectives = {  # the loss, and whether the advantage has stopped pushing
-        "dppo": (jnp.where(masked, 0, -advantage * ratio) + settings.sampler_kl * log_ratio**2, masked),
-        "importance": (-advantage * ratio, never),
-        "clipped": (-advantage * jnp.where(clipped, bounded, ratio), clipped),
+        "dppo": dppo(actions, settings),
+        "importance": (importance(actions), never),
+        "clipped": clipped_ratio(actions, settings.clip),
         "imitation": (-own, never),
-        "echo": (zeros, never),
+        "echo": (jnp.zeros_like(own), never),
     }
+    if custom := own_loss(settings):
+        objectives |= dict.fromkeys(POLICY_GRADIENTS, (custom(actions).astype(own.dtype), never))
     choices = zip(*(objectives[name] for name in OBJECTIVES), strict=True)
     loss, held = (jax.lax.select_n(jnp.asarray(weights.objective), *choice) for choice in choices)
     to_base = jnp.where(weights.base_kl > 0, base - own, 0)

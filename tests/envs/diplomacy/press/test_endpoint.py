@@ -14,7 +14,7 @@ from tribes_jax.envs.diplomacy.press.completions import Completion, Failure
 from tribes_jax.envs.diplomacy.press.endpoint import Endpoint
 from tribes_jax.envs.diplomacy.press.schema import TOOLS
 from tribes_jax.envs.diplomacy.settings import DiplomacySettings
-from tribes_jax.errors import InputError, Stopped
+from tribes_jax.errors import InputError, RunError
 
 pytest.importorskip("openai")
 
@@ -101,7 +101,7 @@ def test_a_refusal_is_not_retried(server, answer):
 )
 def test_a_bad_key_or_no_credit_stops_the_run_at_once(server, answer):
     server.otherwise = answer
-    with pytest.raises(Stopped, match="Check its credit, and the key in OPENAI_API_KEY"):
+    with pytest.raises(RunError, match="Check its credit, and the key in OPENAI_API_KEY"):
         client(server, endpoint_concurrency=1).ask([REQUEST] * 5)
     assert len(server.requests) == 1
 
@@ -174,7 +174,7 @@ def test_an_endpoint_that_stays_down_stops_the_run(server):
     server.otherwise, api = error(503), client(server, endpoint_retries=0)
     for _ in range(endpoint.MAX_DEAD_BATCHES - 1):
         api.ask([REQUEST])
-    with pytest.raises(Stopped, match=r"Every call .* \(503"):
+    with pytest.raises(RunError, match=r"Every call .* \(503"):
         api.ask([REQUEST])
 
 
@@ -182,12 +182,12 @@ def test_the_caps_hold_over_a_resume(server, tmp_path):
     server.otherwise, file = said(cost=0.25), tmp_path / "usage.json"
     first = client(server, endpoint_max_calls=5)
     first.meter.keep_in(file)
-    with pytest.raises(Stopped, match=r"5 calls, which reaches --env.endpoint-max-calls"):
+    with pytest.raises(RunError, match=r"5 calls, which reaches --env.endpoint-max-calls"):
         first.ask([REQUEST] * 20)
     assert len(server.requests) == json.loads(file.read_text())["calls"] == 5
     second = client(server, endpoint_max_spend=2.0, endpoint_concurrency=1)
     second.meter.keep_in(file)
-    with pytest.raises(Stopped, match=r"\$2.0000, which reaches --env.endpoint-max-spend"):
+    with pytest.raises(RunError, match=r"\$2.0000, which reaches --env.endpoint-max-spend"):
         second.ask([REQUEST] * 20)
     assert len(server.requests) == 8 and second.meter.since_last()["endpoint_calls"] == 3
     assert json.loads(file.read_text())["models"] == {"successor": 8}
@@ -206,7 +206,7 @@ def test_nothing_is_called_unless_an_endpoint_is_named_and_seated(server, monkey
     seated = DiplomacySettings(opponents=("endpoint:asked",), endpoint_url=server.url)
     assert game.world.usage() == seated.offline().text_world().usage() == {} and not server.requests
     monkeypatch.setitem(sys.modules, "openai", None)
-    with pytest.raises(InputError, match=r'pip install "tribes-jax\[openai\]"'):
+    with pytest.raises(InputError, match=r"pip install .*\[openai\]"):
         against(server)
 
 

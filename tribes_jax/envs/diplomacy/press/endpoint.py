@@ -13,7 +13,8 @@ from tribes_jax.envs.diplomacy.press import completions
 from tribes_jax.envs.diplomacy.press.completions import Completion, Failure
 from tribes_jax.envs.diplomacy.press.meter import Meter
 from tribes_jax.envs.diplomacy.settings import DiplomacySettings
-from tribes_jax.errors import InputError, Stopped
+from tribes_jax.errors import InputError, RunError
+from tribes_jax.extras import require
 
 FIRST_WAIT = 1.0  # seconds before the first retry, doubled for each further one
 LONGEST_WAIT = 60.0
@@ -29,10 +30,9 @@ class Endpoint:
                 f"An opponent is `endpoint`, and none is named. Give {settings.flag('endpoint_url')} and "
                 f"{settings.flag('endpoint_model')}, or {settings.flag('opponents')} base or dumbbot."
             )
-        try:
-            import openai
-        except ImportError:
-            raise InputError('An endpoint opponent needs `pip install "tribes-jax[openai]"`.') from None
+        require("openai", "openai", purpose="An endpoint opponent")
+        import openai
+
         self.settings, self.meter = settings, Meter(settings)
         self.url = settings.endpoint_url.rstrip("/").removesuffix("/chat/completions")
         host = urlsplit(self.url).hostname
@@ -86,14 +86,14 @@ class Endpoint:
             )
 
     def ask(self, requests: Sequence[Request]) -> list[Completion | Failure]:
-        """An answer for each request, or what went wrong. Raises `Stopped` if the run cannot go on."""
+        """An answer for each request, or what went wrong. Raises `RunError` if the run cannot go on."""
         replies = self._run(requests)
         if self._stop is not None:
-            raise Stopped(self._stop)
+            raise RunError(self._stop)
         dead = bool(replies) and all(isinstance(reply, Failure) for reply in replies)
         self._dead_batches = self._dead_batches + 1 if dead else 0
         if self._dead_batches >= MAX_DEAD_BATCHES:
-            raise Stopped(
+            raise RunError(
                 f"Every call to {self.url} has failed for {MAX_DEAD_BATCHES} rounds ({replies[0]})."
             )
         return [reply for reply in replies if reply is not None]

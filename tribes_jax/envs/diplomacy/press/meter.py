@@ -6,7 +6,8 @@ from collections import Counter
 from pathlib import Path
 
 from tribes_jax.envs.diplomacy.settings import DiplomacySettings
-from tribes_jax.errors import InputError, Stopped
+from tribes_jax.errors import InputError
+from tribes_jax.files import write_json
 
 FORMAT_VERSION = 1
 COUNTS = ("calls", "retries", "failures", "empty_replies", "prompt_tokens", "reply_tokens", "cost")
@@ -52,15 +53,7 @@ class Meter:
         totals = {
             name: round(value, 9) if name == "cost" else int(value) for name, value in self.totals.items()
         }
-        stored = {"format_version": FORMAT_VERSION, **totals, "models": self.models}
-        partial = self._file.with_name(self._file.name + ".partial")
-        try:
-            partial.write_text(json.dumps(stored, indent=2) + "\n")
-            partial.replace(self._file)
-        except OSError as error:
-            raise Stopped(
-                f"Cannot write {self._file}: {error.strerror}. Free disk space, or make the folder writable."
-            ) from None
+        write_json(self._file, {"format_version": FORMAT_VERSION, **totals, "models": self.models})
 
 
 def _read(file: Path) -> tuple[dict[str, float], dict[str, int]]:

@@ -1,20 +1,13 @@
-"""The replay page: the template, style and scripts of this folder, joined with a record into one file."""
+"""The replay page of Tribes."""
 
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
+from tribes_jax.envs.pages import render
 from tribes_jax.envs.tribes.viewer import scene
-
-_FOLDER = Path(__file__).parent
 
 
 def render_page(record: dict[str, Any]) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_FOLDER), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     look = {
         "colours": scene.COLOURS,
         "factionColours": scene.FACTION_COLOURS,
@@ -31,6 +24,4 @@ def render_page(record: dict[str, Any]) -> str:
         "seats": [scene.seat_name(team) for team in record["teams"]],
         "scenes": [each._asdict() for each in scene.scenes(record)],
     }
-    return templates.get_template("page.html").render(
-        record=record, look=look, source=lambda name: (_FOLDER / name).read_text(encoding="utf-8")
-    )
+    return render(Path(__file__).parent, record=record, look=look)

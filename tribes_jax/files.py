@@ -9,8 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from tribes_jax.errors import InputError
-from tribes_jax.runs.errors import RunError
+from tribes_jax.errors import InputError, RunError
 
 # Marks whatever is not finished. Nothing reads such a path, and the next trainer removes it.
 PARTIAL = ".partial"

@@ -1,0 +1,184 @@
+"""A `ChooseWorld` as a `World`: the shell counts ticks, fixes dtypes and holds a finished world still."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tribes_jax.envs.own import limits
+from tribes_jax.envs.own.rules import ChooseWorld, Observation
+from tribes_jax.envs.protocol import Hindsight, Player, TimeStep, Wording
+from tribes_jax.errors import InputError
+
+MOST_OPTIONS, MOST_PHRASES = 256, 65_536  # a rollout keeps answers in 8 bits, and facts in at most 16
+
+
+class State(NamedTuple):
+    game: Any  # the rules' own
+    tick: jax.Array
+    terminated: jax.Array
+
+
+class Seen(NamedTuple):
+    alive: jax.Array
+    facts: jax.Array
+    scores: dict[str, jax.Array]  # [units], and 0 but in the tick that ends the episode
+
+
+class OwnWorld:
+    def __init__(self, rules: ChooseWorld, name: str) -> None:
+        self.rules, self.name, self._label = rules, name, type(rules).__name__
+        self.version = limits.count(rules, "version", 2**31)
+        self.ticks = limits.count(rules, "ticks", 1_000_000)
+        self.team_size = limits.count(rules, "team_size", 65_536)
+        self.teams = limits.names(rules, "teams", rules.teams)
+        if not self.teams or not 0 <= rules.individual_weight <= 1:
+            raise InputError(f"{self._label} needs one team or more, and an individual_weight from 0 to 1.")
+        self.individual_weights = (float(rules.individual_weight),) * len(self.teams)
+        self._units = len(self.teams) * self.team_size
+        self._wording = _checked(rules.wording(), f"{self._label}.wording()")
+        self._action_shape = (self._units, len(self._wording.questions))
+        scripted = {**rules.scripted()}
+        scripted.setdefault("random", self._answer_at_random)
+        self.players: Mapping[str, Player] = {
+            name: partial(self._play, name, scripted[name])
+            for name in limits.names(rules, "scripted", scripted)
+        }
+        jax.eval_shape(self._try_once)  # so that a wrong shape is named before any weights are read
+
+    def reset(self, key: jax.Array) -> tuple[State, TimeStep]:
+        game = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), self.rules.start(key))
+        state = State(game, jnp.int32(0), jnp.bool(False))
+        return state, self._timestep(state, jnp.zeros(self._units, jnp.float32), jnp.bool(False))
+
+    def step(self, key: jax.Array, state: State, action: jax.Array) -> tuple[State, TimeStep]:
+        result: Any = self.rules.advance(key, state.game, jnp.asarray(action))
+        if type(result) is not tuple or len(result) != 3:
+            raise InputError(f"{self._label}.advance() must return three things: state, reward, over.")
+        game = self._like(state.game, result[0])
+        reward = self._shaped(result[1], (self._units,), "advance()'s reward", or_scalar=True)
+        over = self._shaped(result[2], (), "advance()'s third result").astype(bool)
+        playing = ~self._is_over(state)
+        after = jax.tree.map(partial(jnp.where, playing), State(game, state.tick + 1, over), state)
+        return after, self._timestep(after, jnp.where(playing, reward, 0).astype(jnp.float32), playing)
+
+    def random_action(self, key: jax.Array, state: State) -> jax.Array:
+        return self._answer_at_random(key, self._observe(state.game))
+
+    def scores(self, timestep: TimeStep) -> dict[str, jax.Array]:
+        by_unit = {"reward": timestep.reward, **timestep.obs.scores}
+        return {name: score.reshape(len(self.teams), -1).mean(axis=1) for name, score in by_unit.items()}
+
+    def wording(self) -> Wording:
+        return self._wording
+
+    def facts(self, obs: Seen) -> jax.Array:
+        return obs.facts.astype(np.min_scalar_type(max(map(len, self._wording.phrases)) - 1))
+
+    def hindsight(self) -> Hindsight:
+        return Hindsight((1,), lambda state: jnp.zeros((self._units, 1), jnp.uint8))
+
+    def _try_once(self) -> None:
+        key = jax.random.key(0)
+        state, timestep = self.reset(key)
+        for player in self.players.values():
+            action = player(key, timestep.obs)
+        self.step(key, state, action)
+
+    def _is_over(self, state: State) -> jax.Array:
+        return state.terminated | (state.tick >= self.ticks)
+
+    def _timestep(self, state: State, reward: jax.Array, played: jax.Array) -> TimeStep:
+        (alive, facts), over, own = (
+            self._observe(state.game),
+            self._is_over(state),
+            self.rules.scores(state.game),
+        )
+        scores = {
+            name: jnp.where(played & over, score, 0).astype(jnp.float32)
+            for name in limits.names(self.rules, "scores", own)
+            for score in [self._shaped(own[name], (self._units,), f"scores()[{name!r}]", or_scalar=True)]
+        }
+        return TimeStep(
+            Seen(alive & ~over, facts, scores), reward, state.terminated, over & ~state.terminated
+        )
+
+    def _observe(self, game: Any) -> Observation:
+        seen, shape = self.rules.observe(game), (self._units, len(self._wording.phrases))
+        if not isinstance(seen, Observation):
+            raise InputError(f"{self._label}.observe() must return an Observation(alive, facts).")
+        alive = self._shaped(seen.alive, shape[:1], "observe()'s alive", or_scalar=True)
+        facts = self._shaped(seen.facts, shape, "observe()'s facts")
+        if jnp.issubdtype(facts.dtype, jnp.floating):
+            raise InputError(f"{self._label}.observe()'s facts are {facts.dtype}; give numbers of phrases.")
+        return Observation(alive.astype(bool), facts.astype(jnp.int32))
+
+    def _play(self, name: str, player: Callable, key: jax.Array, obs: Any) -> jax.Array:
+        action = player(key, Observation(obs.alive, obs.facts))
+        return self._shaped(action, self._action_shape, f"scripted()[{name!r}]'s action").astype(jnp.int32)
+
+    def _answer_at_random(self, key: jax.Array, obs: Observation) -> jax.Array:
+        questions = self._wording.questions
+        if menu := questions[0].menu:
+            on_offer = jnp.where(obs.facts[:, None, np.array(menu)] != 0, 0, -jnp.inf)
+            return jax.random.categorical(key, on_offer).astype(jnp.int32)
+        sizes = np.array([question.size for question in questions], np.int32)
+        return jax.random.randint(key, self._action_shape, 0, sizes, jnp.int32)
+
+    def _shaped(self, value: Any, shape: tuple[int, ...], what: str, or_scalar: bool = False) -> jax.Array:
+        array = jnp.asarray(value)
+        if array.shape != shape and not (or_scalar and array.shape == ()):
+            raise InputError(f"{self._label}.{what} has the shape {array.shape}; it must be {shape}.")
+        return jnp.broadcast_to(array, shape)
+
+    def _like(self, before: Any, after: Any) -> Any:
+        """A compiled loop needs each state to be like the first. An integer may change its width."""
+
+        def kinds(tree: Any) -> Any:
+            def kind(leaf: Any) -> str:
+                dtype = jnp.result_type(leaf)
+                return f"{'int' if jnp.issubdtype(dtype, jnp.integer) else dtype}{list(jnp.shape(leaf))}"
+
+            return jax.tree.map(kind, tree)
+
+        if kinds(before) != kinds(after):
+            raise InputError(
+                f"{self._label}.start() gives the state {kinds(before)}, and advance() gives {kinds(after)}. "
+                "Make their shapes and dtypes the same."
+            )
+        return jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), before, after)
+
+
+def _checked(wording: Wording, label: str) -> Wording:
+    """With tuples throughout, whatever sequences were given."""
+
+    def texts(given: Any, what: str, least: int, most: int) -> tuple[str, ...]:
+        found = () if isinstance(given, str) else tuple(given)
+        if isinstance(given, str) or not least <= len(found) <= most or set(map(type, found)) - {str}:
+            raise InputError(f"{label}: {what} must be a tuple of {least} to {most:,} strings.")
+        return found
+
+    if not isinstance(wording, Wording) or not wording.phrases or not wording.questions:
+        raise InputError(f"{label} must be a Wording with at least one fact and one question.")
+    phrases = tuple(texts(own, f"fact {n}", 1, MOST_PHRASES) for n, own in enumerate(wording.phrases))
+    questions = []
+    for question in wording.questions:
+        menu, what = tuple(question.menu), f"the options of {question.name!r}"
+        options = texts(question.options, what, *((0, 0) if menu else (2, MOST_OPTIONS)))
+        widths = set(np.diff(menu))
+        if menu and not (
+            len(widths) == 1
+            and 1 <= min(widths) <= menu[0]
+            and menu[-1] < len(phrases)
+            and len(menu) <= MOST_OPTIONS
+        ):
+            raise InputError(
+                f"{label}: a menu is 2 to {MOST_OPTIONS} evenly spaced numbers of facts, with a fact before "
+                f"its first entry. It is {menu}."
+            )
+        questions.append(question._replace(options=options, menu=menu))
+    rules = (wording.rules,) if isinstance(wording.rules, str) else wording.rules
+    return Wording(texts(rules, "the rules", 0, MOST_PHRASES), phrases, tuple(questions))

@@ -1,0 +1,35 @@
+"""What both kinds of rules must state about themselves."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from tribes_jax.errors import InputError
+
+# A score is a column of metrics.jsonl, beside these.
+_TAKEN = re.compile(
+    r"update|reward|loss|lr|entropy|kl|clipped|echo|seconds|steps|episodes|decisions|tokens|answers"
+    r"|env_steps|skipped_steps|grad_norm|random_weights|.*_per_s"
+)
+
+
+def count(rules: Any, name: str, most: int) -> int:
+    value = getattr(rules, name, None)
+    if type(value) is not int or not 1 <= value <= most:
+        raise InputError(
+            f"{type(rules).__name__}.{name} is {value!r}; set it to a whole number from 1 to {most:,}."
+        )
+    return value
+
+
+def names(rules: Any, what: str, given: Iterable[Any]) -> tuple[str, ...]:
+    """They become folders, flags' values and columns."""
+    found, owner = tuple(given), f"{type(rules).__name__}.{what}"
+    plain = all(isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]{0,63}", name) for name in found)
+    if isinstance(given, str) or not plain or len(set(found)) < len(found):
+        raise InputError(
+            f"{owner} has {given if what == 'teams' else found!r}; give distinct names of a-z, 0-9 and _."
+        )
+    if what == "scores" and (taken := next(filter(_TAKEN.fullmatch, found), None)):
+        raise InputError(f"{owner} has {taken!r}, which training reports itself. Give it another name.")
+    return found

@@ -1,0 +1,118 @@
+"""The `env` section for `--env.name package.module:factory`: the factory's arguments are its settings."""
+
+import dataclasses
+import functools
+import inspect
+import math
+import re
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tribes_jax.envs.settings import WorldSettings
+from tribes_jax.errors import InputError
+from tribes_jax.imports import import_callable, import_path
+from tribes_jax.settings import setting
+
+if TYPE_CHECKING:
+    from tribes_jax.envs.protocol import World
+    from tribes_jax.envs.text_protocol import TextWorld
+
+_LABEL = "--env.name"
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnSettings(WorldSettings):
+    """A world of your own."""
+
+    factory: ClassVar[Any]
+
+    def engine(self) -> Any:
+        return shell(self.rules(), self.name)
+
+    def world(self) -> "World":
+        return self._played_by("choose")
+
+    def text_world(self) -> "TextWorld":
+        return self._played_by("write")
+
+    def rules(self) -> Any:
+        values = {name: value for name, value in dataclasses.asdict(self).items() if name != "name"}
+        try:
+            return type(self).factory(**values)
+        except ValueError as refusal:
+            raise InputError(f"{self.name} refuses its settings: {refusal}") from None
+
+    def _played_by(self, kind: str) -> Any:
+        from tribes_jax.envs.own.choose import OwnWorld
+
+        world = self.engine()
+        if (own := "choose" if isinstance(world, OwnWorld) else "write") != kind:
+            raise InputError(f"{self.name} is a {own.capitalize()}World. Give --agent.kind {own}.")
+        return world
+
+
+def shell(rules: Any, name: str) -> Any:
+    """The `World` or `TextWorld` of these rules."""
+    from tribes_jax.envs.own.choose import OwnWorld
+    from tribes_jax.envs.own.rules import ChooseWorld, WriteWorld
+    from tribes_jax.envs.own.write import OwnTextWorld
+
+    if isinstance(rules, ChooseWorld):
+        return OwnWorld(rules, name)
+    if isinstance(rules, WriteWorld):
+        return OwnTextWorld(rules, name)
+    raise InputError(f"{name} gives a {type(rules).__name__}, which is no ChooseWorld and no WriteWorld.")
+
+
+def own_settings(name: str) -> type[OwnSettings]:
+    return _settings_class(import_path(name, _LABEL), import_callable(name, _LABEL))
+
+
+@functools.cache
+def _settings_class(name: str, factory: Callable[..., Any]) -> Any:
+    _check_factory(name, factory)
+    fields: list[Any] = [("name", str, setting(name, "The world."))]
+    for key, parameter in inspect.signature(factory).parameters.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        if parameter.default is parameter.empty:
+            raise InputError(f"The argument {key!r} of {name} has no default. Give it one.")
+        if kind := _setting_type(parameter.default):
+            if key != key.lower() or (key != "players" and hasattr(OwnSettings, key)) or key == "factory":
+                raise InputError(f"The argument {key!r} of {name} cannot be a flag. Give it another name.")
+            fields.append((key, kind, setting(parameter.default, f"An argument of {name}.")))
+    namespace = {"factory": staticmethod(factory)}
+    return dataclasses.make_dataclass(
+        "Settings", fields, bases=(OwnSettings,), namespace=namespace, frozen=True
+    )
+
+
+def _check_factory(name: str, factory: Any) -> None:
+    """A stored config names the factory and its arguments, so it must not be just any function."""
+
+    def ours(value: Any) -> bool:
+        modules = [part.__module__ for part in value.__mro__] if isinstance(value, type) else []
+        modules += [value.__name__] if inspect.ismodule(value) else []
+        return any(module.partition(".")[0] == "tribes_jax" for module in modules)
+
+    home = sys.modules.get(getattr(factory, "__module__", None) or "")
+    neighbours = [factory] if isinstance(factory, type) or home is None else list(vars(home).values())
+    if ours(home) or not any(map(ours, neighbours)):
+        raise InputError(
+            f"{name} makes no world. Name a subclass of ChooseWorld or WriteWorld, from tribes_jax.extend, "
+            "or a function in a module that has one."
+        )
+    if missing := sorted(getattr(factory, "__abstractmethods__", ())):
+        raise InputError(f"{name} lacks {', '.join(missing)}. See docs/extending.md.")
+
+
+def _setting_type(default: Any) -> Any:
+    """None for a default that would not come back unchanged from a flag or from config.json."""
+    if type(default) is tuple:
+        kinds = set(map(_setting_type, default))
+        words = not any(re.search(r"""[\s,;\[\]'"]""", item) for item in default if isinstance(item, str))
+        return tuple[*kinds, ...] if words and kinds in ({int}, {float}, {str}) else None  # type: ignore[misc,valid-type]
+    if type(default) is str:
+        return str if 0 < len(default) <= 4096 and default == default.strip() else None
+    return type(default) if type(default) in (bool, int, float) and math.isfinite(default) else None

@@ -1,0 +1,38 @@
+"""The `choose` agent's loss: the clipped ratio with an entropy bonus."""
+
+import jax
+import jax.numpy as jnp
+
+from tribes_jax.agents.choose import chosen_log_probabilities
+from tribes_jax.rl.losses import Actions, clipped_ratio, own_loss
+from tribes_jax.rl.rollout import Decisions
+from tribes_jax.rl.settings import LossSettings
+
+TERMS = ("loss", "entropy", "kl", "clipped", "log_ratio_size")
+
+
+def decision_loss(
+    log_probabilities: jax.Array, decisions: Decisions, advantages: jax.Array, settings: LossSettings
+) -> dict[str, jax.Array]:
+    """Each of `TERMS` for each decision, from [decisions, questions, options]. Only "loss" is minimised.
+
+    With `advantages` [decisions] a unit's answers share a ratio; with [decisions, questions] each has one.
+    """
+    assert decisions.log_probabilities is not None
+    actions = Actions(
+        chosen_log_probabilities(log_probabilities, decisions.actions),
+        decisions.log_probabilities,
+        advantages.reshape(len(advantages), -1),
+    )
+    if advantages.ndim == 1:
+        actions = Actions(*(part.sum(axis=-1, keepdims=True) for part in actions))
+    log_ratio, own = actions.log_ratio, own_loss(settings)
+    entropy = -(jnp.exp(log_probabilities) * log_probabilities).sum(axis=(-2, -1))
+    loss = own(actions) if own else clipped_ratio(actions, settings.clip)[0]
+    return {
+        "loss": loss.sum(axis=-1) - settings.entropy * entropy,
+        "entropy": entropy,
+        "kl": (jnp.expm1(log_ratio) - log_ratio).sum(axis=-1),  # unbiased, and never negative
+        "clipped": (jnp.abs(jnp.expm1(log_ratio)) > settings.clip).any(axis=-1).astype(jnp.float32),
+        "log_ratio_size": jnp.abs(log_ratio.sum(axis=-1)),
+    }

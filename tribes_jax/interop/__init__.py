@@ -1,0 +1,20 @@
+"""The worlds behind PettingZoo's and Gymnasium's interfaces. Importing this registers the Gymnasium ids."""
+
+from tribes_jax.extras import install_command
+
+try:
+    import gymnasium
+
+    from tribes_jax.interop.tribes import parallel_env
+except ModuleNotFoundError as error:
+    if error.name not in ("gymnasium", "pettingzoo"):
+        raise
+    raise ImportError(
+        f"tribes_jax.interop needs {error.name}. Install with: {install_command('interop')}", name=error.name
+    ) from None
+
+__all__ = ["parallel_env"]
+
+# No `max_episode_steps`: each world truncates by itself, at a limit that depends on its settings.
+gymnasium.register("tribes_jax/BabyAI-v0", "tribes_jax.interop.babyai:BabyAIEnv")
+gymnasium.register("tribes_jax/BabyGrid-v0", "tribes_jax.interop.babygrid:BabyGridEnv")

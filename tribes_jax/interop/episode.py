@@ -1,0 +1,90 @@
+"""A pure world with a state kept beside it, as both interfaces expect."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium.error import ResetNeeded
+
+from tribes_jax.envs import make
+from tribes_jax.envs.protocol import TimeStep
+
+
+class Episode:
+    """Step `t` takes the key `jax.random.fold_in(self.key, t)`, and the reset counts as step 0."""
+
+    def __init__(self, name: str, settings: dict[str, Any]) -> None:
+        self._programs = _Programs(name, settings)
+        self._words = np.zeros(2, np.uint32)
+        self._steps = 0
+        self._state: Any = None
+
+    @property
+    def world(self) -> Any:
+        return self._programs.world
+
+    @property
+    def key(self) -> jax.Array:
+        self.require_reset()
+        return _key(self._words)
+
+    @property
+    def state(self) -> Any:
+        self.require_reset()
+        return self._state
+
+    def require_reset(self) -> None:
+        if self._state is None:
+            raise ResetNeeded("No episode has begun. Call reset() first.")
+
+    def reset(self, random: np.random.Generator) -> TimeStep:
+        self._words, self._steps = random.integers(2**32, size=2, dtype=np.uint32), 0
+        self._state, timestep = self._programs.reset(self._words)
+        return jax.device_get(timestep)
+
+    def step(self, action: np.ndarray) -> TimeStep:
+        self._steps += 1
+        self._state, timestep = self._programs.step(self._words, np.uint32(self._steps), self._state, action)
+        return jax.device_get(timestep)
+
+
+class _Programs:
+    def __init__(self, name: str, settings: dict[str, Any]) -> None:
+        self._arguments = name, settings
+        self.world = make(name, **settings)
+        self.reset, self.step = _compiled(_Rules(self.world))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Vector wrappers copy and pickle environments, and compiled functions cannot be pickled.
+        return _Programs, self._arguments
+
+
+class _Rules:
+    """A world that equals any other with its settings, however those were spelled."""
+
+    def __init__(self, world: Any) -> None:
+        self.world = world
+        self._identity: Hashable = world.levels if world.name == "babyai" else world.settings
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Rules) and self._identity == other._identity
+
+
+@functools.lru_cache(maxsize=32)  # bounded, so that a sweep over settings does not keep every program
+def _compiled(rules: _Rules) -> tuple[Any, Any]:
+    def reset(words: jax.Array) -> Any:
+        return rules.world.reset(jax.random.fold_in(_key(words), 0))
+
+    def step(words: jax.Array, number: jax.Array, state: Any, action: jax.Array) -> Any:
+        return rules.world.step(jax.random.fold_in(_key(words), number), state, action)
+
+    return jax.jit(reset), jax.jit(step)
+
+
+def _key(words: Any) -> jax.Array:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")

@@ -1,0 +1,49 @@
+"""What the Gymnasium environments share: one agent with a few numbered actions."""
+
+from typing import Any
+
+import gymnasium
+
+from tribes_jax.envs.protocol import TimeStep
+from tribes_jax.errors import InputError
+from tribes_jax.interop.checks import as_action, checked_render_mode
+from tribes_jax.interop.episode import Episode
+
+
+class SingleAgentEnv(gymnasium.Env[Any, Any]):
+    def __init__(self, name: str, actions: int, render_mode: str | None, settings: dict[str, Any]) -> None:
+        self.render_mode = checked_render_mode(render_mode, self.metadata["render_modes"])
+        self.episode = Episode(name, settings)
+        self.action_space = gymnasium.spaces.Discrete(actions)
+        self._actions = actions
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self._observation(self.episode.reset(self.np_random)), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self.episode.require_reset()
+        if (number := as_action(action, self._actions)) is None:
+            raise InputError(
+                f"There is no action {action!r}. Give one integer from 0 to {self._actions - 1}."
+            )
+        after = self.episode.step(number)
+        return (
+            self._observation(after),
+            float(after.reward),
+            bool(after.terminated),
+            bool(after.truncated),
+            {},
+        )
+
+    def render(self) -> Any:
+        return None if self.render_mode is None else self._picture(self.episode.state)
+
+    def _observation(self, timestep: TimeStep) -> Any:
+        """In new arrays: those that come from JAX are read-only, and wrappers write in theirs."""
+        raise NotImplementedError
+
+    def _picture(self, state: Any) -> Any:
+        raise NotImplementedError

@@ -1,0 +1,120 @@
+"""Tribes as a PettingZoo parallel environment, with an agent for each unit."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.utils import seeding
+from pettingzoo import ParallelEnv
+
+from tribes_jax.envs.protocol import TimeStep
+from tribes_jax.envs.tribes.state import Act
+from tribes_jax.errors import InputError
+from tribes_jax.interop import tribes_spaces
+from tribes_jax.interop.checks import as_action
+from tribes_jax.interop.episode import Episode
+
+Observations = dict[str, dict[str, np.ndarray]]
+Infos = dict[str, dict[str, Any]]
+
+
+def parallel_env(render_mode: None = None, **settings: Any) -> "TribesEnv":
+    """`settings` are those of `tribes_jax.make("tribes")`."""
+    if render_mode is not None:
+        raise InputError(
+            f"Tribes has no render_mode {render_mode!r}. Leave it out; `tribes replay` draws games."
+        )
+    return TribesEnv(settings)
+
+
+class TribesEnv(ParallelEnv):
+    metadata = {"name": "tribes_v1", "render_modes": []}  # noqa: RUF012
+    render_mode = None
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.episode = Episode("tribes", settings)
+        world = self.episode.world
+        self.possible_agents = [f"{team}_unit_{n}" for team in world.teams for n in range(world.team_size)]
+        self.agents: list[str] = []
+        self._units = {agent: unit for unit, agent in enumerate(self.possible_agents)}
+        self._options = np.array([len(Act), world.settings.symbols + 1, world.settings.symbols + 1])
+        self.observation_spaces = dict.fromkeys(self._units, tribes_spaces.observation_space(world.settings))
+        # One each, so that seeding an agent's space leaves the others' samples alone.
+        self.action_spaces = {agent: spaces.MultiDiscrete(self._options) for agent in self._units}
+        self.state_space = tribes_spaces.state_space(world.settings)
+        self.np_random, _ = seeding.np_random()
+
+    def observation_space(self, agent: str) -> spaces.Space[Any]:
+        return self.observation_spaces[self._known(agent)]
+
+    def action_space(self, agent: str) -> spaces.Space[Any]:
+        return self.action_spaces[self._known(agent)]
+
+    def reset(
+        self, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observations, Infos]:
+        if seed is not None:
+            self.np_random, _ = seeding.np_random(seed)
+        timestep = self.episode.reset(self.np_random)
+        self.agents = list(self.possible_agents)
+        return self._observations(timestep, self.agents), {agent: {} for agent in self.agents}
+
+    def step(
+        self, actions: Mapping[str, Any]
+    ) -> tuple[Observations, dict[str, float], dict[str, bool], dict[str, bool], Infos]:
+        """Answers for all who acted. Those who died in this tick then leave `agents`."""
+        self.episode.require_reset()
+        action, acted = self._joined(actions), self.agents
+        if not acted:
+            return {}, {}, {}, {}, {}
+        timestep = self.episode.step(action)
+        alive, rewards = timestep.obs.alive.tolist(), timestep.reward.tolist()
+        terminated = {agent: not alive[self._units[agent]] for agent in acted}
+        truncated = {agent: bool(timestep.truncated) and not terminated[agent] for agent in acted}
+        self.agents = [agent for agent in acted if not (terminated[agent] or truncated[agent])]
+        return (
+            self._observations(timestep, acted),
+            {agent: rewards[self._units[agent]] for agent in acted},
+            terminated,
+            truncated,
+            {agent: {} for agent in acted},
+        )
+
+    def state(self) -> np.ndarray:
+        """The fields of the world's `State`, end to end."""
+        return tribes_spaces.flat_state(self.episode.state)
+
+    def render(self) -> None:
+        """With no render mode, PettingZoo's wrappers expect None and not an error."""
+
+    def _observations(self, timestep: TimeStep, agents: list[str]) -> Observations:
+        found = tribes_spaces.observations(timestep.obs, [self._units[agent] for agent in agents])
+        return dict(zip(agents, found, strict=True))
+
+    def _joined(self, actions: Mapping[str, Any]) -> np.ndarray:
+        """[units, 3]. Actions of the dead are let pass, since wrappers that pad a batch send them."""
+        if not isinstance(actions, Mapping):
+            raise InputError(
+                f"step() was given a {type(actions).__name__}. Give a dict from agent to action."
+            )
+        for agent in actions:
+            self._known(agent)
+        joined = np.zeros((len(self._units), 3), np.int32)
+        for agent in self.agents:
+            if agent not in actions:
+                raise InputError(f"{agent} is alive and has no action. Give one for each of env.agents.")
+            if (action := as_action(actions[agent], self._options)) is None:
+                act, say, remember = self._options - 1
+                raise InputError(
+                    f"The action of {agent} is {actions[agent]!r}. Give three integers: "
+                    f"act from 0 to {act}, say from 0 to {say} and remember from 0 to {remember}."
+                )
+            joined[self._units[agent]] = action
+        return joined
+
+    def _known(self, agent: str) -> str:
+        if agent not in self._units:
+            first, last = self.possible_agents[0], self.possible_agents[-1]
+            raise InputError(f"There is no agent {agent!r}. They run from {first} to {last}.")
+        return agent

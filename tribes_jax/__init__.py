@@ -1,15 +1,32 @@
-"""Reinforcement learning for language-model agents, compiled end to end in JAX."""
+"""Reinforcement learning for language-model agents, compiled end to end in JAX.
+
+The public API is the names below, `tribes_jax.extend`, `tribes_jax.interop` and `tribes_models`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from tribes_jax.envs import make
+from tribes_jax.errors import InputError, RunError
 
-__all__ = ["__version__", "make"]
-__version__: str
+if TYPE_CHECKING:
+    from tribes_jax.api import evaluate, load_policy, train
+    from tribes_jax.jobs.policy import Policy
+
+    __version__: str
+
+__all__ = ["InputError", "Policy", "RunError", "__version__", "evaluate", "load_policy", "make", "train"]
+_HOMES = {"train": "api", "evaluate": "api", "load_policy": "api", "Policy": "jobs.policy"}
 
 
-def __getattr__(name: str) -> str:
-    # Reading package metadata takes tens of milliseconds, so only those who ask pay for it.
+def __getattr__(name: str) -> Any:
+    # These take time to import, so only those who ask pay for them.
     if name == "__version__":
-        from importlib.metadata import version
-
-        return version("tribes-jax")
+        return importlib.import_module("importlib.metadata").version("tribes-jax")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -43,10 +43,11 @@ def main(argv: Sequence[str]) -> None:
         probes=not options.no_probes,
         base_folder=options.base,
     )
+    finite = "all finite and " if result.get("all_finite") else ""
     mark = random_mark(result["random_weights"])
     print(
         f"Exported update {result['update']} to {out}: {result['tensors']:,} tensors and "
-        f"{result['parameters']:,} parameters, all finite and equal to the checkpoint's.{mark}"
+        f"{result['parameters']:,} parameters, {finite}equal to the checkpoint's.{mark}"
     )
     name = f"./{out}" if str(out).startswith("-") else str(out)
     print(f"Check any copy of it with:\n  tribes verify {shlex.quote(name)}")

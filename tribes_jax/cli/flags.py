@@ -12,7 +12,7 @@ from tribes_jax.errors import InputError
 from tribes_jax.jobs import config_values
 from tribes_jax.jobs.config import Config, flag
 from tribes_jax.jobs.config_values import Option, nearest, normal_name, show, whole_number
-from tribes_jax.jobs.presets import DEFAULT_PRESET, check_named_service, load_config, override
+from tribes_jax.jobs.presets import DEFAULT_PRESET, configure
 from tribes_jax.settings import TRUTH
 
 MAX_DEVICES = 512
@@ -90,10 +90,8 @@ def parse_with_config(
     options = parser.parse(rest)
     overrides |= {name: getattr(options, name) for name in plain if getattr(options, name) is not None}
     options.overrides = overrides
-    start = stored(options) if stored else None
-    config = override(start, overrides, options.config) if start else load_config(options.config, overrides)
-    if start and vars(options).get("resume") is None:
-        check_named_service(start, config, overrides)
+    start, resumed = stored(options) if stored else None, vars(options).get("resume") is not None
+    config = configure(start, options.config, overrides, resumed=resumed)
     for name in plain:
         setattr(options, name, getattr(config, name))
     return options, config

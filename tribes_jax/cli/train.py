@@ -1,6 +1,5 @@
 """`tribes train`, which is also `python train.py`."""
 
-import argparse
 import shlex
 import shutil
 import sys
@@ -9,17 +8,17 @@ from pathlib import Path
 
 from tribes_jax.cli.flags import Parser, parse_with_config
 from tribes_jax.errors import InputError
-from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.hosts import Cluster
-from tribes_jax.jobs.presets import load_config, override, stored_config
 from tribes_jax.jobs.train import Launch, train
-from tribes_jax.runs.folder import CONFIG, open_run
+from tribes_jax.jobs.train_start import starting_config
 
 MAX_PROCESSES = 4096
 
 
 def main(argv: Sequence[str]) -> None:
-    options, config = parse_with_config(_parser(), argv, stored=_stored_settings)
+    options, config = parse_with_config(
+        _parser(), argv, stored=lambda given: starting_config(given.resume, given.warm_start, given.config)
+    )
     addressed = (options.coordinator, options.processes, options.process_id)
     together = options.distributed or any(value is not None for value in addressed)
     if options.out is not None and not options.out.strip():
@@ -58,21 +57,6 @@ def _parser() -> Parser:
     parser.add_count("--processes", "With --coordinator: how many processes.", low=1, high=MAX_PROCESSES)
     parser.add_count("--process-id", "With --coordinator: which one this is.", low=0, high=MAX_PROCESSES - 1)
     return parser
-
-
-def _stored_settings(options: argparse.Namespace) -> Config | None:
-    """A resumed run brings all its settings, and a warm start those that say what its weights mean."""
-    if options.resume is not None:
-        run = open_run(options.resume)
-        return stored_config(run.config(), str(run.folder / CONFIG))
-    if options.warm_start is not None:
-        from tribes_jax.runs.warm_start import inherited_settings
-
-        if options.config is not None:
-            return override(Config(), inherited_settings(options.warm_start))
-        below = load_config()
-        return override(below, inherited_settings(options.warm_start, unless_in=below.env.name))
-    return None
 
 
 def _command() -> str:

@@ -26,7 +26,7 @@ def check_choose_world(world: World) -> None:
     _check_types(world)
     keys = jax.random.split(jax.random.key(0), EPISODES)
     tick_keys = jax.vmap(lambda key: jax.random.split(jax.random.fold_in(key, 1), world.ticks + 2))(keys)
-    traces = []
+    traces: list[None] = []
 
     def tick(carry: Any, key: jax.Array) -> Any:
         traces.append(None)

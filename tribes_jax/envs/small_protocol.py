@@ -21,6 +21,8 @@ class Encoder(NamedTuple):
 class Rules(Protocol):
     """Hashable. Lanes whose rules are equal share their compiled programs."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def actions(self) -> int: ...
 

@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from tribes_jax.envs.babygrid.sketch import sketch
 from tribes_jax.envs.babygrid.world import AGENT_ON_GOAL, BabyGrid
 from tribes_jax.envs.protocol import TimeStep
 from tribes_jax.interop.single import SingleAgentEnv
-
-_MARKS = ".#AGt*"  # by the number that a cell shows
 
 
 class BabyGridEnv(SingleAgentEnv):
@@ -24,5 +23,4 @@ class BabyGridEnv(SingleAgentEnv):
         return np.array(timestep.obs, np.int32)
 
     def _picture(self, state: Any) -> str:
-        rows = self.episode.world.observe(state).tolist()
-        return "".join(" ".join(_MARKS[cell] for cell in row) + "\n" for row in rows)
+        return sketch(np.asarray(self.episode.world.observe(state))) + "\n"

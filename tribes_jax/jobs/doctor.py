@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from tribes_jax.agents.write import agent as writer
+from tribes_jax.imports import is_import_path
 from tribes_jax.jobs import build, doctor_text
 from tribes_jax.jobs.checks import Check, Failed, Skipped, folder_for_torch, need_torch, run_check
 from tribes_jax.jobs.config import Config
@@ -254,7 +255,12 @@ class _Doctor:
     def _small(self, dtype: str) -> Config:
         """One optimizer step, so that every decision is scored again by the weights that made it."""
         config = for_a_trial(self.config)
-        known = config.flat()
+        own = is_import_path(
+            config.env.name
+        )  # its settings may share a name with ours, and mean another thing
+        known = {
+            name: value for name, value in config.flat().items() if not (own and name.startswith("env."))
+        }
         settings: dict[str, Any] = {
             name: min(value, known[name]) for name, value in _SMALL_WORLD.items() if name in known
         }

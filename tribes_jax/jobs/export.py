@@ -16,6 +16,7 @@ from tribes_jax.jobs.stored_base import load_for_scoring, original_base
 from tribes_jax.jobs.worlds import offline_world
 from tribes_jax.runs.export import staged, write_export
 from tribes_jax.runs.folder import WARM_START, evaluation_path, is_run, open_run
+from tribes_jax.runs.learners import learners_config, write_learners
 from tribes_jax.runs.probes import PROBES, describe_chat_probes, describe_probes
 from tribes_jax.runs.prompt_file import PROMPT, describe_chat, describe_prompt
 from tribes_jax.runs.tensor_files import Origin
@@ -41,6 +42,15 @@ def export(
         raise InputError(
             f"{source} is a PEFT adapter that tribes-jax did not write. Give a run or an export."
         )
+    if learners_config(source) is not None:
+        if form != "native" or with_base or not is_run(source):
+            raise InputError(
+                f"{source} holds small learners, which have no adapters and no base. Export their run, "
+                "with no --format and no --with-base."
+            )
+        run = open_run(source)
+        with staged(out) as folder:
+            return write_learners(folder, run, _history(source, run.update or 0))
     stored = read_banks(source)
     assert stored.config is not None and stored.provenance is not None and stored.update is not None
     config = stored_config(stored.config, stored.source)

@@ -23,11 +23,11 @@ _PAUSE = {"failure": None, "status": 1}
 class Watcher:
     """Calls `on_stop(failure)` on a signal to any process of the job, or when another one fails."""
 
-    def __init__(self, on_stop: Callable[[str | None], None]) -> None:
+    def __init__(self, on_stop: Callable[[str | None], None], *, takes_signals: bool = True) -> None:
         self.hosts = Hosts()
         # Whoever holds this is not interrupted. The watcher never gives it back.
         self.shield = threading.RLock()
-        self._on_stop = on_stop
+        self._on_stop, self._takes_signals = on_stop, takes_signals
         self._closed = False
         self._undo = contextlib.ExitStack()
 
@@ -42,7 +42,7 @@ class Watcher:
             with contextlib.suppress(OSError):
                 outbox.send(bytes([number]))
 
-        if threading.current_thread() is threading.main_thread():
+        if self._takes_signals and threading.current_thread() is threading.main_thread():
             self._undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(outbox.fileno()))
             for number in numbers:
                 # The handler also writes, for the moments when an event loop has borrowed the descriptor.

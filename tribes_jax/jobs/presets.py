@@ -49,7 +49,19 @@ def override(config: Config, overrides: Mapping[str, Any], source: str | Path | 
     return build(layer(values, flatten(overrides, "The command line")))
 
 
-def check_named_service(stored: Config, config: Config, overrides: Mapping[str, Any]) -> None:
+def configure(
+    stored: Config | None, source: str | None, overrides: Mapping[str, Any], *, resumed: bool = False
+) -> Config:
+    """`overrides` on top of the preset or file `source`, and both on top of any `stored` settings."""
+    if stored is None:
+        return load_config(source, overrides)
+    config = override(stored, overrides, source)
+    if not resumed:
+        _check_named_service(stored, config, overrides)
+    return config
+
+
+def _check_named_service(stored: Config, config: Config, overrides: Mapping[str, Any]) -> None:
     """Stored weights may be a stranger's, whose settings must not choose where a key is sent."""
     address = config.env.outside_service
     if address and address == vars(stored.env).get("endpoint_url") and "env.endpoint_url" not in overrides:

@@ -5,11 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jax.sharding import Mesh
-
 from tribes_jax import envs
 from tribes_jax.analysis import replay_files
 from tribes_jax.analysis.replay import ModelSeat, Viewer, prompt_text, record_episode
+from tribes_jax.analysis.text_viewer import TextViewer
 from tribes_jax.envs.babyai.viewer import BabyAIViewer
 from tribes_jax.envs.tribes.viewer import TribesViewer
 from tribes_jax.errors import InputError
@@ -20,11 +19,17 @@ from tribes_jax.jobs.devices import start_devices
 from tribes_jax.jobs.outputs import check_writable
 from tribes_jax.jobs.presets import override
 from tribes_jax.jobs.replay_game import check_game_out, write_game
+from tribes_jax.jobs.replay_small import record_learners
 from tribes_jax.jobs.replay_writer import record_writer
-from tribes_jax.jobs.seats import PlayerLoader, evaluation_mesh, first_trained_config, name_seats
+from tribes_jax.jobs.seats import (
+    PlayerLoader,
+    first_trained_config,
+    name_seats,
+    one_world_mesh,
+)
 from tribes_jax.terminal import random_mark
 
-VIEWERS: dict[str, Viewer] = {"tribes": TribesViewer(), "babyai": BabyAIViewer()}
+VIEWERS: dict[str, Viewer | None] = {"tribes": TribesViewer(), "babyai": BabyAIViewer(), "diplomacy": None}
 
 
 def replay(
@@ -38,16 +43,14 @@ def replay(
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Play what evaluation does as episode number `episode` of `seed`, write it, and return its record."""
-    if config.agent.kind == "small":
-        raise InputError(
-            "The small learners train many seeds at once and have no replay. See `tribes report`."
-        )
-    viewer, overrides = VIEWERS.get(config.env.name), overrides or {}
+    viewer, overrides = _viewer(config), overrides or {}
     if viewer is None:  # the world has a format of its own for saved games
         check_game_out(out)
     else:
         _check_out(out)
-    if config.agent.kind == "write":
+    if config.agent.kind == "small":
+        played, game = record_learners(config, seats, seed, episode, devices), None
+    elif config.agent.kind == "write":
         print(start_devices(devices))
         played, game = record_writer(config, seats, viewer, seed, episode, overrides)
     else:
@@ -71,6 +74,12 @@ def replay(
     return record
 
 
+def _viewer(config: Config) -> Viewer | None:
+    if config.agent.kind == "small":
+        return TextViewer()
+    return VIEWERS.get(config.env.name, TextViewer())
+
+
 def _record_chooser(
     config: Config,
     seats: str | Sequence[str],
@@ -85,9 +94,7 @@ def _record_chooser(
         viewer.check_size(world)
     names = name_seats(world, seats)
     print(start_devices(devices))
-    whole = evaluation_mesh(config, overrides)
-    # One world cannot be shared out, so only the devices that hold one copy of the base take part.
-    loader = PlayerLoader(config, overrides, world, Mesh(whole.devices[:1], whole.axis_names))
+    loader = PlayerLoader(config, overrides, world, one_world_mesh(config, overrides))
 
     seated: dict[str, str | ModelSeat] = {}
     about: dict[str, dict[str, Any]] = {}

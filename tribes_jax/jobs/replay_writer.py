@@ -5,9 +5,12 @@ from typing import Any
 
 from tribes_jax.agents.write.transcript import Transcript
 from tribes_jax.analysis.replay import Viewer
+from tribes_jax.analysis.text_viewer import TextViewer
 from tribes_jax.envs.text_protocol import LEARNER, Reply
+from tribes_jax.errors import RunError
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.kinds.write_evaluate import play_episode
+from tribes_jax.jobs.worlds import offline_world
 
 
 def record_writer(
@@ -20,7 +23,11 @@ def record_writer(
 ) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """The `teams`, `scores` and `frames` of a replay. With no `viewer`, the world's own saved game too."""
     transcript, played = play_episode(config, seats, number=episode, seed=seed, overrides=overrides)
-    world, seat = config.env.text_world(), seats if isinstance(seats, str) else seats[0]
+    if transcript.outcome.error:
+        raise RunError(
+            f"The episode ended in the world's error each time it was played: {transcript.outcome.error}"
+        )
+    world, seat = offline_world(config), seats if isinstance(seats, str) else seats[0]
     found = {"reward": transcript.reward, **transcript.outcome.metrics}
     scripted = seat.strip().lower() in world.players
     about = {"player": seat} if scripted else {"source": seat, "random_weights": config.model.random_weights}
@@ -31,14 +38,27 @@ def record_writer(
     }
     if viewer is None:
         return record, played.record()  # type: ignore[attr-defined]
+    if isinstance(viewer, TextViewer):
+        return record | {"frames": _chat_frames(transcript)}, None
     return record | {"frames": _frames(world, viewer, transcript)}, None
+
+
+def _chat_frames(transcript: Transcript) -> list[dict[str, Any]]:
+    messages, frames, read = transcript.messages, [], 0
+    for turn in transcript.played_turns:
+        prompt = "\n\n".join(message.content for message in messages[read : turn.message])
+        frames.append(
+            {"world": {}, "decisions": [{"prompt": prompt, "reply": messages[turn.message].content}]}
+        )
+        read = turn.message + 1
+    return [*frames, {"world": {}, "decisions": [None]}]
 
 
 def _frames(world: Any, viewer: Viewer, transcript: Transcript) -> list[dict[str, Any]]:
     """A transcript holds no states, so its replies are played once more."""
     (episode,) = world.start([transcript.task])
     frames = []
-    for turn in transcript.turns:
+    for turn in transcript.played_turns:
         before, reply = viewer.snapshot(episode.state, None), transcript.messages[turn.message].content
         prompt = episode.cues[0].messages[-1].content
         world.advance([episode], [[Reply(LEARNER, reply, turn.cut)]])

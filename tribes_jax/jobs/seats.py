@@ -23,6 +23,7 @@ from tribes_jax.jobs.stored_base import check_origin
 from tribes_jax.rl.mesh import make_mesh, replicated
 from tribes_jax.rl.settings import MeshSettings
 from tribes_jax.runs.folder import is_run, on_disk, open_run
+from tribes_jax.runs.learners import learners_config
 from tribes_jax.runs.weights import fit_banks, is_foreign, read_banks
 from tribes_models.base import Base
 from tribes_models.decoder import LanguageModel
@@ -37,6 +38,8 @@ def first_trained_config(checkpoint: str | None, seats: Sequence[str]) -> Config
     for source in [checkpoint] if checkpoint else stored:
         if is_run(source):  # reading its checkpoint would start JAX before the devices are chosen
             return stored_config(open_run(source).config(), source)
+        if learners := learners_config(source):
+            return stored_config(learners, source)
         if not is_foreign(source):
             return stored_config(read_banks(source).config or {}, source)
     return None
@@ -62,6 +65,12 @@ def evaluation_mesh(config: Config, overrides: Mapping[str, Any]) -> Mesh:
         model = config.mesh.model if "mesh.model" in overrides else 1
         return make_mesh(MeshSettings(config.mesh.data if "mesh.data" in overrides else None, model))
     return make_mesh(MeshSettings(model=math.gcd(config.mesh.model, jax.device_count())))
+
+
+def one_world_mesh(config: Config, overrides: Mapping[str, Any]) -> Mesh:
+    """One world cannot be shared out, so only the devices that hold one copy of the base take part."""
+    whole = evaluation_mesh(config, overrides)
+    return Mesh(whole.devices[:1], whole.axis_names)
 
 
 class PlayerLoader:

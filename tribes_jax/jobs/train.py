@@ -29,7 +29,7 @@ __all__ = ["Launch", "train"]
 
 
 def train(config: Config, launch: Launch) -> Path:
-    """Train up to `config.updates` and return the run folder. A pause ends the process."""
+    """Train up to `config.updates` and return the run folder."""
     with contextlib.closing(RunLog()) as log:
         return _Job(config, launch, log).run()
 
@@ -40,7 +40,7 @@ class _Job:
         self.display = Display(log, random_weights=config.model.random_weights)
         self.start = Start(config, launch, self.display)
         self.loggers = Loggers(self.display.warn)
-        self.watcher = Watcher(self._stop)
+        self.watcher = Watcher(self._stop, takes_signals=launch.own_process)
         self.hosts = Hosts()
         self.recorder: Recorder | None = None  # set once the folder is a run
 
@@ -52,6 +52,10 @@ class _Job:
                 self.watcher.dismiss()
                 self.display.say(f"Done in {duration(time.perf_counter() - started)}. The run is in {folder}")
                 return folder
+            except KeyboardInterrupt:  # only where the watcher has no signals
+                self.watcher.dismiss()
+                self._stop(None)
+                raise
             except Exception as error:
                 self.watcher.dismiss()
                 self._fail(error)
@@ -89,7 +93,7 @@ class _Job:
         return update in checkpoints(folder)
 
     def _stop(self, failure: str | None) -> None:
-        """On the watcher's thread, just before it ends the process: a pause, or another process's failure."""
+        """A pause, or another process's failure. The watcher's thread calls it before ending the process."""
         self.display.stop()
         try:
             if self.recorder:

@@ -15,7 +15,7 @@ from tribes_jax.jobs.display import Display
 from tribes_jax.jobs.hosts import Cluster, Hosts
 from tribes_jax.jobs.kinds import Trainer, Training, kind_of
 from tribes_jax.jobs.memory import naming_memory_settings
-from tribes_jax.jobs.presets import stored_config
+from tribes_jax.jobs.presets import load_config, override, stored_config
 from tribes_jax.runs.checkpoints import Arrays, arrays_to_state
 from tribes_jax.runs.folder import CONFIG, WARM_START, Run, open_run
 from tribes_jax.runs.provenance import base_facts, later_starts, new_provenance, with_resume
@@ -39,12 +39,28 @@ class Launch:
     profile: bool = False
     cluster: Cluster | None = None
     command: str = "tribes train"  # how to start training, for the hint on how to go on
+    own_process: bool = True  # a pause ends the process; a caller from Python keeps its signals
 
     def __post_init__(self) -> None:
         if self.resume is not None and self.warm_start is not None:
             raise InputError(
                 "Give --resume to go on with a run or --warm-start to take its weights, not both."
             )
+
+
+def starting_config(resumed: str | None, warm_start: str | None, config: str | None) -> Config | None:
+    """A resumed run brings all its settings, and a warm start those that say what its weights mean."""
+    if resumed is not None:
+        run = open_run(resumed)
+        return stored_config(run.config(), str(run.folder / CONFIG))
+    if warm_start is not None:
+        from tribes_jax.runs.warm_start import inherited_settings
+
+        if config is not None:
+            return override(Config(), inherited_settings(warm_start))
+        below = load_config()
+        return override(below, inherited_settings(warm_start, unless_in=below.env.name))
+    return None
 
 
 class Start:
@@ -113,6 +129,7 @@ class Start:
 
             if base is None:
                 raise InputError("--warm-start takes adapters, and these learners have none. Use --resume.")
+            assert self._base
             wanted = (base.shape, world.teams, config.lora, config.seed, self._base["weight_digest"])
             self._warm = read_warm_start(self._launch.warm_start, *wanted, head=config.agent.kind == "choose")
 

@@ -17,6 +17,7 @@ from tribes_jax.runs.base_folder import BASE
 from tribes_jax.runs.checkpoints import digest
 from tribes_jax.runs.export import VERIFICATION
 from tribes_jax.runs.folder import STABLE, is_run
+from tribes_jax.runs.learners import learners_config, read_learners
 from tribes_jax.runs.probes import PROBES
 from tribes_jax.runs.prompt_file import PROMPT
 from tribes_jax.runs.tensor_files import (
@@ -47,6 +48,9 @@ def verify(folder: Path, base_folder: str | None = None) -> Iterator[Check]:
     yield whole
     if whole.outcome == "FAIL":
         yield from (Check(name, "skip", "The files are not whole.") for name in ("tensors", "PyTorch"))
+        return
+    if learners_config(folder) is not None:
+        yield run_check("tensors", lambda: f"They equal those of update {read_learners(folder).update}.")
         return
     yield run_check("tensors", export.check_tensors)
     yield run_check("PyTorch", export.check_pytorch)

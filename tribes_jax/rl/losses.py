@@ -1,7 +1,7 @@
 """The losses on what an agent did, for `choose` and for `write`, and the user's own in their place."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,8 @@ def own_loss(settings: LossSettings) -> Callable[[Actions], jax.Array] | None:
     if settings.custom is None:
         return None
     flag = settings.flag("custom")
-    function, array = import_callable(settings.custom, flag), jax.ShapeDtypeStruct((3, 5), jnp.float32)
+    function = import_callable(settings.custom, flag)
+    array: Any = jax.ShapeDtypeStruct((3, 5), jnp.float32)
     try:
         result = jax.eval_shape(lambda actions: function(actions), Actions(array, array, array))
     except (TypeError, AttributeError) as error:

@@ -20,8 +20,8 @@ class RolloutSettings(Settings):
     )
     max_in_flight: int | None = setting(
         None,
-        "Decisions (with `write`: episodes) in the model at once on a device while acting; by default sized "
-        "to the base.",
+        "Decisions in the model at once on a device while acting; by default sized to the base. With "
+        "`write` it counts chats, by default 32.",
         low=1,
         high=65_536,
     )

@@ -63,7 +63,7 @@ def write_export(
         write_tensors(folder / NATIVE, tensors, origin)
     else:
         write_adapters(folder / ADAPTERS, tensors, origin, vllm=form == "vllm")
-    _compare(read_export(folder)[0], tensors)
+    check_read_back(read_export(folder)[0], tensors)
     verification = {
         "format_version": EXPORT_VERSION,
         "format": form,
@@ -86,9 +86,13 @@ def write_export(
     return verification
 
 
-def _compare(written: Tensors, tensors: Tensors) -> None:
+def check_read_back(written: Tensors, tensors: Tensors) -> None:
     for name in sorted(written.keys() | tensors.keys()):
-        if name not in written or name not in tensors or not np.array_equal(written[name], tensors[name]):
+        if (
+            name not in written
+            or name not in tensors
+            or not np.array_equal(written[name], tensors[name], equal_nan=True)
+        ):
             raise RunError(
                 f"The tensor {name} was read back unlike the checkpoint's, so nothing was exported. "
                 "Check the disk, and try again."

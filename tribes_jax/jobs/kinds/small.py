@@ -26,6 +26,7 @@ from tribes_jax.rl.small.trainer import SmallTrainer
 from tribes_jax.rl.trainer import TrainState
 from tribes_jax.runs.checkpoints import arrays_to_state
 from tribes_jax.runs.folder import open_run
+from tribes_jax.runs.learners import learners_config, read_learners
 from tribes_jax.terminal import table
 
 __all__ = ["evaluate", "prepare"]
@@ -136,13 +137,30 @@ def evaluate(
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Every condition of one run, or the random player."""
+    if rollouts_per_task is not None:
+        raise InputError("The small learners have no fixed tasks. Give --episodes, not --rollouts-per-task.")
+    check_evaluation_path(out)
+    training, state, source = seat_learners(config, seats, devices)
+    training.episodes = episodes or training.episodes
+    result = training.evaluate(state, seed)
+    result |= {"seed": seed, "seats": [{"name": source}], "env": config.stored_env()}
+    if out is not None:
+        write_json(out, result)
+    print(*training.summary(result), sep="\n")
+    if out is not None:
+        print(f"Written to {out}")
+    return result
+
+
+def seat_learners(
+    config: Config, seats: str | Sequence[str], devices: int | None
+) -> tuple[SmallTraining, TrainState, str]:
+    """The learners of a run or an export, or the random player, and their name."""
     source, *others = [seats] if isinstance(seats, str) else seats
     if others:
         raise InputError("A small learner plays alone. Give one --checkpoint, or --policy random.")
-    if rollouts_per_task is not None:
-        raise InputError("The small learners have no fixed tasks. Give --episodes, not --rollouts-per-task.")
-    run = None
-    if source.strip().lower() == "random":
+    at_random = source.strip().lower() == "random"
+    if at_random:
         config = dataclasses.replace(
             config, learner=dataclasses.replace(config.learner, conditions=("random",))
         )
@@ -151,28 +169,20 @@ def evaluate(
             f"There is no player {source!r} for the small learners. Give random, or a run folder."
         )
     else:
-        run = open_run(source)
-        check_resume(run, stored_config(run.config(), source), config)
-    check_evaluation_path(out)
+        check_resume(
+            source, stored_config(learners_config(source) or open_run(source).config(), source), config
+        )
     print(start_devices(devices))
     training = SmallTraining(dataclasses.replace(config, mesh=MeshSettings()))
-    training.episodes = episodes or training.episodes
     state = training.trainer.init(config.seed)
-    if run:
-        try:
-            state = arrays_to_state(run.arrays(), state)
-        except InputError:
-            raise
-        except ValueError as misfit:
-            raise InputError(f"The checkpoint of {run} does not fit its settings: {misfit}.") from None
-    result = training.evaluate(state, seed)
-    result |= {"seed": seed, "seats": [{"name": str(run or "random")}], "env": config.stored_env()}
-    if out is not None:
-        write_json(out, result)
-    print(*training.summary(result), sep="\n")
-    if out is not None:
-        print(f"Written to {out}")
-    return result
+    if at_random:
+        return training, state, "random"
+    stored = read_learners(source)
+    try:
+        banks = arrays_to_state(stored.banks, state.banks)
+    except ValueError as misfit:
+        raise InputError(f"The checkpoint of {stored.name} does not fit its settings: {misfit}.") from None
+    return training, state._replace(banks=banks, update=state.update + stored.update), stored.name
 
 
 def _bytes(shapes: Any) -> int:

@@ -1,7 +1,7 @@
 """From a configuration to a writer that can play: its base, its adapter and the world's other voices."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,12 +9,14 @@ from jax.sharding import Mesh
 
 from tribes_jax.agents.banks import Bank, adapter_of
 from tribes_jax.agents.settings import LoraSettings
-from tribes_jax.agents.write.agent import WriteAgent
-from tribes_jax.agents.write.sampler import Sampler
+from tribes_jax.agents.write.agent import WriteAgent, build_agent
+from tribes_jax.agents.write.sampler import Sampler, check_slots
 from tribes_jax.envs.text_protocol import TextWorld
 from tribes_jax.errors import InputError
+from tribes_jax.jobs.build import pin_base
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.config_values import nearest
+from tribes_jax.jobs.seats import evaluation_mesh
 from tribes_jax.jobs.stored_base import check_origin
 from tribes_jax.rl.mesh import replicated
 from tribes_jax.rl.write.episodes import Stage
@@ -23,6 +25,8 @@ from tribes_jax.runs.weights import fit_banks, read_banks
 from tribes_models.base import Base
 from tribes_models.decoder import LanguageModel
 from tribes_models.lora import Lora
+
+BARE_BASE = "base"  # the seat of the model with no adapter
 
 
 class Adapter(NamedTuple):
@@ -84,3 +88,29 @@ def player_name(name: str, players: Sequence[str], flag: str) -> str:
             f"{nearest(spelt, players)}; all are: {', '.join(players)}."
         )
     return spelt
+
+
+class Seated(NamedTuple):
+    stage: Stage
+    adapters: Adapters
+    bank: Bank | None
+    player: str | None  # a scripted one, who then writes in the model's place
+    record: dict[str, Any]
+
+
+def seat_writer(config: Config, world: TextWorld, seat: str, overrides: Mapping[str, Any]) -> Seated:
+    """Everything is read and checked before the base's weights are."""
+    check_slots(config.rollout.max_in_flight, len(world.voices))
+    mesh = evaluation_mesh(config, overrides)
+    config, base = pin_base(config)
+    adapters, player = Adapters(base, world), seat if seat in world.players else None
+    bank, lora, record = None, config.lora, dict[str, Any](player=seat)
+    if not player and seat != BARE_BASE:
+        bank, lora, record = adapters.read(seat)
+    for note in record.get("notes", ()):
+        print(note)
+    agent, voices = build_agent(base, world.opening, config.agent, lora), adapters.voices(print)
+    model: Any = None if player and not world.voices else base.load(config.model.dtype, mesh)
+    stage = build_stage(config, world, agent, model, mesh, voices)
+    record |= {"base": base.name, "random_weights": base.random_weights}
+    return Seated(stage, adapters, jax.device_put(bank, replicated(mesh)), player, record)

@@ -2,42 +2,29 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
 from tribes_jax.agents.banks import Bank
-from tribes_jax.agents.write.agent import build_agent
-from tribes_jax.agents.write.sampler import check_slots
 from tribes_jax.agents.write.transcript import Transcript
 from tribes_jax.analysis.write_evaluation import HeldOutSet, compare, held_out_set, summarise
 from tribes_jax.envs.text_protocol import Episode, Task, TextWorld
 from tribes_jax.errors import InputError
 from tribes_jax.files import read_json, write_json
-from tribes_jax.jobs.build import pin_base
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.config_values import nearest
 from tribes_jax.jobs.devices import start_devices
 from tribes_jax.jobs.display import paired_change
 from tribes_jax.jobs.evaluate import count_episodes, show_scores
-from tribes_jax.jobs.kinds.write_build import Adapters, build_stage
+from tribes_jax.jobs.kinds.write_build import BARE_BASE, seat_writer
 from tribes_jax.jobs.outputs import check_evaluation_path, check_writable
-from tribes_jax.jobs.seats import evaluation_mesh
 from tribes_jax.rl.mesh import replicated
 from tribes_jax.rl.write.episodes import Stage, scripted_outcomes
 from tribes_jax.runs.folder import STABLE, adapter_snapshots, evaluation_path, on_disk, open_run
 from tribes_jax.terminal import cell
 
-BARE_BASE = "base"  # the seat of the model with no adapter
 _DECODING = ("temperature", "menu", "thinking", "max_reply_tokens", "max_episode_tokens")
-
-
-class Seated(NamedTuple):
-    stage: Stage
-    adapters: Adapters
-    bank: Bank | None
-    player: str | None  # a scripted one, who then writes in the model's place
-    record: dict[str, Any]
 
 
 def evaluate(
@@ -59,7 +46,7 @@ def evaluate(
     if seat in world.players and not world.voices:
         result, record = _score_scripted(config, world, held_out, seat), {"player": seat}
     else:
-        seated = _seat(config, world, seat, overrides or {})
+        seated = seat_writer(config, world, seat, overrides or {})
         result = score_writer(config, seated.stage, held_out, seated.bank, seated.player)
         record = seated.record
     result |= {
@@ -114,7 +101,7 @@ def evaluate_snapshots(
     seated = None
     for update, source in snapshots.items():
         if update not in results:
-            seated = seated or _seat(config, world, str(source), overrides or {})
+            seated = seated or seat_writer(config, world, str(source), overrides or {})
             bank = jax.device_put(
                 seated.adapters.read(str(source)).bank, replicated(seated.stage.sampler.mesh)
             )
@@ -140,7 +127,7 @@ def play_episode(
 ) -> tuple[Transcript, Episode]:
     """Episode `number` of the evaluation with this seed, and the world's own finished record of it."""
     world: Any = _Watched(config.env.text_world())
-    seated = _seat(config, world, _name_seat(world, seats), overrides or {})
+    seated = seat_writer(config, world, _name_seat(world, seats), overrides or {})
     task = world.held_out_task(seed, number % world.benchmark_tasks if world.benchmark_tasks else number)
     (tries,) = seated.stage.play_held_out([task], seed, seated.bank, seated.player, first=number)
     return tries[-1], world.started[-1]
@@ -194,24 +181,6 @@ class _Watched:
         episodes = self._world.start(tasks)
         self.started += episodes
         return episodes
-
-
-def _seat(config: Config, world: TextWorld, seat: str, overrides: Mapping[str, Any]) -> Seated:
-    """Everything is read and checked before the base's weights are."""
-    check_slots(config.rollout.max_in_flight, len(world.voices))
-    mesh = evaluation_mesh(config, overrides)
-    config, base = pin_base(config)
-    adapters, player = Adapters(base, world), seat if seat in world.players else None
-    bank, lora, record = None, config.lora, dict[str, Any](player=seat)
-    if not player and seat != BARE_BASE:
-        bank, lora, record = adapters.read(seat)
-    for note in record.get("notes", ()):
-        print(note)
-    agent, voices = build_agent(base, world.opening, config.agent, lora), adapters.voices(print)
-    model: Any = None if player and not world.voices else base.load(config.model.dtype, mesh)
-    stage = build_stage(config, world, agent, model, mesh, voices)
-    record |= {"base": base.name, "random_weights": base.random_weights}
-    return Seated(stage, adapters, jax.device_put(bank, replicated(mesh)), player, record)
 
 
 def _name_seat(world: TextWorld, seats: str | Sequence[str]) -> str:

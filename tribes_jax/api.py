@@ -1,0 +1,124 @@
+"""Training, evaluation and trained policies, for a script or a notebook. docs/python.md is the manual.
+
+Each function takes sections of settings as keywords: `env={"size": 7}` is `--env.size 7`.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tribes_jax.errors import InputError
+from tribes_jax.jobs.config import Config
+from tribes_jax.jobs.config_files import flatten
+from tribes_jax.jobs.presets import configure
+
+if TYPE_CHECKING:
+    from tribes_jax.jobs.policy import Policy
+
+Source = str | os.PathLike[str]
+Section = Mapping[str, Any]
+
+
+def train(
+    config: Source | None = None,
+    *,
+    out: Source | None = None,
+    updates: int | None = None,
+    seed: int | None = None,
+    resume: Source | None = None,
+    warm_start: Source | None = None,
+    devices: int | None = None,
+    **sections: Section,
+) -> Path:
+    """`tribes train`. Returns the run folder. An interrupt saves the last finished update and is raised."""
+    from tribes_jax.jobs import train as job
+    from tribes_jax.jobs.train_start import starting_config
+
+    launch = job.Launch(_path(out), _text(resume), _text(warm_start), devices, own_process=False)
+    plain = {name: value for name, value in (("updates", updates), ("seed", seed)) if value is not None}
+    start = starting_config(launch.resume, launch.warm_start, _text(config))
+    settings = configure(start, _text(config), _overrides(sections) | plain, resumed=resume is not None)
+    return job.train(settings, launch)
+
+
+def evaluate(
+    seats: Source | Sequence[Source],
+    *,
+    config: Source | None = None,
+    episodes: int | None = None,
+    rollouts_per_task: int | None = None,
+    seed: int = 0,
+    out: Source | None = None,
+    devices: int | None = None,
+    **sections: Section,
+) -> dict[str, Any]:
+    """`tribes eval`, of a run, an export or a scripted player, or of one for each team.
+
+    Returns what an evaluation file holds: `result["metrics"][name]` has a "mean", a "low" and a "high".
+    """
+    from tribes_jax.jobs.config_values import whole_number
+    from tribes_jax.jobs.kinds import kind_of
+
+    for name, count in (("episodes", episodes), ("rollouts_per_task", rollouts_per_task)):
+        whole_number(str(1 if count is None else count), name, 1, 1_000_000)
+    names = list(map(_seat, [seats] if isinstance(seats, str | os.PathLike) else seats))
+    settings, overrides = _trained_config(names, config, sections)
+    return kind_of(settings).evaluate(
+        settings,
+        names[0] if len(names) == 1 else names,
+        episodes=episodes,
+        rollouts_per_task=rollouts_per_task,
+        seed=whole_number(str(seed), "seed", 0, 2**32 - 1),
+        out=_path(out),
+        devices=devices,
+        overrides=overrides,
+    )
+
+
+def load_policy(source: Source, *, config: Source | None = None, **sections: Section) -> "Policy":
+    """The weights of a run, `FOLDER@N`, an export or a PEFT folder, on their base."""
+    from tribes_jax.jobs.policy import Policy
+
+    name = _seat(Path(source))
+    return Policy(name, *_trained_config([name], config, sections, offline=True))
+
+
+def _trained_config(
+    seats: Sequence[str], config: Source | None, sections: Mapping[str, Section], offline: bool = False
+) -> tuple[Config, dict[str, Any]]:
+    from dataclasses import replace
+
+    from tribes_jax.jobs.seats import first_trained_config
+
+    overrides, start = _overrides(sections), first_trained_config(None, seats)
+    if start and offline:
+        start = replace(start, env=start.env.offline())
+    return configure(start, _text(config), overrides), overrides
+
+
+def _overrides(sections: Mapping[str, Section]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if callable(value):  # a world or a loss, which a run stores by its name
+            if "<" in value.__qualname__ or "." in value.__qualname__:
+                raise InputError(f"A run cannot name {value.__qualname__}. Define it at the top of a module.")
+            return f"{value.__module__}:{value.__qualname__}"
+        return (
+            os.fspath(value) if isinstance(value, os.PathLike) else getattr(value, "tolist", lambda: value)()
+        )
+
+    return {name: plain(value) for name, value in flatten(sections, "The call").items()}
+
+
+def _seat(source: Source) -> str:
+    """A Path is never a scripted player's name."""
+    text = os.fspath(source)
+    return f"./{text}" if isinstance(source, os.PathLike) and text.isidentifier() else text
+
+
+def _text(source: Source | None) -> str | None:
+    return None if source is None else os.fspath(source)
+
+
+def _path(source: Source | None) -> Path | None:
+    return None if source is None else Path(source).expanduser()

@@ -1,0 +1,99 @@
+"""The small learners' weights, from a run or from its export."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tribes_jax.errors import InputError
+from tribes_jax.files import check_version, write_bytes, write_json, writing
+from tribes_jax.runs.checkpoints import Arrays, digest, leaves
+from tribes_jax.runs.export import VERIFICATION, check_read_back
+from tribes_jax.runs.folder import CONFIG, PROVENANCE, Run, is_run, open_run
+from tribes_jax.runs.manifest import write_manifest
+from tribes_jax.runs.tensor_files import (
+    AGAIN,
+    EXPORT_VERSION,
+    Tensors,
+    agent_kind,
+    read_record,
+    read_tensors,
+    write_tensors,
+)
+
+LEARNERS = "learners.safetensors"
+_CARD = """# Small learners of {world}
+
+Every seed of every condition after update {update}, from tribes-jax. They are tables and small networks,
+with no language model. In `{file}`, a tensor is named `CONDITION/...` and leads with [seeds]: `memory/heads`
+has the values or weights, `memory/keys` says which state each row of a table stands for, and `history` has
+the sums of each training episode. `config.json` has the settings.
+
+```sh
+tribes verify .
+tribes eval --checkpoint .
+tribes replay . --out episode.html
+```
+"""
+
+
+class StoredLearners(NamedTuple):
+    name: str
+    banks: Arrays
+    update: int
+
+
+def learners_config(source: str | Path) -> dict[str, Any] | None:
+    """None if `source` is neither a run of small learners nor an export of one. No device is touched."""
+    if is_run(source):
+        config = open_run(source).config()
+        return config if agent_kind(config) == "small" else None
+    folder = Path(source).expanduser()
+    return read_record(folder / CONFIG) if (folder / LEARNERS).is_file() else None
+
+
+def read_learners(source: str | Path) -> StoredLearners:
+    if is_run(source) or learners_config(source) is None:
+        run = open_run(source)
+        return StoredLearners(str(run), run.banks(), run.update or 0)
+    folder = Path(source).expanduser()
+    record, tensors = read_record(folder / VERIFICATION), read_tensors(folder / LEARNERS)
+    check_version(record.get("format_version"), EXPORT_VERSION, folder / VERIFICATION)
+    if digest(tensors) != record.get("tensors_sha256"):
+        raise InputError(f"{folder / LEARNERS} is damaged: its contents do not match their checksum. {AGAIN}")
+    banks: Arrays = {}
+    for name, tensor in tensors.items():
+        node, (*parents, leaf) = banks, name.split("/")
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[leaf] = tensor
+    return StoredLearners(str(source), banks, record["update"])
+
+
+def write_learners(folder: Path, run: Run, records: dict[str, Any]) -> dict[str, Any]:
+    """Fill an empty folder, and return what export-verification.json says. `records` are more JSON files."""
+    banks, config = run.banks(), run.config()
+    tensors: Tensors = dict(leaves(banks))
+    write_tensors(folder / LEARNERS, tensors)
+    check_read_back(read_tensors(folder / LEARNERS), tensors)
+    verification = {
+        "format_version": EXPORT_VERSION,
+        "format": "native",
+        "update": run.update,
+        "random_weights": False,
+        "teams": list(banks),
+        "tensors": len(tensors),
+        "parameters": sum(tensor.size for tensor in tensors.values()),
+        "equal_to_checkpoint": True,
+        "tensors_sha256": digest(tensors),
+    }
+    for name, record in {
+        CONFIG: config,
+        PROVENANCE: run.provenance(),
+        **records,
+        VERIFICATION: verification,
+    }.items():
+        write_json(folder / name, record)
+    with writing(folder):
+        card = _CARD.format(world=config["env"]["name"], update=run.update, file=LEARNERS)
+        write_bytes(folder / "README.md", card.encode())
+        write_manifest(folder)
+    return verification

@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 import time
@@ -36,10 +37,13 @@ SPELLINGS = [
     (tagged(f"[{GOOD}]"), "wrapped"),
     (tagged(GOOD[:-1]), "missing_brace"),
     (tagged(GOOD[:-2]), "missing_brace"),
+    (tagged(f"```json\n{GOOD[:-1]}```"), "wrapped missing_brace"),
+    (f"```json\n{GOOD[:-1]}\n```\nDone.", "no_tags missing_brace"),
     (tagged(GOOD + "}"), "extra_brace"),
     (tagged(GOOD.replace("{", "{{").replace("}", "}}")), "extra_brace"),
     (tagged(GOOD.replace("}", ",}")), "trailing_comma"),
     (tagged(GOOD.replace(", ", ", // so\n")), "comment"),
+    (tagged(GOOD + " // done"), "comment"),
     (tagged(GOOD.replace('"', "'")), "python_literal"),
     (tagged(GOOD.replace('"name"', "**name**").replace('"args"', '"**args**"')), "loose_key"),
     (tagged(GOOD.replace('"message":', "message:")), "loose_key"),
@@ -87,6 +91,14 @@ def test_tags_inside_a_string_are_text():
         '{"name": "send_message", "args": {"recipient": "ITALY"}}, "message": "hi"}}',
         f'{{"name": "send_message", "args": {ARGS}, "arguments": {ARGS}}}',
         XML,
+        XML + "</function>" + XML + "</parameter></function>",
+        XML + "</parameter><parameter=message>bye</parameter></function>",
+        f'{{"name": "list_units", "args": {{}}, "name": "send_message", "args": {ARGS}}}',
+        *(
+            f'{{"name": "submit_all_orders", "args": {{"orders": ["A PAR H"{rest}]}}}}'
+            for rest in (', <br> "A MAR H"', ' <- stay\n, "A MAR H"', ", `A MAR H`", ", ```A MAR H```")
+        ),
+        '{"name": "submit_all_orders", "args": {"orders": ["A PAR H", // stay "A MAR H"]}}',
         "[" * 100,
     ],
 )
@@ -95,6 +107,38 @@ def test_a_broken_block_is_reported_alone_or_beside_a_good_one(body):
     assert malformed and "could not be read" in call.error
     calls, malformed = parse(tagged(body) + tagged(GOOD))
     assert not malformed and [call.error is None for call in calls] == [False, True]
+
+
+@pytest.mark.parametrize("joint", ["", "\n", ", "])
+def test_all_calls_in_one_pair_of_tags_are_run(joint):
+    bodies = [XML + "</parameter></function>", "<function=list_units></function>", GOOD]
+    for order in itertools.permutations(range(3)):
+        calls = parse(tagged(joint.join(bodies[n] for n in order))).calls
+        assert [call.name for call in calls] == ["list_units" if n == 1 else "send_message" for n in order]
+
+
+@pytest.mark.parametrize(
+    ("text", "run"),
+    [
+        (GOOD + tagged(GOOD), [False, True]),
+        (tagged(GOOD) + GOOD, [True, False]),
+        (tagged(GOOD) + "<function=finish_phase></function>" + tagged(GOOD), [True, False, True]),
+        (tagged(GOOD) + '{"name": "finish_phase", "args": ]', [True, False]),
+        (tagged(f"{GOOD} and {GOOD}"), [True, False]),
+        (tagged(GOOD.replace(":", "", 1)) + GOOD, [False, False]),
+        (GOOD + '{"message": "hi", "name": "write_diary"}', [True, False]),
+        (tagged(GOOD) + 'My {"name": "France"} is known, so I call finish_phase next.', [True]),
+    ],
+)
+def test_a_call_outside_the_tags_is_reported_in_its_place(text, run):
+    assert [call.error is None for call in parse(text).calls] == run
+
+
+def test_each_call_of_any_mixture_of_spellings_is_run_or_reported():
+    spellings = [text for text, _ in SPELLINGS if "<think>" not in text]
+    for texts in itertools.product(spellings, repeat=2):
+        calls = parse("\n".join(texts)).calls
+        assert len(calls) == 2 and all(call.error or call.args == json.loads(ARGS) for call in calls), texts
 
 
 def test_a_cut_reply_does_not_run_half_a_list():
@@ -142,7 +186,7 @@ def test_strict_json_reads_as_the_standard_library_reads_it(value, ascii_only, i
     assert (reader.value(), reader.at, reader.repairs) == (json.loads(text), len(text), set())
 
 
-def test_fuzzed_replies_never_crash_and_are_never_dropped_in_silence():
+def test_fuzzed_replies_never_crash_and_never_lose_a_sound_call():
     rng = random.Random(0)
     pieces = [
         *"{}[]\"',:\\\n<*`\ud800\x00",
@@ -161,6 +205,9 @@ def test_fuzzed_replies_never_crash_and_are_never_dropped_in_silence():
             text = text[:at] + rng.choice([*pieces, "", "", ""]) + text[at + rng.randrange(4) :]
         calls, malformed = parse(text, cut=rng.random() < 0.2)
         assert calls or "<tool_call>" not in text
+        # Whatever damage comes before it, a call is run, or something is reported in its place.
+        last = parse(text + tagged('{"name": "list_units"}')).calls[-1]
+        assert last.name == "list_units" or last.error, text
         assert malformed <= all(call.error for call in calls)
         for call in calls:
             assert call.repairs <= set(REPAIRS)
@@ -182,6 +229,8 @@ def test_fuzzed_replies_never_crash_and_are_never_dropped_in_silence():
         "<think>",
         "<function=a><parameter=b>",
         "`",
+        "<function=a></function>",
+        '"name": "list_units"',
     ],
 )
 @pytest.mark.parametrize("start", ["", "<tool_call>", '<tool_call>{"name": "', f"<tool_call>{GOOD}"])

@@ -1,9 +1,10 @@
 """Tool calls out of a reply. What is read decides what is penalised, so leniency is part of the reward."""
 
 import re
+from itertools import islice
 from typing import Any, NamedTuple
 
-from tribes_jax.envs.diplomacy.press.loose_json import Reader, Unreadable, read_whole, sound
+from tribes_jax.envs.diplomacy.press.loose_json import Reader, Unreadable, keep, read_whole, sound
 from tribes_jax.envs.diplomacy.press.schema import TOOLS
 
 # A broken block can be read to the reply's end, so this cap also keeps the time linear in the reply.
@@ -30,11 +31,14 @@ REPAIRS = (
 )
 
 _OPEN = re.compile(r"<tool_call\s{0,9}>", re.IGNORECASE)
-_CLOSE = re.compile(r"\s*+</tool_call\s{0,9}>", re.IGNORECASE)
+_END_TAG = re.compile(r"</tool_call\s{0,9}>", re.IGNORECASE)
 _FENCE = re.compile(r"\s*+```(?:json|python)?", re.IGNORECASE)
 _EXTRA_BRACES = re.compile(r"(?:\s*+[}\]])++")
-_ANOTHER = re.compile(r"\s*+,?\s*+(?=\{)")
+_ANOTHER = re.compile(r"\s*+,?\s*+(?=\{|<function=)")
 _BARE = re.compile(r"""\{\s{0,40}["']?(?:name|args|arguments|function|type|id)["']?\s{0,9}:|<function=""")
+_NAMED = re.compile(
+    rf"""name["'*\s]{{0,9}}:\s{{0,9}}["']\s?(?:{"|".join(TOOLS)})|<function=""", re.IGNORECASE
+)
 _FUNCTION = re.compile(r"\s*+<function=([^<>]{1,100})>")
 _PARAMETER = re.compile(r"\s*+<parameter=([^<>]{1,100})>(.*?)</parameter>", re.DOTALL)
 _FUNCTION_END = re.compile(r"\s*+</function>")
@@ -56,6 +60,10 @@ class Parsed(NamedTuple):
     malformed: bool  # it tried to call a tool, and no call could be read
 
 
+_STRAY = Call("", {}, error="This call was not run. Put each call in <tool_call> tags of its own.")
+_SURPLUS = Call("", {}, error=f"A reply holds at most {MAX_CALLS} calls; the rest were not run.")
+
+
 def write_call(name: str, args_json: str = "{}") -> str:
     return f'<tool_call>{{"name": "{name}", "args": {args_json}}}</tool_call>'
 
@@ -67,25 +75,27 @@ def parse(text: str, cut: bool = False) -> Parsed:
         text = text[thought.end() :]
     tagged = _OPEN.search(text) is not None
     calls: list[Call] = []
-    at = 0
-    for _ in range(MAX_CALLS + 1):
+    at, broken = 0, False
+    while len(calls) <= MAX_CALLS:
         start = (_OPEN if tagged else _BARE).search(text, at)
-        if start is None or len(calls) > MAX_CALLS:
+        calls += _strays(text[at : start.start() if start else None], broken)
+        if start is None:
             break
         reader = Reader(text, start.end() if tagged else start.start())
         try:
             found = _block(reader, tagged, cut)
-            at = reader.at
+            at, broken = reader.at, False
         except Unreadable as error:
-            found, at = [_broken(error)], start.end()
+            found, at, broken = [_broken(error)], start.end(), True
         calls += found
     if not tagged and not any(call.name in TOOLS for call in calls):
         calls = []  # JSON in prose
-    if len(calls) > MAX_CALLS:
-        calls[MAX_CALLS:] = [
-            Call("", {}, error=f"A reply holds at most {MAX_CALLS} calls; the rest were not run.")
-        ]
+    calls = capped(calls)
     return Parsed(calls, all(call.error for call in calls) and _ATTEMPT.search(text) is not None)
+
+
+def capped(calls: list[Call]) -> list[Call]:
+    return calls[:MAX_CALLS] + [_SURPLUS] * (len(calls) > MAX_CALLS)
 
 
 def from_native(item: dict[str, Any], cut: bool) -> Call:
@@ -105,22 +115,29 @@ def _broken(error: Unreadable) -> Call:
     return Call("", {}, error=f"This call could not be read: {error}.")
 
 
+def _strays(between: str, after_broken: bool) -> list[Call]:
+    """Calls in the text between blocks. They are not run, since they may only quote one that is."""
+    if after_broken:  # the rest of that block has been reported
+        between = "".join(_END_TAG.split(between, maxsplit=1)[1:])
+    return [_STRAY for _ in islice(_NAMED.finditer(between), MAX_CALLS + 1)]
+
+
 def _block(reader: Reader, tagged: bool, cut: bool) -> list[Call]:
     if reader.take(_FENCE):
         reader.repairs.add("wrapped")
-    values = [_xml(reader) if _FUNCTION.match(reader.text, reader.at) else reader.value()]
+    values = [_value(reader)]
     while tagged:
         if reader.take(_EXTRA_BRACES):
             reader.repairs.add("extra_brace")
         if not reader.take(_ANOTHER):
             break
-        values.append(reader.value())
+        values.append(_value(reader))
     if cut and "missing_brace" in reader.repairs and not reader.peek():
         raise Unreadable(_CUT)
     reader.take(_FENCE)
     if not tagged:
         reader.repairs.add("no_tags")
-    elif not reader.take(_CLOSE):
+    elif not (reader.peek() and reader.take(_END_TAG)):
         # JSON that goes on was closed too early, and running its first half would lose the rest.
         if reader.peek() in (",", '"', ":"):
             raise Unreadable("more follows the JSON object; check its braces")
@@ -131,14 +148,19 @@ def _block(reader: Reader, tagged: bool, cut: bool) -> list[Call]:
     return [_call(value, reader.repairs) for value in values[: MAX_CALLS + 1]]
 
 
+def _value(reader: Reader) -> Any:
+    return _xml(reader) if _FUNCTION.match(reader.text, reader.at) else reader.value()
+
+
 def _xml(reader: Reader) -> dict[str, Any]:
     """The format that Qwen3.5 was trained on. Every value is text, which the tools convert."""
     function = reader.take(_FUNCTION)
     assert function is not None
-    args = {}
-    while parameter := reader.take(_PARAMETER):
-        args[parameter[1].strip("\"' ")] = parameter[2].strip()
-    if not reader.take(_FUNCTION_END):
+    args: dict[str, Any] = {}
+    # A parameter that holds the start of another was left open, and would swallow all up to there.
+    while (parameter := reader.take(_PARAMETER)) and "<parameter=" not in parameter[2]:
+        keep(args, parameter[1].strip("\"' "), parameter[2].strip())
+    if parameter or not reader.take(_FUNCTION_END):
         raise Unreadable("a <function> or <parameter> is never closed")
     reader.repairs.add("xml_format")
     return {"name": function[1].strip("\"' "), "args": args}

@@ -6,12 +6,14 @@ from typing import Any
 MAX_DEPTH = 32
 
 _SPACE = re.compile(r"\s*")
-_COMMENT = re.compile(r"//[^\n]*")
+_COMMENT = re.compile(r"//(?:(?!</?tool_call)[^\n])*+", re.IGNORECASE)  # else it would swallow the next call
 _NUMBER = re.compile(r"-?\d{1,40}(\.\d{1,40})?([eE][-+]?\d{1,3})?", re.ASCII)
 _WORD = re.compile(r"[A-Za-z_]\w*")
 _BOLD_KEY = re.compile(r"""\*\*["']?(\w+)["']?\*\*""")
 _STRINGS = {quote: re.compile(rf"{quote}((?:[^{quote}\\]++|\\.)*+){quote}", re.DOTALL) for quote in "\"'"}
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)", re.DOTALL)
+# Brackets left open are closed only here. Any other `<` or backtick has more of the value after it.
+_BLOCK_END = re.compile(r"</?tool_call\s{0,9}>|```(?:[ \t\r]*+(?:\n|\Z)|(?=</?tool_call))", re.IGNORECASE)
 _CONTROL = re.compile(r"[\x00-\x1f]")
 _ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", '"': '"', "\\": "\\", "/": "/", "'": "'"}
 _LITERALS = {"true": True, "false": False, "null": None}
@@ -25,6 +27,12 @@ class Unreadable(ValueError):
 def sound(text: str) -> str:
     """Pairs of surrogates joined and lone ones replaced, since no tokenizer or UTF-8 file takes them."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def keep(members: dict[str, Any], key: str, value: Any) -> None:
+    """A second value would replace the first, which may be a whole call."""
+    if members.setdefault(key, value) != value:
+        raise Unreadable(f"it has {key[:40]!r} twice")
 
 
 class Reader:
@@ -79,7 +87,7 @@ class Reader:
             if self.peek() != ":":
                 raise self._expected("a colon")
             self.at += 1
-            members[key] = self.value(depth + 1)
+            keep(members, key, self.value(depth + 1))
         return members
 
     def _goes_on(self, closer: str, started: bool) -> bool:
@@ -87,12 +95,14 @@ class Reader:
         comma = started and self.peek() == ","
         self.at += comma
         following = self.peek()
-        if following not in ("", "}", "]", "<", "`"):
+        if following not in ("", "}", "]") and not _BLOCK_END.match(self.text, self.at):
             if started and not comma:
                 raise self._expected(f"a comma or {closer}")
             return True
         if following == closer:
             self.at += 1
+        elif "comment" in self.repairs:  # which may hold the bracket, and items before it
+            raise self._expected(closer)
         else:
             self.repairs.add("missing_brace")
         if comma:

@@ -12,6 +12,7 @@ from tribes_jax.envs.diplomacy.settings import DiplomacySettings
 
 REMINDER = 'No tool was called. Write <tool_call>{"name": ..., "args": {...}}</tool_call>.'
 NATIVE_REMINDER = "No tool was called. Only tool calls act on the game."
+TEXT_NOT_RUN = "\nOnly your function calls were run, and no call in your text."
 
 
 def system(settings: DiplomacySettings, native: bool = False) -> str:

@@ -100,7 +100,7 @@ def test_the_235b_recipe_trains_stops_at_a_cap_resumes_and_loads_in_peft(base, t
 
     from tests.models.reference import load_torch
 
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("MOCK_KEY", KEY)
     monkeypatch.setattr(endpoint, "FIRST_WAIT", 0.002)
     run = tmp_path / "run"
     with MockServer() as server:
@@ -117,7 +117,14 @@ def test_the_235b_recipe_trains_stops_at_a_cap_resumes_and_loads_in_peft(base, t
         cap = (
             1 + (2 + 4 + 1) * 2 * 6
         )  # the trial, then episodes of 2 phases: held out, update 1, and a part of 2
-        flags += ["--env.phases", 2, "--env.endpoint-max-calls", cap]
+        flags += [
+            "--env.phases",
+            2,
+            "--env.endpoint-max-calls",
+            cap,
+            "--env.endpoint-key-variable",
+            "MOCK_KEY",
+        ]
         assert train(*flags, "--updates", 2, "--out", run) == 1
         printed = capsys.readouterr()
         assert "--env.endpoint-max-calls" in printed.err and "--resume" in printed.out + printed.err
@@ -132,8 +139,8 @@ def test_the_235b_recipe_trains_stops_at_a_cap_resumes_and_loads_in_peft(base, t
     assert counts == [(0, 4, 2), (1, 4, 2)]
     assert not [path for path in run.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
     assert list(read(run / "evaluation-0002.json")["metrics"]) == ["reward", "centers", "opponent_holds"]
-    header = (run / "training_metrics.csv").read_text().splitlines()[0]
-    assert "entropy" in header and "kl" in header
+    header = (run / "training_metrics.csv").read_text().splitlines()[0].split(",")
+    assert {"entropy", "sampled_entropy", "sampled_kl", "update_kl", "base_kl"} <= set(header)
 
     # Update 2 was sampled under the weights of update 1, so PyTorch must give its tokens the same odds.
     [traces] = [path for path in run.rglob("traces.jsonl") if "2" in path.parent.name]

@@ -1,5 +1,7 @@
 """The `env` section for Diplomacy. This module does not import JAX."""
 
+import functools
+import logging
 import re
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,6 +20,15 @@ BOTS = ("hold", "random", "greedy", "dumbbot")
 WRITERS = ("base", "adapter", "endpoint")
 SCRIPTED_WRITERS = ("full", "terse")
 DEFAULT_OPPONENT = "dumbbot"
+# For the kinds that come from outside: the setting that names one, and that of its source.
+_NAMED_BY = {"endpoint": "endpoint_url", "adapter": "opponent_adapter"}
+_SOURCES = {"endpoint": "endpoint_model", "adapter": "opponent_adapter"}
+
+
+@functools.cache
+def tell_once(message: str) -> None:
+    """A job may build its world several times. A warning reaches both the terminal and a run's log."""
+    logging.getLogger(__name__).warning(message)
 
 
 class Opponent(NamedTuple):
@@ -36,7 +47,7 @@ class DiplomacySettings(WorldSettings):
         (),
         "Who plays the others: hold, random, greedy, dumbbot, base, adapter[:FOLDER] or endpoint[:MODEL], "
         "for all of them, or as POWER=KIND for one. By default dumbbot, or the endpoint or adapter "
-        "if one is named.",
+        "if one is named and has no power of its own.",
     )
     opponent_adapter: str | None = setting(None, "The run or PEFT folder that plays as `adapter`.")
     phases: int = setting(
@@ -77,10 +88,14 @@ class DiplomacySettings(WorldSettings):
     endpoint_key_variable: str | None = setting(
         None,
         "Name of the environment variable that holds the key; by default OPENROUTER_API_KEY for "
-        "openrouter.ai, and else OPENAI_API_KEY.",
+        "openrouter.ai, OPENAI_API_KEY for api.openai.com, and no key elsewhere.",
     )
     endpoint_native_tools: bool = setting(
         True, "Offer the tools by the API's function calling; if false, describe them in the prompt."
+    )
+    endpoint_may_hold: bool = setting(
+        False,
+        "An endpoint that uses up its turns with no orders holds; if false, the episode is played again.",
     )
     endpoint_max_tokens: int = setting(1024, "Most tokens in an endpoint's reply.", low=1, high=1_000_000)
     endpoint_concurrency: int = setting(32, "Most calls in flight at once.", low=1, high=1000)
@@ -125,10 +140,7 @@ class DiplomacySettings(WorldSettings):
     def seating(self) -> dict[int, Opponent]:
         """Who plays each of the six other powers, by its index in `POWER_NAMES`."""
         named: dict[str, Opponent] = {}
-        default = (
-            "endpoint" if self.endpoint_url else "adapter" if self.opponent_adapter else DEFAULT_OPPONENT
-        )
-        for entry in self.opponents or (default,):
+        for entry in self.opponents:
             match = re.fullmatch(r"(?:([^=:]*)=)?([^:]*)(?::(.*))?", entry.strip(), re.DOTALL)
             assert match is not None
             power, kind = ((part or "").strip().lower() for part in match.group(1, 2))
@@ -141,13 +153,35 @@ class DiplomacySettings(WorldSettings):
             if power in named:
                 raise self._bad_opponent(entry, "give one kind for all, and POWER=KIND once for each other")
             named[power] = self._opponent(entry, kind, (match[3] or "").strip())
-        others = named.get("", Opponent(DEFAULT_OPPONENT))
-        return {i: named.get(name, others) for i, name in enumerate(POWER_NAMES) if name != self.power}
+        return {
+            i: named.get(name) or named.get("") or self._default_opponent(list(named.values()))
+            for i, name in enumerate(POWER_NAMES)
+            if name != self.power
+        }
+
+    def _default_opponent(self, seated: list[Opponent]) -> Opponent:
+        """`russia=endpoint` asks for one such opponent, and must not be billed for six."""
+        for kind, name in _NAMED_BY.items():
+            source = getattr(self, _SOURCES[kind])
+            has_power = any(who.kind == kind and (not source or who.source == source) for who in seated)
+            if getattr(self, name) and not has_power:
+                return self._opponent(kind, kind, "")
+        return Opponent(DEFAULT_OPPONENT)
+
+    def _tell_of_unseated(self) -> None:
+        """No error, since `opponents` may replace those of a stored run."""
+        seated = {who.kind for who in self.seating().values()}
+        for kind, name in _NAMED_BY.items():
+            if getattr(self, name) and kind not in seated:
+                tell_once(
+                    f"{self.flag(name)} is not used, since the opponents are {', '.join(sorted(seated))}. "
+                    f"To use it, give {self.flag('opponents')} {kind}, or POWER={kind}."
+                )
 
     def _opponent(self, entry: str, kind: str, source: str) -> Opponent:
         if kind not in BOTS + WRITERS:
             raise self._bad_opponent(entry, f"choose from {', '.join(BOTS + WRITERS)}")
-        fallback = {"adapter": "opponent_adapter", "endpoint": "endpoint_model"}.get(kind)
+        fallback = _SOURCES.get(kind)
         if fallback is None:
             if source:
                 raise self._bad_opponent(entry, f"{kind} takes nothing after a colon")
@@ -208,11 +242,13 @@ class DiplomacySettings(WorldSettings):
                 )
         from tribes_jax.envs.diplomacy.choose_world import DiplomacyChoices
 
+        self._tell_of_unseated()
         return DiplomacyChoices(self)
 
     def text_world(self) -> "TextWorld":
         from tribes_jax.envs.diplomacy.press.world import DiplomacyPress
 
+        self._tell_of_unseated()
         return DiplomacyPress(self)
 
 

@@ -49,7 +49,7 @@ class _Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
             server.requests.append(request)
-            server.seen.append((self.path, self.headers["Authorization"], time.monotonic()))
+            server.seen.append((self.path, self.headers, time.monotonic()))
             answer = server.script.pop(0) if server.script else server.otherwise
         answer = answer(request) if callable(answer) else answer
         if answer is None:  # hang up

@@ -10,15 +10,17 @@ import pytest
 from tests.envs.diplomacy.press.mock_server import Answer, MockServer, error, holding, said
 from tests.envs.diplomacy.press.playing import Game, call, play_out
 from tribes_jax.envs.diplomacy.press import endpoint
+from tribes_jax.envs.diplomacy.press.calls import MAX_CALLS
 from tribes_jax.envs.diplomacy.press.completions import Completion, Failure
-from tribes_jax.envs.diplomacy.press.endpoint import Endpoint
+from tribes_jax.envs.diplomacy.press.endpoint import Endpoint, host_of
 from tribes_jax.envs.diplomacy.press.schema import TOOLS
-from tribes_jax.envs.diplomacy.settings import DiplomacySettings
+from tribes_jax.envs.diplomacy.settings import DiplomacySettings, tell_once
 from tribes_jax.errors import InputError, RunError
 
 pytest.importorskip("openai")
 
 KEY = "sk-made-up-for-this-test"
+NAMED = {"endpoint_model": "asked", "endpoint_key_variable": "MOCK_KEY"}
 REQUEST = {"model": "asked", "messages": [{"role": "user", "content": "Hi"}]}
 EVENTS = {"Content-Type": "text/event-stream"}
 HOLDS = ["A PAR H", "A MAR H", "F BRE H"]
@@ -26,20 +28,20 @@ HOLDS = ["A PAR H", "A MAR H", "F BRE H"]
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY + "\n")
+    monkeypatch.setenv("MOCK_KEY", KEY + "\n")
     monkeypatch.setattr(endpoint, "FIRST_WAIT", 0.002)
     with MockServer() as server:
         yield server
 
 
 def client(server, **settings):
-    defaults = {"endpoint_url": server.url, "endpoint_model": "asked", "endpoint_retries": 2}
+    defaults = NAMED | {"endpoint_url": server.url, "endpoint_retries": 2}
     return Endpoint(DiplomacySettings(**defaults | settings))
 
 
 def against(server, opponents=("hold", "england=endpoint"), **settings):
     server.otherwise = holding
-    defaults = {"endpoint_url": server.url, "endpoint_model": "asked", "endpoint_retries": 1}
+    defaults = NAMED | {"endpoint_url": server.url, "endpoint_retries": 1}
     return Game(opponents=opponents, **defaults | settings)
 
 
@@ -47,12 +49,46 @@ def events(*values):
     return ": OPENROUTER PROCESSING\n\n" + "".join(f"data: {json.dumps(value)}\n\n" for value in values)
 
 
+def over_budget(**headers):
+    answer = error(402, **headers)
+    answer.body["error"]["metadata"] = {"limit_source": "openrouter_in_flight_budget"}
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("url", "variable", "length"),
+    [
+        ("https://api.openai.com/v1", "OPENAI_API_KEY", "max_completion_tokens"),
+        ("https://API.OpenAI.com:443/v1", "OPENAI_API_KEY", "max_completion_tokens"),
+        ("http://api.openai.com/v1", None, "max_completion_tokens"),
+        ("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY", "max_tokens"),
+        ("https://api.openai.com.example/v1", None, "max_tokens"),
+        ("https://proxy.example/openrouter.ai", None, "max_tokens"),
+        ("http://127.0.0.1:8000/v1", None, "max_tokens"),
+    ],
+)
+def test_by_default_a_key_is_only_for_the_host_that_issued_it(url, variable, length):
+    assert host_of(url)[:2] == (variable, length)
+    assert host_of(url, "MY_KEY")[:2] == ("MY_KEY", length)
+
+
+def test_nothing_of_an_openai_account_reaches_another_server(server, monkeypatch):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", KEY)
+    monkeypatch.setenv("OPENROUTER_API_KEY", KEY)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"X-Api-Key: {KEY}\nauthorization: Bearer {KEY}")
+    client(server, endpoint_key_variable=None).ask([REQUEST])
+    [(_, headers, _)] = server.seen
+    assert headers["Authorization"] == "Bearer none" and KEY not in str(headers)
+
+
 def test_a_call_and_its_usage(server):
     server.script = [said(cost=0.25), said()]
     api = client(server, endpoint_prices=(1000.0, 10_000.0))
     assert api.ask([REQUEST]) == api.ask([REQUEST]) == [Completion("Hello", [], False, "successor")]
     assert server.requests[0] == REQUEST | {"max_tokens": 1024}
-    assert server.seen[0][:2] == ("/v1/chat/completions", f"Bearer {KEY}")
+    path, headers, _ = server.seen[0]
+    assert (path, headers["Authorization"]) == ("/v1/chat/completions", f"Bearer {KEY}")
     usage = api.meter.since_last()
     assert (usage["endpoint_calls"], usage["endpoint_prompt_tokens"], usage["endpoint_cost"]) == (
         2,
@@ -67,6 +103,7 @@ def test_a_call_and_its_usage(server):
     [
         *((error(code), f"{code}: It failed") for code in (408, 409, 429, 500, 502, 503)),
         (error(402, Retry_After="0"), "402"),
+        (over_budget(Retry_After="0"), "402"),
         (error(429, Retry_After="soon"), "429"),
         (error(502, "Provider down", status=200), "502: Provider down"),
         (said("half", finish="error"), "failed while writing"),
@@ -97,11 +134,12 @@ def test_a_refusal_is_not_retried(server, answer):
 
 
 @pytest.mark.parametrize(
-    "answer", [error(401), error(402), error(402, status=200), error("insufficient_quota", status=429)]
+    "answer",
+    [error(401), error(402), over_budget(), error(402, status=200), error("insufficient_quota", status=429)],
 )
 def test_a_bad_key_or_no_credit_stops_the_run_at_once(server, answer):
     server.otherwise = answer
-    with pytest.raises(RunError, match="Check its credit, and the key in OPENAI_API_KEY"):
+    with pytest.raises(RunError, match="Check its credit, and the key in MOCK_KEY"):
         client(server, endpoint_concurrency=1).ask([REQUEST] * 5)
     assert len(server.requests) == 1
 
@@ -197,6 +235,29 @@ def test_the_caps_hold_over_a_resume(server, tmp_path):
             client(server).meter.keep_in(file)
 
 
+@pytest.mark.parametrize("answer", [said(), said()._replace(blank_lines=500), Answer("{"), None])
+def test_calls_with_no_price_count_against_the_cap_at_the_mean_cost(server, tmp_path, answer):
+    server.script, server.otherwise = [said(cost=0.25), error(503), said(cost=0.75)], answer
+    file, one_by_one = tmp_path / "usage.json", {"endpoint_concurrency": 1, "endpoint_retries": 0}
+    first = client(server, **one_by_one)
+    first.meter.keep_in(file)
+    first.ask([REQUEST] * 3)
+    second = client(server, endpoint_max_spend=2.0, endpoint_deadline=0.3, **one_by_one)
+    second.meter.keep_in(file)
+    with pytest.raises(RunError, match=r"\$2.0000 \(\$1.0000 of it estimated"):
+        second.ask([REQUEST] * 9)
+    usage = json.loads(file.read_text())
+    names = ("calls", "priced_calls", "unpriced_calls", "cost", "estimated_cost")
+    assert [usage[name] for name in names] == [5, 2, 2, 1, 1]
+
+
+def test_without_a_cap_calls_with_no_price_are_only_counted(server):
+    server.script = [said(cost=0.25)]
+    api = client(server, endpoint_concurrency=1)
+    api.ask([REQUEST] * 3)
+    assert [api.meter.totals[name] for name in ("unpriced_calls", "cost", "estimated_cost")] == [2, 0.25, 0]
+
+
 def test_nothing_is_called_unless_an_endpoint_is_named_and_seated(server, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", server.url)
     with pytest.raises(InputError, match=r"--env.endpoint-url"):
@@ -210,7 +271,7 @@ def test_nothing_is_called_unless_an_endpoint_is_named_and_seated(server, monkey
         against(server)
 
 
-def test_one_trial_call_finds_what_is_wrong(server, monkeypatch):
+def test_one_trial_call_finds_what_is_wrong(server):
     against(server, opponents=("endpoint",))
     assert [[tool["function"]["name"] for tool in request["tools"]] for request in server.requests] == [
         [*TOOLS]
@@ -223,10 +284,17 @@ def test_one_trial_call_finds_what_is_wrong(server, monkeypatch):
         against(server, endpoint_max_spend=5.0)
     with pytest.raises(InputError, match="NO_SUCH_KEY is not set"):
         against(server, endpoint_key_variable="NO_SUCH_KEY")
-    monkeypatch.delenv("OPENAI_API_KEY")
     server.script = [error(401)]
-    with pytest.raises(InputError, match="whether it needs a key in OPENAI_API_KEY"):
-        against(server)
+    with pytest.raises(InputError, match=r"needs a key in a variable named by --env.endpoint-key-variable"):
+        against(server, endpoint_key_variable=None)
+
+
+@pytest.mark.parametrize("cap", [None, 5.0])
+def test_the_trial_says_which_model_answered(server, caplog, cap):
+    tell_once.cache_clear()
+    against(server, endpoint_max_spend=cap)
+    assert f"to asked at {server.url} was answered by successor." in caplog.text
+    assert ("--env.endpoint-max-spend" in caplog.text) == (cap is None)
 
 
 def test_the_key_is_never_stored_or_logged_even_if_the_server_repeats_it(server, tmp_path, caplog):
@@ -290,9 +358,39 @@ def test_an_opponent_takes_a_turn_after_each_call_and_then_plays_to_its_end(serv
     assert len(server.requests[-1]["messages"]) == 2
 
 
-@pytest.mark.parametrize(("script", "named"), [([error(502)] * 2, "502"), ([said(None)] * 3, "are empty")])
+@pytest.mark.parametrize("calls", [[("list_units", "{}")], []])
+def test_reasoning_details_go_back_unchanged(server, calls):
+    game, answer = against(server), said("Hmm.", calls)
+    details = [{"type": "reasoning.encrypted", "data": "abc", "index": 0}]
+    answer.body["choices"][0]["message"]["reasoning_details"] = details
+    server.script = [answer, said("So.", calls), said()]
+    for _ in range(3):
+        game.use("list_units")
+    own = [turn for turn in server.requests[-1]["messages"] if turn["role"] == "assistant"]
+    assert own[0]["reasoning_details"] == details and "reasoning_details" not in own[1]
+
+
+def test_an_opponent_is_told_of_calls_that_were_not_run(server):
+    game = against(server)
+    server.script = [said(call("finish_phase"), [("read_diary", "{}")] * 70), said()]
+    for _ in range(2):
+        game.use("list_units")
+    told = [turn["content"] for turn in server.requests[-1]["messages"] if turn["role"] == "tool"]
+    assert len(told) == MAX_CALLS + 1 and "the rest were not run" in told[-1] and "in your text" in told[-1]
+
+
+@pytest.mark.parametrize(
+    ("script", "named"),
+    [
+        ([error(502)] * 2, "502"),
+        ([said(None)] * 3, "are empty"),
+        ([said("What a fine day.")] * 4, "no orders"),
+        ([said("<think>First,", finish="length")] * 4, "no orders"),
+        ([said(None, [("submit_all_orders", '{"orders": ["F LON - MUN"]}')])] * 4, "no orders"),
+    ],
+)
 def test_a_failed_opponent_ends_the_episode_and_never_holds(server, script, named):
-    game = against(server, must_message=False)
+    game = against(server, must_message=False, turns=4)
     server.script = list(script)
     game.order(*HOLDS)
     outcome = game.episode.outcome()
@@ -300,8 +398,16 @@ def test_a_failed_opponent_ends_the_episode_and_never_holds(server, script, name
     assert "ENGLAND" in outcome.error and named in outcome.error
 
 
-def test_an_opponent_that_only_talks_is_counted_as_holding(server):
-    game = against(server, must_message=False, turns=2, endpoint_native_tools=False)
+@pytest.mark.parametrize(("orders", "holds"), [(["F LON H"], 1), (["F LON H", "F EDI H", "A LVP H"], 0)])
+def test_orders_stand_when_an_opponent_never_finishes(server, orders, holds):
+    game = against(server, must_message=False, turns=2)
+    server.otherwise = said(call("submit_all_orders", orders=orders))
+    game.order(*HOLDS)
+    assert game.phase == "F1901M" and game.metrics["opponent_holds"] == holds
+
+
+def test_if_it_may_hold_an_opponent_that_only_talks_is_counted(server):
+    game = against(server, must_message=False, turns=2, endpoint_native_tools=False, endpoint_may_hold=True)
     server.otherwise = said("What a fine day.")
     game.order(*HOLDS)
     assert game.phase == "F1901M" and game.metrics["opponent_holds"] == 1

@@ -6,7 +6,7 @@ from tests.envs.diplomacy.press.playing import Game, call, play_out, results
 from tribes_jax.envs.diplomacy.press import adjudicate
 from tribes_jax.envs.diplomacy.press.order_objects import to_object
 from tribes_jax.envs.diplomacy.press.schema import TOOLS
-from tribes_jax.envs.diplomacy.settings import POWER_NAMES, DiplomacySettings
+from tribes_jax.envs.diplomacy.settings import POWER_NAMES, DiplomacySettings, tell_once
 from tribes_jax.errors import InputError
 
 HOLDS = ["A PAR H", "A MAR H", "F BRE H"]
@@ -241,6 +241,42 @@ def test_bad_settings_name_their_cure_and_never_a_key(settings, cure):
     with pytest.raises(InputError, match=cure) as error:
         DiplomacySettings(**settings)
     assert "sk-abc" not in str(error.value)
+
+
+URL = {"endpoint_url": "http://127.0.0.1:1/v1", "endpoint_model": "m"}
+ADAPTER = {"opponent_adapter": "runs/a"}
+
+
+@pytest.mark.parametrize(
+    ("named", "england", "others"),
+    [
+        ({}, "hold", "dumbbot"),
+        (URL, "hold", "endpoint"),
+        (URL, "endpoint:other", "endpoint"),
+        (URL, "endpoint", "dumbbot"),
+        (URL | {"endpoint_model": None}, "endpoint:other", "dumbbot"),
+        (ADAPTER, "base", "adapter"),
+        (ADAPTER, "adapter", "dumbbot"),
+        (URL | ADAPTER, "adapter", "endpoint"),
+        (URL | ADAPTER, "endpoint", "adapter"),
+    ],
+)
+def test_powers_left_out_go_to_what_is_named_and_has_no_power(named, england, others):
+    settings = DiplomacySettings(opponents=(f"england={england}",), **named)
+    kinds = [who.kind for who in settings.seating().values()]
+    assert kinds == [others, england.partition(":")[0], *[others] * 4]
+    offline = [who.kind for who in settings.offline().seating().values()]
+    assert offline == [kind.replace("endpoint", "dumbbot") for kind in kinds]
+
+
+@pytest.mark.parametrize(("named", "flag"), [(URL, "endpoint-url"), (ADAPTER, "opponent-adapter")])
+def test_what_is_named_and_has_no_seat_is_told_of_once(caplog, named, flag):
+    tell_once.cache_clear()
+    settings = DiplomacySettings(opponents=("dumbbot",), **named)
+    settings.text_world()
+    settings.world()
+    assert settings.outside_service is None
+    assert caplog.text.count(f"--env.{flag} is not used, since the opponents are dumbbot.") == 1
 
 
 def test_seating():

@@ -50,14 +50,14 @@ def _listening(port):
 
 
 @pytest.mark.slow
-def test_a_phase_against_transformers_serve(served, monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+def test_a_phase_against_transformers_serve(served):
     url, model = served
     game = Game(
         opponents=("hold", "england=endpoint", "germany=endpoint"),
         endpoint_url=url,
         endpoint_model=model,
         endpoint_max_tokens=8,
+        endpoint_may_hold=True,  # so small a model calls no tool
         brief=True,
         phases=1,
         turns=2,

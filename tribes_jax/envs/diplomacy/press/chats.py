@@ -67,6 +67,11 @@ class EndpointChat:
         """It answers, but with nothing, as a model does that spends all its tokens on reasoning."""
         return self._empty >= min(MAX_EMPTY_REPLIES, self.table.settings.turns)
 
+    @property
+    def gave_no_orders(self) -> bool:
+        """Its turns are used up, and all that it had to order would be left to the engine."""
+        return self.seat.finished and not self.seat.orders and bool(self.table.lacking(self.seat))
+
     def begin_phase(self) -> None:
         self._empty = 0
         self._messages = [
@@ -90,14 +95,16 @@ class EndpointChat:
         if not self._empty:
             reminder = prompts.NATIVE_REMINDER if self.native else prompts.REMINDER
             self._messages += [
-                {"role": "assistant", "content": reply.text},
+                _echo(reply),
                 {"role": "user", "content": results or reminder},
             ]
 
     def _hear_native(self, reply: Completion) -> None:
-        sent = reply.tool_calls[: calls.MAX_CALLS]
-        made = [calls.from_native(item, reply.cut) for item in sent]
+        sent = reply.tool_calls[: calls.MAX_CALLS + 1]
+        made = calls.capped([calls.from_native(item, reply.cut) for item in sent])
         results = take_turn(self.table, self.seat, made)
+        if calls.parse(reply.text).calls:
+            results[-1] += prompts.TEXT_NOT_RUN
         # Providers check the history that they are sent, so it holds the calls as they were understood.
         echoed = [
             item
@@ -108,9 +115,13 @@ class EndpointChat:
             }
             for number, (item, call) in enumerate(zip(sent, made, strict=True))
         ]
-        reasoning = {"reasoning_details": reply.reasoning} if reply.reasoning else {}
-        self._messages.append({"role": "assistant", "content": reply.text, "tool_calls": echoed, **reasoning})
+        self._messages.append(_echo(reply) | {"tool_calls": echoed})
         self._messages += [
             {"role": "tool", "tool_call_id": item["id"], "content": result}
             for item, result in zip(echoed, results, strict=True)
         ]
+
+
+def _echo(reply: Completion) -> dict[str, Any]:
+    reasoning = {"reasoning_details": reply.reasoning} if reply.reasoning else {}
+    return {"role": "assistant", "content": reply.text, **reasoning}

@@ -35,12 +35,10 @@ def failure(status: int, error: Any, retry_after: str | None = None) -> Failure:
     if status == 200:
         status = int(code) if code.isascii() and code.isdigit() and len(code) == 3 else 502
     wait = _seconds(retry_after)
-    metadata = fields.get("metadata")
-    in_flight = isinstance(metadata, dict) and metadata.get("limit_source") == "openrouter_in_flight_budget"
     if status == 401 or code in _NO_CREDIT or fields.get("type") in _NO_CREDIT:
         verdict = "stop"
-    elif status == 402:
-        verdict = "retry" if wait is not None or in_flight else "stop"
+    elif status == 402:  # OpenRouter's budget for calls in flight passes, and then it says when
+        verdict = "stop" if wait is None else "retry"
     else:
         verdict = "retry" if status in (408, 409, 429) or status >= 500 else "drop"
     return Failure(

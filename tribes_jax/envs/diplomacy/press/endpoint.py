@@ -6,13 +6,13 @@ import random
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from tribes_jax.envs.diplomacy.press import completions
 from tribes_jax.envs.diplomacy.press.completions import Completion, Failure
 from tribes_jax.envs.diplomacy.press.meter import Meter
-from tribes_jax.envs.diplomacy.settings import DiplomacySettings
+from tribes_jax.envs.diplomacy.settings import DiplomacySettings, tell_once
 from tribes_jax.errors import InputError, RunError
 from tribes_jax.extras import require
 
@@ -21,6 +21,25 @@ LONGEST_WAIT = 60.0
 MAX_DEAD_BATCHES = 5
 
 Request = dict[str, Any]  # model, messages and perhaps tools
+
+_OPENAI = "api.openai.com"
+_KEY_VARIABLES = {_OPENAI: "OPENAI_API_KEY", "openrouter.ai": "OPENROUTER_API_KEY"}
+
+
+class Host(NamedTuple):
+    key_variable: str | None  # None: no key is sent
+    length_field: str
+    is_openai: bool
+
+
+def host_of(url: str, key_variable: str | None = None) -> Host:
+    """Unless its variable is named, a key goes only to the host that issued it, and never in the clear."""
+    parts = urlsplit(url)
+    name = parts.hostname or ""
+    usual = _KEY_VARIABLES.get(name) if parts.scheme == "https" else None
+    # OpenAI's own reasoning models refuse the older name, which is the only one that some servers know.
+    length = "max_completion_tokens" if name == _OPENAI else "max_tokens"
+    return Host(key_variable or usual, length, name == _OPENAI)
 
 
 class Endpoint:
@@ -35,21 +54,20 @@ class Endpoint:
 
         self.settings, self.meter = settings, Meter(settings)
         self.url = settings.endpoint_url.rstrip("/").removesuffix("/chat/completions")
-        host = urlsplit(self.url).hostname
-        self._variable = settings.endpoint_key_variable or (
-            "OPENROUTER_API_KEY" if host == "openrouter.ai" else "OPENAI_API_KEY"
-        )
-        self._key = os.environ.get(self._variable, "").strip()
+        host = host_of(self.url, settings.endpoint_key_variable)
+        self._variable, self._length = host.key_variable, host.length_field
+        self._key = os.environ.get(self._variable, "").strip() if self._variable else ""
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"{self._variable} holds characters that no key has. Set it again.")
         if settings.endpoint_key_variable and not self._key:
             raise InputError(f"The environment variable {self._variable} is not set. Put the key in it.")
-        # OpenAI's own reasoning models refuse the older name, which is the only one that some servers know.
-        self._length = "max_completion_tokens" if host == "api.openai.com" else "max_tokens"
         self._openai = openai
+        key = self._key or "none"  # local servers need no key, but the client insists on one
+        headers: dict[str, Any] = {} if host.is_openai else dict.fromkeys(_account_headers(), openai.Omit())
         self._client = openai.AsyncOpenAI(
             base_url=self.url,
-            api_key=self._key or "none",  # local servers need no key, but the client insists on one
+            api_key=key,
+            default_headers=headers | {"Authorization": f"Bearer {key}"},
             max_retries=0,
             timeout=settings.endpoint_deadline,
             http_client=openai.DefaultAsyncHttpxClient(follow_redirects=False),
@@ -68,13 +86,10 @@ class Endpoint:
         flag = self.settings.flag
         [reply] = self._run([request])
         if isinstance(reply, Failure):
-            key = (
-                f"the key in {self._variable}" if self._key else f"whether it needs a key in {self._variable}"
-            )
             tools = f" If it has no function calling, give {flag('endpoint_native_tools')} false."
             raise InputError(
                 f"The trial call to {request['model']} at {self.url} failed ({reply}). Check "
-                f"{flag('endpoint_url')}, {flag('endpoint_model')} and {key}."
+                f"{flag('endpoint_url')}, {flag('endpoint_model')} and {self._about_key()}."
                 + (tools if "tools" in request and reply.verdict == "drop" else "")
             )
         if reply is None:
@@ -84,6 +99,12 @@ class Endpoint:
                 f"{self.url} reports no cost, so {flag('endpoint_max_spend')} could not be kept. Give "
                 f"{flag('endpoint_prices')} if it reports tokens, or rely on {flag('endpoint_max_calls')}."
             )
+        # A retired model's name may lead to a dearer one.
+        answered, uncapped = self._printable(reply.model), self.settings.endpoint_max_spend is None
+        tell_once(
+            f"The trial call to {request['model']} at {self.url} was answered by {answered}."
+            + (f" To cap what it may cost, give {flag('endpoint_max_spend')}." if uncapped else "")
+        )
 
     def ask(self, requests: Sequence[Request]) -> list[Completion | Failure]:
         """An answer for each request, or what went wrong. Raises `RunError` if the run cannot go on."""
@@ -126,7 +147,7 @@ class Endpoint:
                 except Failure as error:
                     failure = Failure(self._printable(str(error)), error.verdict, error.wait)
                 if failure.verdict == "stop":
-                    cure = f"Check its credit, and the key in {self._variable}."
+                    cure = f"Check its credit, and {self._about_key()}."
                     self._stop = f"{self.url} refuses to go on ({failure}). {cure}"
                 if failure.verdict != "retry" or attempt == self.settings.endpoint_retries:
                     totals["failures"] += 1
@@ -143,13 +164,19 @@ class Endpoint:
             async with asyncio.timeout(deadline):
                 text = await self._client.post("/chat/completions", body=body, cast_to=str)
         except (TimeoutError, self._openai.APITimeoutError):
+            self._charge({})  # the server may finish it all the same
             raise Failure(f"no whole reply in {deadline:g} seconds", "retry") from None
         except self._openai.APIStatusError as error:
             retry_after = error.response.headers.get("retry-after")
             raise completions.failure(error.status_code, error.body, retry_after) from None
         except self._openai.APIError as error:
+            self._charge({})
             raise Failure(f"no connection: {error.__cause__ or error}", "retry") from None
-        reply = completions.decode(self._hide_key(text))
+        try:
+            reply = completions.decode(self._hide_key(text))
+        except Failure:
+            self._charge({})
+            raise
         self._charge(reply)
         result = completions.completion(reply)
         self.meter.models[result.model] += 1
@@ -164,8 +191,15 @@ class Endpoint:
         if cost is None and prices and prompt is not None and written is not None:
             cost = (prompt * prices[0] + written * prices[1]) / 1e6
         self._unpriced = cost is None
-        for name, value in (("prompt_tokens", prompt), ("reply_tokens", written), ("cost", cost)):
-            self.meter.totals[name] += value or 0
+        self.meter.charge(cost)
+        self.meter.totals["prompt_tokens"] += prompt or 0
+        self.meter.totals["reply_tokens"] += written or 0
+
+    def _about_key(self) -> str:
+        if self._key:
+            return f"the key in {self._variable}"
+        variable = self._variable or f"a variable named by {self.settings.flag('endpoint_key_variable')}"
+        return f"whether it needs a key in {variable}"
 
     def _hide_key(self, text: str) -> str:
         # A very short key is a local server's placeholder, and may be an ordinary word.
@@ -173,6 +207,15 @@ class Endpoint:
 
     def _printable(self, message: str) -> str:
         return "".join(letter if letter.isprintable() else " " for letter in self._hide_key(message)[:300])
+
+
+def _account_headers() -> list[str]:
+    """What the client would add from the environment's OPENAI_ variables, whatever the host."""
+    lines = os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
+    custom = [line.partition(":")[0].strip() for line in lines if ":" in line]
+    return [
+        name for name in ("OpenAI-Organization", "OpenAI-Project", *custom) if name.lower() != "authorization"
+    ]
 
 
 def _serve(loop: asyncio.AbstractEventLoop, client: Any) -> None:

@@ -131,9 +131,18 @@ class PressEpisode:
             self._end("error", f"The endpoint failed for {chat.seat.name} ({reply}).")
             return
         chat.hear(reply)
+        flag = self.settings.flag
+        room = f"If the model reasons first, raise {flag('endpoint_max_tokens')}."
         if chat.silent:
-            cure = f"If the model reasons first, raise {self.settings.flag('endpoint_max_tokens')}."
-            self._end("error", f"The endpoint's replies for {chat.seat.name} are empty. {cure}")
+            self._end("error", f"The endpoint's replies for {chat.seat.name} are empty. {room}")
+        elif chat.gave_no_orders and not self.settings.endpoint_may_hold:
+            tools = f" If the server ignores tools, give {flag('endpoint_native_tools')} false."
+            self._end(
+                "error",
+                f"The endpoint used up {flag('turns')} with no orders for {chat.seat.name} in "
+                f"{self.table.phase}. {room}{tools * chat.native} To play on, give "
+                f"{flag('endpoint_may_hold')} true.",
+            )
 
     @property
     def local_finished(self) -> bool:

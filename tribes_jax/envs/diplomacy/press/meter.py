@@ -10,7 +10,11 @@ from tribes_jax.errors import InputError
 from tribes_jax.files import write_json
 
 FORMAT_VERSION = 1
-COUNTS = ("calls", "retries", "failures", "empty_replies", "prompt_tokens", "reply_tokens", "cost")
+DOLLARS = ("cost", "estimated_cost")
+COUNTS = (
+    *("calls", "retries", "failures", "empty_replies", "prompt_tokens", "reply_tokens"),
+    *("priced_calls", "unpriced_calls", *DOLLARS),
+)
 
 
 class Meter:
@@ -21,14 +25,27 @@ class Meter:
         self._reported = dict(self.totals)
         self._file: Path | None = None
 
+    def charge(self, cost: float | None) -> None:
+        """None is a call that may be billed, at an unknown price. A cap must not take it for free."""
+        totals = self.totals
+        if cost is not None:
+            totals["priced_calls"] += 1
+            totals["cost"] += cost
+            return
+        totals["unpriced_calls"] += 1
+        if self.settings.endpoint_max_spend is not None:
+            totals["estimated_cost"] += totals["cost"] / max(totals["priced_calls"], 1)
+
     def cap_reached(self) -> str | None:
-        settings, calls, cost = self.settings, self.totals["calls"], self.totals["cost"]
+        settings, calls, estimate = self.settings, self.totals["calls"], self.totals["estimated_cost"]
+        cost = self.totals["cost"] + estimate
         if calls >= settings.endpoint_max_calls:
             cap = settings.flag("endpoint_max_calls")
             return f"The endpoint has had {calls:,.0f} calls, which reaches {cap}. Raise it to go on."
         if settings.endpoint_max_spend is not None and cost >= settings.endpoint_max_spend:
             cap = settings.flag("endpoint_max_spend")
-            return f"The endpoint has cost ${cost:,.4f}, which reaches {cap}. Raise it to go on."
+            part = f" (${estimate:,.4f} of it estimated, for calls with no price)" if estimate else ""
+            return f"The endpoint has cost ${cost:,.4f}{part}, which reaches {cap}. Raise it to go on."
         return None
 
     def since_last(self) -> dict[str, float]:
@@ -51,7 +68,7 @@ class Meter:
         if self._file is None:
             return
         totals = {
-            name: round(value, 9) if name == "cost" else int(value) for name, value in self.totals.items()
+            name: round(value, 9) if name in DOLLARS else int(value) for name, value in self.totals.items()
         }
         write_json(self._file, {"format_version": FORMAT_VERSION, **totals, "models": self.models})
 

@@ -1,5 +1,7 @@
 """Diplomacy by `choose`: the menu says the order that is played, and the bots lose nothing by it."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -27,6 +29,7 @@ def test_the_first_menu_lists_the_legal_orders_of_each_unit():
     assert rows["MAR"][:2] == ["Spring moves. Army in MAR", "Stay in MAR (own centre, friend there)"]
     assert {"Move to SPA (free centre)", "Move to BUR (no centre, enemy near)"} < set(rows["MAR"])
     assert "Support from PAR to BUR (no centre, enemy near)" in rows["MAR"]
+    assert "\n".join(rows["BRE"]) in (Path(__file__).parents[3] / "docs" / "diplomacy.md").read_text()
 
 
 @pytest.mark.slow

@@ -1,8 +1,9 @@
 import pytest
 
-from tribes_jax.agents.small.conditions import BUILT_IN, Condition
+from tribes_jax.agents.small.conditions import BUILT_IN, MAX_EPISODES, Condition
 from tribes_jax.agents.small.settings import LearnerSettings
 from tribes_jax.errors import InputError
+from tribes_jax.jobs.presets import load_config
 
 
 def test_built_in_conditions_take_the_runs_delay_and_yield_to_what_is_written():
@@ -12,6 +13,32 @@ def test_built_in_conditions_take_the_runs_delay_and_yield_to_what_is_written():
         Condition("mine", "tabular", beta_end=0, gate=True),
     )
     assert len(LearnerSettings(kind="dqn", conditions=tuple(BUILT_IN)).read_conditions()) == len(BUILT_IN)
+
+
+def test_ones_own_condition_may_take_the_runs_delay():
+    settings = LearnerSettings(conditions=("DELAY:delay=DELAY", "b:Delay=delay", "c:delay=3"), delay=7)
+    assert [(own.name, own.delay) for own in settings.read_conditions()] == [("DELAY", 7), ("b", 7), ("c", 3)]
+
+
+@pytest.mark.parametrize(
+    ("preset", "delay"),
+    {
+        "babygrid-v0": 20,
+        "babygrid-v02": 24,
+        "babygrid-v03": 24,
+        "babyai-tabular-empty": 10,
+        "babyai-tabular-unlock": 16,
+        "babyai-tabular-curriculum": 40,
+        "babyai-linear-unlock": 16,
+        "babyai-neural-unlock": 16,
+        "babyai-dqn-unlock": 4,
+        "babyai-dqn-gotoobj": 8,
+    }.items(),
+)
+def test_one_setting_moves_every_delay_of_a_preset(preset, delay):
+    for overrides, expected in (({}, delay), ({"learner.delay": 3}, 3)):
+        delays = {own.delay for own in load_config(preset, overrides).learner.read_conditions()}
+        assert delays - {0, MAX_EPISODES} == {expected}
 
 
 def test_annealing_starts_after_the_delay():

@@ -14,7 +14,6 @@ MAX_EPISODES = 50_000
 MAX_STEPS = 10_000
 NAME = re.compile(r"\w[\w.-]{0,79}")
 
-# DELAY stands for learner.delay.
 BUILT_IN = {
     "A_end_to_end": "",
     "B_encoder_first": "encoder=coarse:delay=DELAY",
@@ -76,9 +75,12 @@ def read_condition(text: str, learner: str, delay: int) -> Condition:
             f"One of your own is written like {name}:encoder=coarse:delay=10."
         )
     if known:
-        name, given = known, _split(f"{known}:{BUILT_IN[known]}".replace("DELAY", str(delay)), "")[1] | given
+        name, given = known, _split(f"{known}:{BUILT_IN[known]}", "")[1] | given
+    if given.get("delay", "").upper() == "DELAY":  # learner.delay
+        given["delay"] = str(delay)
     values = {key: _value(key, value, f"The condition {name}") for key, value in given.items()}
-    condition = Condition(name, **({"learner": learner} | values))
+    values.setdefault("learner", learner)
+    condition = Condition(name, **values)
     if condition.predictor and condition.learner != "dqn":
         raise InputError(f"The condition {name} has a predictor, which needs --learner.kind dqn.")
     return condition

@@ -59,7 +59,7 @@ class SmallAgent:
             places = self.features.places(encoder, encoder.values(state))
             vector = self.features.vector(places)
         key = encoder.key(state) if vector is None else bits.fingerprint(vector > 0)
-        key |= np.uint32([1, 0])
+        key |= np.array([1, 0], np.uint32)
         return View(tables.find(memory.keys, key), places, vector), key
 
     def values(self, memory: Memory, view: View) -> jax.Array:

@@ -158,4 +158,5 @@ def _copy_target(weights: Weights) -> Weights:
 
 def _when(flag: jax.Array, function: Callable[[Weights], Weights], weights: Weights) -> Weights:
     """A loop of one trip or none works in place, where a `cond` may copy all that it leaves alone."""
-    return jax.lax.while_loop(lambda at: at[0], lambda at: (False, function(at[1])), (flag, weights))[1]
+    start: tuple[jax.Array | bool, Weights] = (flag, weights)
+    return jax.lax.while_loop(lambda at: at[0], lambda at: (False, function(at[1])), start)[1]

@@ -11,7 +11,7 @@ _PLACES = np.arange(1, BUCKET + 1, dtype=np.uint32) << 4
 NOWHERE = np.int32(2**30)  # a row past every table: writing to it does nothing
 
 
-def read(table: jax.Array, *index: jax.Array) -> jax.Array:
+def read(table: jax.Array, *index: jax.Array | np.ndarray) -> jax.Array:
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

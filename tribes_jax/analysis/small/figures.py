@@ -38,7 +38,7 @@ def _figure(result: Mapping[str, Any]) -> Figure:
     measures = [measure for measure in TITLES if any(f"{name}/{measure}" in metrics for name in names)]
     rows = 0.8 + 0.25 * len(names)
     figure = Figure(figsize=(10, 3.5 + rows), layout="constrained")
-    upper, lower = figure.subfigures(2, 1, height_ratios=(3.5, rows))
+    upper, lower = figure.subfigures(2, 1, squeeze=False, height_ratios=(3.5, rows))[:, 0]
     curves, panels = upper.subplots(), lower.subplots(1, len(measures), sharey=True, squeeze=False)[0]
     for place, name in enumerate(names):
         colour, points = _COLOURS(place % _COLOURS.N), result["conditions"][name]["success_curve"]

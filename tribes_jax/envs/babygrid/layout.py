@@ -22,7 +22,8 @@ def draw(settings: BabyGridSettings, key: jax.Array) -> State:
     """The agent, the goal, the obstacles and the toys in turn, each on a cell that is still unused."""
     size, (pieces_key, obstacles_key) = settings.size, jax.random.split(key)
     luck = jax.random.uniform(pieces_key, (2 + settings.toys,), jnp.float32)
-    used, (agent, goal) = jax.lax.scan(_take, jnp.zeros(size, jnp.uint32), luck[:2])
+    used, cells = jax.lax.scan(_take, jnp.zeros(size, jnp.uint32), luck[:2])
+    agent, goal = cells
     obstacles = jnp.zeros(size, jnp.uint32)
     if settings.obstacles:
         obstacles = _draw_obstacles(settings, obstacles_key, agent, goal)

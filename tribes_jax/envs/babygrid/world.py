@@ -16,7 +16,7 @@ from tribes_jax.errors import InputError
 
 EMPTY, OBSTACLE, AGENT, GOAL, TOY, AGENT_ON_GOAL = range(6)
 UP, RIGHT, DOWN, LEFT = range(4)
-GOAL_REWARD, BUMP_REWARD, STEP_REWARD = np.float32([1.0, -0.05, -0.01])
+GOAL_REWARD, BUMP_REWARD, STEP_REWARD = np.array([1.0, -0.05, -0.01], np.float32)
 
 Place = Sequence[int]  # (x, y)
 

@@ -35,7 +35,7 @@ class Menus:
             rank, word = jnp.where(left >= 0, first + left, rank), jnp.where(left >= 0, begin, word)
             left -= size
 
-        def halve(word: jax.Array, stride: jax.Array) -> tuple[jax.Array, None]:
+        def halve(word: jax.Array, stride: jax.Array | np.ndarray) -> tuple[jax.Array, None]:
             further = jnp.minimum(word + stride, len(self._mask) - 1)
             return jnp.where(look(self._before, further) <= rank, further, word), None
 

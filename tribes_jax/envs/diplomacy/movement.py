@@ -4,7 +4,7 @@ Decisions depend on one another in layers: convoys, then supports, then battles 
 Only the first and the last can go round in a circle, so only they loop.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -176,7 +176,8 @@ def _settle_chains(forced: jax.Array, follows: jax.Array, aim: jax.Array) -> jax
         moved = forced | (follows & look(carry[0], aim))
         return moved, (moved != carry[0]).any()
 
-    return jax.lax.while_loop(lambda carry: carry[1], fail_more, (forced | follows, np.True_))[0]
+    start: tuple[jax.Array, Any] = (forced | follows, np.True_)
+    return jax.lax.while_loop(lambda carry: carry[1], fail_more, start)[0]
 
 
 def _relocate(

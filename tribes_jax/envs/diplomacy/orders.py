@@ -193,6 +193,7 @@ def _fields(state: State, powers: np.ndarray, power: int, text: str) -> tuple[in
     retreating = _retreating(state)
     if retreating and verb == "move":
         verb = "retreat"
+    verbs: tuple[str, ...]
     verbs = ("retreat", "disband") if retreating else ("hold", "move", "via", "support", "convoy")
     if is_winter(state):
         verbs = ("build", "waive") if adjustments(state)[power] >= 0 else ("disband",)

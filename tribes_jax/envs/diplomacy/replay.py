@@ -42,7 +42,7 @@ def replay(game: SavedGame) -> Replay:
                     differing.append(saved.name)
         left = len(game.phases) - 1 - number
         if over or not (left or saved.orders):
-            last = phase_record(state) | saved.press
+            last: dict[str, Any] = phase_record(state) | saved.press
             if over:
                 last["name"] = last["state"]["name"] = position.COMPLETED
             return Replay(game_record([*phases, last], game.id), state, compared, differing, left)

@@ -1,5 +1,7 @@
 """A whole phase: movement, retreats or winter, and the turn of the seasons. See docs/diplomacy-engine.md."""
 
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,6 +28,8 @@ from tribes_jax.envs.diplomacy.state import (
 from tribes_jax.envs.diplomacy.validate import accept
 
 __all__ = ["advance", "choose", "first_few", "resolve", "start"]
+
+Tree = TypeVar("Tree")
 
 
 def _disorder_ranks() -> np.ndarray:
@@ -67,7 +71,7 @@ def resolve(state: State, action: jax.Array) -> tuple[State, Report]:
     return _end_phase(after._replace(played=state.played + running), running), Report(orders, results)
 
 
-def choose(condition: jax.Array, one: State, other: State) -> State:
+def choose(condition: jax.Array, one: Tree, other: Tree) -> Tree:
     return jax.tree.map(lambda yes, no: jnp.where(condition, yes, no), one, other)
 
 

@@ -1,6 +1,6 @@
 """From what each place is worth to a power, to its orders. The greedy bot and DumbBot share this."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -99,9 +99,8 @@ def _moves(key: jax.Array, state: State, outlook: Outlook) -> jax.Array:
 
     waiting = owner == _POWERS[:, None]
     claims = jnp.where(waiting, jnp.int32(_UNDECIDED), jnp.int32(_UNCLAIMED))
-    *_, claims, action = jax.lax.while_loop(
-        lambda carry: carry[1].any(), one_each, (key, waiting, claims, all_hold())
-    )
+    start: tuple[Any, ...] = (key, waiting, claims, all_hold())
+    *_, claims, action = jax.lax.while_loop(lambda carry: carry[1].any(), one_each, start)
 
     # A unit that only holds may as well support the best contested place within its reach.
     friends = claims[owner[:, None], aims]

@@ -1,7 +1,7 @@
 """Training every seed of every condition, a block of episodes in each update."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -38,7 +38,7 @@ class SmallTrainer:
         self.plan, self.mesh, self.seeds = plan, mesh, plan.settings.seeds
         self.dealer = Dealer(mesh, self.seeds, max(plan.steps, PROBE_STEPS))
         self._length = min(plan.settings.block, plan.episodes)
-        self._programs: dict[Hashable, Callable] = {}
+        self._programs: dict[tuple[Callable, SmallAgent, Rules], Callable] = {}
         self._first_banks = jax.jit(self.first_banks, out_shardings=replicated(mesh))
 
     def run(self, key: jax.Array) -> Banks:

@@ -87,7 +87,7 @@ class _Tools:
         table, state, name = self.table, self.state, self.seat.name
         units = {other: position.units(state, power) for power, other in enumerate(POWERS)}
         centers = {other: position.centres(state, power) for power, other in enumerate(POWERS)}
-        result = {
+        result: Result = {
             "phase": table.phase,
             "phase_long": position.long_phase_name(state),
             "phase_type": table.kind,

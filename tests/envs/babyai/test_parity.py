@@ -239,7 +239,7 @@ def test_opening_the_right_first_door_fails_only_by_the_rule_of_minigrid_2_3_0()
 
 
 def test_objects_in_view_are_those_that_minigrid_shows():
-    in_view, shown = reference.quick_jit(lambda state: view.objects_in_view(state, view.visible(state))), 0
+    in_view, shown = reference.quick_jit(lambda state: view.objects_in_view(state, view.view(state) != 0)), 0
     env = reference.make("BossLevel", 5)
     for action in itertools.islice(reference.bot(env), 60):
         image, state = env.step(action)[0]["image"], reference.state_of(env)

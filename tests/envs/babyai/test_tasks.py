@@ -24,9 +24,7 @@ def test_the_file_is_what_the_script_makes():
 
 def test_the_last_seed_of_each_family_is_held_out():
     assert [task[:3] for task in tasks.tasks()] == [(n, FAMILIES[n // 4], 1234 + n % 4) for n in range(112)]
-    assert tasks.task_ids("eval") == tuple(range(3, 112, 4))
-    assert len(tasks.task_ids("train")) == 84
-    assert tuple(sorted(tasks.task_ids("train") + tasks.task_ids("eval"))) == tasks.task_ids("all")
+    assert [task.id for task in tasks.tasks() if task.held_out] == list(range(3, 112, 4))
 
 
 def test_missions_and_levels_are_agentboards(reference_data):
@@ -59,8 +57,3 @@ def test_a_traced_id_starts_the_task_as_minigrid_does():
 def test_an_unknown_task_is_refused(task):
     with pytest.raises(InputError, match="from 0 to 111"):
         tasks.task_state(task)
-
-
-def test_an_unknown_split_is_refused():
-    with pytest.raises(InputError, match="train, eval, all"):
-        tasks.task_ids("test")

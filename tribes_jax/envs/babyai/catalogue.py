@@ -22,7 +22,7 @@ from tribes_jax.envs.babyai.recipe import (
 _EAST, _SOUTH, _WEST, _NORTH = Direction
 _GO_TO, _PICK_UP, _OPEN, _PUT_NEXT = _VERBS = (Verb.GO_TO, Verb.PICK_UP, Verb.OPEN, Verb.PUT_NEXT)
 _LEFT, _MIDDLE, _RIGHT = (((column, 0),) for column in range(3))  # in a single row of rooms
-_NINE = tuple(itertools.product(range(3), repeat=2))
+_NINE = tuple((column, row) for column in range(3) for row in range(3))
 
 _ITEM, _ITEM_BY_KIND = Target(), Target(colour=False)
 _DOOR, _SECOND_DOOR = Target(Source.HUB_DOOR), Target(Source.HUB_DOOR, 1)
@@ -113,8 +113,8 @@ def _box_behind_door(target: Target, *items: Item, max_steps: int | None = None)
 
 
 def _search(forms: tuple[Form, ...], size: int, patience: int, *items: Item, **more: Any) -> Recipe:
-    more = {"start_rooms": Where.HUB, "start": Start.BEFORE_CONNECTING, "connect": True} | more
-    return Recipe(forms, size, items=items, max_steps=patience * size**2, **more)
+    usual: dict[str, Any] = {"start_rooms": Where.HUB, "start": Start.BEFORE_CONNECTING, "connect": True}
+    return Recipe(forms, size, items=items, max_steps=patience * size**2, **usual | more)
 
 
 def _key_corridor(size: int, rows: int) -> Recipe:

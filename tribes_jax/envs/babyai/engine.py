@@ -91,9 +91,10 @@ def _step(state: State, action: jax.Array) -> tuple[State, TimeStep]:
     # DONE moves nothing, so only the count and the verdict need holding back.
     after = dynamics.advance(state, jnp.where(over, int(Action.DONE), action))
     kept = ("done", "held", "succeeded", "failed", "steps")
-    after = after._replace(
-        **{name: jnp.where(over, getattr(state, name), getattr(after, name)) for name in kept}
-    )
+    held: dict[str, Any] = {
+        name: jnp.where(over, getattr(state, name), getattr(after, name)) for name in kept
+    }
+    after = after._replace(**held)
     return after, _timestep(after, jnp.where(over, 0, dynamics.reward(after)))
 
 

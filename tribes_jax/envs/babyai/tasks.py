@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 FILE = "tasks-v1.json"
 FORMAT = 1
 SEEDS = (1234, 1235, 1236, 1237)
-SPLITS = ("train", "eval", "all")
 
 
 class Task(NamedTuple):
@@ -37,12 +36,6 @@ class Task(NamedTuple):
 @functools.cache
 def tasks() -> tuple[Task, ...]:
     return tuple(Task(row["id"], row["world"]["level"], row["seed"], row["mission"]) for row in _rows())
-
-
-def task_ids(split: str) -> tuple[int, ...]:
-    if split not in SPLITS:
-        raise InputError(f"The BabyAI tasks have no split {split!r}. Choose from {', '.join(SPLITS)}.")
-    return tuple(task.id for task in tasks() if split == "all" or task.held_out == (split == "eval"))
 
 
 @functools.cache

@@ -4,6 +4,7 @@ View cell [i, j] lies `6 - j` steps ahead of the agent and `i - 3` to its right.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from tribes_jax.envs.babyai.state import NOWHERE, WALL_CELL, Observation, State,
 VIEW = 7
 _ACROSS = np.arange(VIEW, dtype=np.int32)[:, None]
 _RIGHT, _AHEAD = _ACROSS - VIEW // 2, VIEW - 1 - _ACROSS.T
-_CLIPPED = {"mode": "clip", "wrap_negative_indices": False}
+_CLIPPED: dict[str, Any] = {"mode": "clip", "wrap_negative_indices": False}
 _ROW = (1 << VIEW) - 1
 
 
@@ -36,13 +37,8 @@ def view(state: State) -> jax.Array:
     return jnp.where(_lit(cells) | state.see_through, shown, 0)
 
 
-def visible(state: State) -> jax.Array:
-    """[7, 7] bool."""
-    return view(state) != 0
-
-
 def objects_in_view(state: State, seen: jax.Array) -> jax.Array:
-    """[objects] bool: those that the image shows on the grid. `seen` is the result of `visible`."""
+    """[objects] bool: those that the image shows on the grid. `seen` is `view(state) != 0`."""
     dx, dy = heading(state.direction)
     x, y = state.objects.x - state.x, state.objects.y - state.y
     i, j = VIEW // 2 + y * dx - x * dy, VIEW - 1 - x * dx - y * dy
@@ -53,7 +49,8 @@ def objects_in_view(state: State, seen: jax.Array) -> jax.Array:
 def _cells(state: State) -> jax.Array:
     """[7, 7] before anything is hidden. A CPU gathers twice as fast by offsets that it need not work out."""
     width, height = state.grid.shape
-    dx, dy = heading(np.arange(4, dtype=np.int32)[:, None, None])
+    directions: Any = np.arange(4, dtype=np.int32)[:, None, None]  # NumPy, so that the offsets are constants
+    dx, dy = heading(directions)
     offsets = (_AHEAD * dx - _RIGHT * dy) * height + _AHEAD * dy + _RIGHT * dx
     index = state.x * height + state.y + jnp.asarray(offsets).at[state.direction].get(**_CLIPPED)
     cells = state.grid.reshape(-1).at[index].get(**_CLIPPED)

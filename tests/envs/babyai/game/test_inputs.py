@@ -45,6 +45,20 @@ def test_a_reply_is_read_as_the_published_wrapper_reads_it(reply, command):
     assert parse_reply(reply) == command
 
 
+@pytest.mark.parametrize(
+    ("reply", "command"),
+    [
+        ("<think>\nIt is near.\nAction: drop\n</think>\n\nTurn left", "turn left"),
+        ("drop</think>toggle</think>```\nturn left\n```", "turn left"),
+        ("<think>\nAction: drop", ""),
+        ("<think></think>\n<think>\nAction: drop", ""),
+        ("toggle<think>\nAction: drop", "toggle"),
+    ],
+)
+def test_a_thought_is_no_command(reply, command):
+    assert parse_reply(reply) == command
+
+
 @settings(max_examples=200, derandomize=True, database=None, deadline=None)
 @given(st.lists(st.text(max_size=5) | st.sampled_from(["```", "\n", "Action:", '{"action":"', '"}', "."])))
 def test_any_reply_gives_one_short_line(parts):
@@ -122,7 +136,7 @@ def test_a_wording_keeps_what_it_leaves_out_and_runs_nothing(tmp_path):
         ("", "sets nothing"),
         ("[view", "not valid TOML"),
         ("format_version = 2", "format_version 2"),
-        ('[view]\ncarying = ""', "Did you mean 'view.carrying'"),
+        ('[view]\ncarying = ""', "Did you mean view.carrying"),
         ("[view]\nroom = 3", "a text in quotes"),
         ('[view]\nroom = "5 $"', r"Write \$\$"),
         ('[view]\ncarrying = "${name.upper}"', "starts no name"),

@@ -5,6 +5,7 @@ each row for each heading: as at the start, to the right, back, and to the left.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +17,10 @@ from tribes_jax.envs.babyai.names import Action, Direction, Kind
 from tribes_jax.envs.babyai.state import unpack
 
 ROWS = 8
-START = np.array([0, 1 << 3, 0, 0, 0, 0, 0, 0], np.uint32)
+START: Any = np.array([0, 1 << 3, 0, 0, 0, 0, 0, 0], np.uint32)  # with a JAX array it gives a JAX array
 NO_MOVE = -1
+
+_Search = tuple[jax.Array, jax.Array, jax.Array]  # edge, seen, route
 
 _EVERY_HEADING = np.uint32(0x01010101)
 _AHEAD, _BACK = np.uint32(0xFF), np.uint32(0xFF0000)
@@ -65,13 +68,13 @@ def moved(pose: jax.Array, move: jax.Array) -> jax.Array:
 def _search(poses: jax.Array, goal: jax.Array) -> jax.Array:
     """Breadth first, from the goal back to the start."""
 
-    def widen(search: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def widen(search: _Search) -> _Search:
         edge, seen, route = search
         new = jnp.stack([_right(edge), _left(edge), _forward(edge, -1)]) & poses & ~seen
         edge = new[0] | new[1] | new[2]
         return edge, seen | edge, route | new
 
-    def unfinished(search: tuple[jax.Array, ...]) -> jax.Array:
+    def unfinished(search: _Search) -> jax.Array:
         return search[0].any() & ~(search[1] & START).any()
 
     return jax.lax.while_loop(unfinished, widen, (goal, goal, jnp.stack([goal & 0] * 3)))[2]

@@ -12,7 +12,7 @@ _LABELLED = re.compile(r"^[ \t]*action[ \t]*:(.*)", re.IGNORECASE | re.MULTILINE
 
 def parse_reply(reply: str) -> str:
     """The command in lower case, or "" if there is none. Whether it is on offer is not checked."""
-    text = reply.strip()
+    text = reply.rpartition("</think>")[2].partition("<think>")[0].strip()  # a thought is no command
     if text.startswith("```"):
         text = _OPENING_FENCE.sub("", text).removesuffix("```").strip()
     text = _json_action(text).strip()

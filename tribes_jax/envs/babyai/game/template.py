@@ -1,16 +1,15 @@
 """The words of the game, from a TOML file. Filling in `$name` is all that a file can ask for."""
 
-import difflib
 import string
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tribes_jax.envs.babyai.game.user_files import read_text
 from tribes_jax.envs.text_protocol import Message
-from tribes_jax.errors import InputError
+from tribes_jax.errors import InputError, suggest
 
 TEMPLATE_VERSION = 1
 SHIPPED = ("plain", "terse")
@@ -63,7 +62,7 @@ def load_template(wording: str) -> Template:
     own = _entries(path)
     for key in own:
         if key not in plain:
-            raise InputError(f"{path}: there is no key {key[:100]!r}. {_suggest(key, plain)}")
+            raise InputError(f"{path}: there is no key {key[:100]!r}. {suggest(key, plain)}")
     entries = plain | own
     version = entries.pop("format_version")
     if version not in (TEMPLATE_VERSION, str(TEMPLATE_VERSION)):
@@ -82,7 +81,7 @@ def _entries(path: str | Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}. Correct it.") from None
     if not table:
         raise InputError(f"{path} sets nothing. Start from a copy of {_FOLDER / 'plain.toml'}.")
-    entries = {}
+    entries: dict[str, Any] = {}
     for name, value in _normal(table).items():
         if isinstance(value, dict) and name != "opening":
             entries |= {f"{name}.{key}": text for key, text in _normal(value).items()}
@@ -93,10 +92,6 @@ def _entries(path: str | Path) -> dict[str, Any]:
 
 def _normal(table: Mapping[str, Any]) -> dict[str, Any]:
     return {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
-
-
-def _suggest(key: str, keys: Iterable[str]) -> str:
-    return f"Did you mean {difflib.get_close_matches(key[:100], list(keys), n=1, cutoff=0)[0]!r}?"
 
 
 def _opening(messages: Any, path: str | Path) -> tuple[Message, ...]:

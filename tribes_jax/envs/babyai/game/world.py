@@ -47,8 +47,9 @@ class BabyAIWorld:
             self._training, self._held_out = (np.array(settings.task_ids(held)) for held in (False, True))
             self.benchmark_tasks = len(self._held_out)
             self.task_names = tuple(map(task_name, settings.task_ids()))
-            things = (tasks.task_states().objects.kind[list(settings.task_ids())] != Kind.NONE).sum(1).max()
-        self._phrasing = Phrasing(settings.levels, min(settings.menu_things, int(things)))
+            kinds = tasks.task_states().objects.kind[list(settings.task_ids())]
+            things = int((kinds != Kind.NONE).sum(1).max())
+        self._phrasing = Phrasing(settings.levels, min(settings.menu_things, things))
 
     def reset(self, key: jax.Array) -> tuple[GameState, TimeStep]:
         """A fresh task of one of the levels, or one of the benchmark's training tasks."""

@@ -70,8 +70,9 @@ class Generator:
         things, valid = draw_items(dice, table, hub, doors, poses)
         door_state = jnp.zeros_like(things.kind)
         if doors is not None:
-            rows = ((int(Kind.DOOR), 0), (doors.colour, 0), (doors.x, NOWHERE), (doors.y, NOWHERE))
-            added = (jnp.where(doors.present, *row).astype(jnp.int32) for row in rows)
+            rows: list[tuple[jax.Array | int, int]]
+            rows = [(int(Kind.DOOR), 0), (doors.colour, 0), (doors.x, NOWHERE), (doors.y, NOWHERE)]
+            added = (jnp.where(doors.present, own, spare).astype(jnp.int32) for own, spare in rows)
             things = Things(*map(jnp.concatenate, zip(things, added, strict=True)))
             door_state = jnp.concatenate([door_state, doors.state])
         pose, placed = choose_pose(table, poses, things, doors)
@@ -103,7 +104,10 @@ class Generator:
             objects=Objects(
                 column(things.kind, np.int8, 0),
                 column(things.colour, np.int8, 0),
-                *(column(place, np.int16, NOWHERE) for place in (x, y, things.x, things.y)),
+                column(x, np.int16, NOWHERE),
+                column(y, np.int16, NOWHERE),
+                column(things.x, np.int16, NOWHERE),
+                column(things.y, np.int16, NOWHERE),
                 column(draft.sets, np.uint8, 0),
                 column(jnp.where(places == 0, boxed, NOWHERE), np.int16, NOWHERE),
             ),

@@ -29,9 +29,8 @@ def snapshot(state: GameState) -> dict[str, Any]:
     ]
     texts = {number: text for text, number in scene.menu.items()}
     aimed = [GO_TO + 2 * thing.place for thing in scene.things if GO_TO + 2 * thing.place in texts]
-    labels = (
-        _mechanical_labels(world, state.goals.about) if state.goals.about.ndim == 1 else _file_labels(state)
-    )
+    about = np.asarray(state.goals.about)
+    labels = _mechanical_labels(world, about) if about.ndim == 1 else _file_labels(state)
     return {
         "level": NAMES[int(world.level)] if world.level >= 0 else None,
         "mission": mission_text(world.mission),
@@ -79,7 +78,8 @@ def _name(kind: int, colour: int, door: int = ANY) -> str:
 def _mechanical_labels(world: State, locks: np.ndarray) -> list[str]:
     """In the order of `Mechanical`'s slots."""
     mission = world.mission
-    names = [[_name(mission.kind[n, d], mission.colour[n, d]) for d in (0, 1)] for n in range(LEAVES)]
+    kinds, hues = mission.kind.tolist(), mission.colour.tolist()
+    names = [[_name(kinds[n][d], hues[n][d]) for d in (0, 1)] for n in range(LEAVES)]
     colours = [COLOURS[world.objects.colour[row]] for row in locks]
     deeds = [
         f"put {first} next to {second}"

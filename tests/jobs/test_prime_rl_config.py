@@ -85,6 +85,7 @@ def test_the_babyai_recipe_is_carried_over_and_the_rest_is_listed(load):
         "optim.lr": 1e-5,
     }
     expected |= {"loss.objective": "dppo", "loss.echo": 0.05, "filter.repetition_window": 200}
+    expected |= {"filter.max_batches": load_config("babyai-9b").filter.max_batches}
     expected |= {f"filter.{name}": True for name in ("gibberish", "repetition", "zero_advantage", "refill")}
     assert_has(
         values, expected | {"checkpoint.every": 5, "checkpoint.adapters_every": 5, "checkpoint.keep": 2}
@@ -94,6 +95,7 @@ def test_the_babyai_recipe_is_carried_over_and_the_rest_is_listed(load):
         "deployment.num_train_gpus",
         "wandb.project",
         "orchestrator.max_off_policy_steps",
+        "refilling without bound (filter.max_batches is set to 30)",
     ]
 
 
@@ -101,6 +103,7 @@ def test_what_is_unsaid_takes_prime_rls_defaults(load):
     values, unused = load("[orchestrator]\n")
     expected = {"optim.lr": 1e-6, "optim.weight_decay": 0.01, "optim.max_grad_norm": 1, "lora.rank": 16}
     expected |= {"filter.zero_advantage": True, "filter.refill": False, "filter.gibberish": False}
+    expected |= {"filter.max_batches": 10}  # as Prime-RL stops after ten empty batches
     assert_has(
         values, expected | {"loss.sampler_kl": 0.001, "loss.mask_low": 0.2, "agent.max_reply_tokens": 2048}
     )

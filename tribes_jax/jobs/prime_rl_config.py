@@ -10,7 +10,7 @@ from tribes_jax.jobs.config_values import layer, normal_name
 from tribes_jax.settings import MAX_UPDATES
 
 _SECTIONS = ("orchestrator", "trainer", "inference", "ckpt", "max_steps", "seq_len")
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "env.name": "babyai",
     "env.tasks": "benchmark",
     "agent.kind": "write",
@@ -27,6 +27,7 @@ _DEFAULTS = {
     "optim.weight_decay": 0.01,
 }
 _MOST_PINNED = 1000
+_MOST_REFILLS = 30  # in batches; the published runs needed up to 7 on average
 
 
 def _both(starts: tuple[str, ...], ends: tuple[str, ...]) -> tuple[str, ...]:
@@ -229,6 +230,9 @@ def _filters(file: _File) -> None:
     after = {"zero_advantage"} if listed is None else _enforced(file, listed)
     file.values |= {f"filter.{kind}": kind in before | after for kind in _FILTER_KEYS}
     file.values["filter.refill"] = bool(before)
+    if before:
+        file.values["filter.max_batches"] = _MOST_REFILLS
+        file.reasons.append(f"refilling without bound (filter.max_batches is set to {_MOST_REFILLS})")
     if before and (late := sorted(after - before)):
         file.reasons.append(f"filtering {' and '.join(late)} after the batch (all drops are replaced)")
 

@@ -4,6 +4,7 @@ import jax
 import pytest
 
 from tests.jobs.test_plan import assert_near
+from tests.rl.write.lowering import longest_gradient
 from tribes_jax.jobs import hardware
 from tribes_jax.jobs.hardware import GIB, GPUS, MEMORY_SHARE, this_cpu
 from tribes_jax.jobs.plan import advice, make_plan, remedy
@@ -75,9 +76,7 @@ def test_a_gradient_at_32000_tokens_is_near_what_xla_sets_aside():
     work = planned("babyai-9b", agent__max_episode_tokens=32_000, model__dtype="float32").workload
     config, mesh = work.config, make_mesh(work.config.mesh, jax.devices()[:1])
     model = abstract_model(work.shape, "float32", mesh)
-    gradient, arguments = WriteLearner(
-        work.agent, model, mesh, config.loss, config.optim, 1
-    ).longest_gradient()
+    gradient = longest_gradient(WriteLearner(work.agent, model, mesh, config.loss, config.optim, 1))
     options = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
-    memory = gradient.lower(*arguments).compile(options).memory_analysis()
+    memory = gradient.compile(options).memory_analysis()
     assert_near(work.stages()["learning"][-1], memory.temp_size_in_bytes)

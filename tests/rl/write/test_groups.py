@@ -108,6 +108,13 @@ def test_an_intrinsic_reward_moves_the_advantage_but_not_the_logged_reward():
     assert (metrics["episodes"], metrics["trained_episodes"], metrics["dropped/error"]) == (3, 2, 1)
 
 
+def test_an_episode_that_the_world_never_answered_gets_its_groups_mean_signal():
+    own = judge(Phase("dppo", 0.0, 0.1), signal=lambda episodes: [None, 0.9, 0.5, None, None])
+    candidates = own.candidates([[transcript(1)] * 3, [transcript(1)] * 2], 0)
+    assert [one.intrinsic for one in candidates] == pytest.approx([0.07, 0.09, 0.05, 0, 0])
+    assert [one.advantage for one in candidates] == pytest.approx([0, 0.02, -0.02, 0, 0])
+
+
 def test_refill_gives_exactly_the_batch():
     candidates, groups = fill(lambda n: [0, 1, 1, 2] if n % 2 else [1] * 4, size=12)
     assert sum(one.dropped is None for one in candidates) == 12

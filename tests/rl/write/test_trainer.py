@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.rl.write.guessing import SETTINGS, GuessingSettings
+from tests.rl.write.lowering import longest_gradient
 from tests.small import assert_trees_close, first_gradients, lively_state
 from tests.text_world import Guessing
 from tribes_jax import envs
@@ -174,11 +175,11 @@ def test_surprise_and_progress_follow_their_definitions(trainer, start, first_up
     expected = []
     for episode, own in zip(episodes, learner.log_probabilities(bank, examples), strict=True):
         replies = [own[a:b][episode.body[a:b]] for a, b in episode.spans if episode.body[a:b].any()]
-        expected.append(np.mean([1 - np.exp(reply.mean()) for reply in replies] or [0]))
+        expected.append(np.mean([1 - np.exp(reply.mean()) for reply in replies]) if replies else None)
     rate = trainer._open(start)[1]
     assert intrinsic_signal("surprise", learner, bank, rate, episodes) == pytest.approx(expected, abs=1e-6)
-    progress = np.array(intrinsic_signal("progress", learner, bank, rate, episodes))
-    assert (progress > 0).tolist() == [bool(one.body.any()) for one in episodes]
+    progress = intrinsic_signal("progress", learner, bank, rate, episodes)
+    assert [own and own > 0 for own in progress] == [bool(one.body.any()) or None for one in episodes]
     assert not any(intrinsic_signal("progress", learner, bank, 0 * rate, episodes))
 
 
@@ -242,5 +243,4 @@ def test_a_mesh_changes_only_rounding(first_update, data, model):
     for name in ("loss", "entropy", "base_kl", "grad_norm", "reward"):
         assert metrics[name] == pytest.approx(expected_metrics[name], rel=1e-3)
     if model == 1:  # a microbatch sends nothing between devices
-        program, arguments = other.learner.longest_gradient()
-        assert "all-reduce" not in program.lower(*arguments).compile().as_text()
+        assert "all-reduce" not in longest_gradient(other.learner).compile().as_text()

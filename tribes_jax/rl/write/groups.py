@@ -48,7 +48,7 @@ class Judge:
     filters: FilterSettings
     vocabulary: int
     scripted: bool  # then nothing was sampled, and the filters have nothing to read
-    signal: Callable[[Sequence[Transcript]], Sequence[float]]  # the intrinsic one
+    signal: Callable[[Sequence[Transcript]], Sequence[float | None]]  # the intrinsic one
 
     def example(self, episode: Transcript, advantage: float | None) -> Example:
         written = episode.sampled & (self.phase.objective != "echo")
@@ -63,7 +63,7 @@ class Judge:
         found = []
         for number, (group, episodes) in enumerate(zip(groups, sound, strict=True), start=first):
             found += [Candidate(episode, number, None, "error") for episode in group if episode.outcome.error]
-            bonuses = [self.phase.intrinsic * next(signals) for _ in episodes]
+            bonuses = [self.phase.intrinsic * own for own in _filled_in([next(signals) for _ in episodes])]
             rewards = [episode.reward + bonus for episode, bonus in zip(episodes, bonuses, strict=True)]
             if not all(map(math.isfinite, rewards)):
                 raise RunError(
@@ -81,6 +81,13 @@ class Judge:
             return None
         tokens, log_probabilities = episode.ids[episode.sampled], episode.logprobs[episode.sampled]
         return first_filter(tokens, log_probabilities, advantage, self.filters, self.vocabulary)
+
+
+def _filled_in(signals: Sequence[float | None]) -> list[float]:
+    """An episode with no signal gets its group's mean. With 0, a win in the first turn would lose by it."""
+    known = [signal for signal in signals if signal is not None]
+    mean = math.fsum(known) / max(len(known), 1)
+    return [mean if signal is None else signal for signal in signals]
 
 
 def fill_batch(

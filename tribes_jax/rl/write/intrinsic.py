@@ -18,9 +18,12 @@ from tribes_jax.rl.write.schedule import Phase
 
 def intrinsic_signal(
     signal: str, learner: WriteLearner, bank: Bank, rate: jax.Array, episodes: Sequence[Transcript]
-) -> list[float]:
+) -> list[float | None]:
     """`surprise` is 1 less the probability. `progress` is its rise in a trial step on these episodes' ECHO
-    loss, and 0 where it falls. That step starts from a fresh optimizer, and is thrown away."""
+    loss, and 0 where it falls. That step starts from a fresh optimizer, and is thrown away.
+
+    It is None for an episode in which the world never replied.
+    """
     examples = [
         Example(episode, np.zeros_like(episode.sampled), observed_tokens(episode, learner.loss.echo_roles))
         for episode in episodes
@@ -44,5 +47,5 @@ def reply_probabilities(example: Example, log_probabilities: np.ndarray) -> np.n
     return np.exp([reply.mean(dtype=np.float64) for reply in replies if len(reply)])
 
 
-def _mean(values: np.ndarray) -> float:
-    return float(values.mean()) if len(values) else 0.0
+def _mean(values: np.ndarray) -> float | None:
+    return float(values.mean()) if len(values) else None

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from tribes_jax.agents.banks import Bank, bank_shapes
+from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.write.agent import Rows, WriteAgent
 from tribes_jax.rl.mesh import BY_WORLD, DATA_AXIS, WHOLE, replicated
 from tribes_jax.rl.microbatches import default_microbatch
 from tribes_jax.rl.optimizer import Optimizer
 from tribes_jax.rl.settings import LossSettings, OptimSettings
-from tribes_jax.rl.write.batches import Example, Microbatch, microbatches, padded, padded_lengths
+from tribes_jax.rl.write.batches import Example, Microbatch, microbatches, padded_lengths
 from tribes_jax.rl.write.objectives import SUMS, Targets, Weights, token_loss, weigh
 from tribes_jax.rl.write.schedule import Phase
 from tribes_models.decoder import Cache, LanguageModel
@@ -88,20 +88,6 @@ class WriteLearner:
                     start, length = examples[number].transcript.opening, examples[number].length
                     found[number][start : start + length] = row[:length]
         return found
-
-    def longest_gradient(self) -> tuple[Any, tuple]:
-        """The jitted gradient of one microbatch of the longest rows, and abstract arguments to lower it."""
-
-        def placed(tree: Any, sharding: NamedSharding) -> Any:
-            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
-
-        agent, whole, length = self.agent, replicated(self.mesh), self.lengths[-1]
-        bank = bank_shapes(self.model.shape, agent.lora, head=False)
-        opening = jax.eval_shape(agent.prefix, self.model, bank)
-        batch = padded(agent, [], [], (self._rows_at(length), length, agent.menu_width([])))
-        by_row = placed((*batch, jax.eval_shape(self._zero_totals, bank, opening)), self._by_row)
-        weights = placed(weigh(Phase("dppo", 0.0), self.loss, 1, 1), whole)
-        return self._add, (self.model, *placed((bank, opening), whole), *by_row, weights)
 
     def _rows_at(self, length: int) -> int:
         """Over all devices."""

@@ -8,6 +8,7 @@ It prints the episode as JSON. With --compare, tribes-jax plays it too, and any 
 
 import argparse
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from tribes_jax.envs.text_protocol import LEARNER, Reply
 from tribes_jax.jobs.presets import load_config
 
 MARK = "\ue000"  # stands for a reply, to find what the template puts after one
+OPEN_THOUGHT = re.compile(r"<think>\s*\Z")  # where a template ends so, the world reads it with the reply
 
 
 class Writer:
@@ -52,12 +54,13 @@ class Writer:
     def after_reply(self, new):
         """The end marker, the new messages and the next reply's header."""
         earlier = [*self.messages[:-1], {"role": "assistant", "content": MARK}]
-        return self.encode(self.render(earlier + new).partition(MARK)[2])
+        return self.render(earlier + new).partition(MARK)[2]
 
     def reply(self, cue):
         """None if the chat is full."""
         prompt, new = self.prompt, [message._asdict() for message in cue.messages]
-        more = self.after_reply(new) if self.ids else self.encode(self.render(self.messages + new))
+        framed = self.after_reply(new) if self.ids else self.render(self.messages + new)
+        more, thought = self.encode(framed), "".join(OPEN_THOUGHT.findall(framed))
         ids = self.ids + more[bool(self.ids) and self.ids[-1] == more[0] :]
         room = prompt["max_episode_tokens"] - len(ids)
         if room < 1:
@@ -65,7 +68,8 @@ class Writer:
         self.messages += new
         options = {}
         if prompt["menu"] and cue.menu:
-            legal = [[*self.encode(text), prompt["end_token"]] for text in cue.menu]
+            closing = self.encode("\n</think>\n\n") if thought else []
+            legal = [[*closing, *self.encode(text), prompt["end_token"]] for text in cue.menu]
 
             def allowed(_, row):
                 written = row[len(ids) :].tolist()
@@ -84,7 +88,8 @@ class Writer:
         )[0].tolist()
         written = self.ids[len(ids) :]
         cut = written[-1] not in prompt["stop_tokens"]
-        text = self.tokenizer.decode(written if cut else written[:-1], clean_up_tokenization_spaces=False)
+        said = written if cut else written[:-1]
+        text = thought + self.tokenizer.decode(said, clean_up_tokenization_spaces=False)
         self.messages.append({"role": "assistant", "content": text})
         return None if cut and room < prompt["max_reply_tokens"] else Reply(LEARNER, text, cut)
 

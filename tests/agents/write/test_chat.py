@@ -85,6 +85,13 @@ def test_a_reader_sees_the_tags_that_the_model_wrote(base):
     assert thinking.text([*red, tag("</think>"), *call]) == "<think>\nred</think><tool_call>red</tool_call>"
 
 
+def test_a_given_reply_closes_the_thought_that_the_template_opens(base):
+    chat = read_chat(base, [SYSTEM], True)
+    ids = chat.reply_ids("red </think>")
+    assert chat.text(ids) == "<think>\n\n</think>\n\nred </think>"
+    assert ids.count(chat.controls["</think>"]) == 1
+
+
 @pytest.mark.parametrize("name", ["tiny", "Qwen/Qwen3.5-9B"])
 def test_a_base_without_a_template_gets_the_plain_one(name):
     base = find_base(name, random_weights=True)

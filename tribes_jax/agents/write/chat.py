@@ -28,6 +28,7 @@ END_OF_TEXT = "<|endoftext|>"
 # Added tokens that steer a chat though they are not marked special, such as <think> and [TOOL_CALLS].
 TAG = re.compile(r"<\S+>|\[/?[A-Z_]{2,}\]")
 OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
+THOUGHT_END = "\n</think>\n\n"
 
 
 class Piece(NamedTuple):
@@ -65,6 +66,7 @@ class Chat:
         self.end, self.stop = ends[0], frozenset(ends)
         thought = OPEN_THOUGHT.search(prompt)
         self._reply_start = thought.group() if thought else ""
+        self._thought_end = self._encode([THOUGHT_END], ()).ids if thought else ()
 
     def first_turn(self, messages: Sequence[Message]) -> Piece:
         """What follows the opening, up to where the first reply starts."""
@@ -92,14 +94,16 @@ class Chat:
         return self._reply_start + self._tokenizer.decode(list(ids), skip_special_tokens=False)
 
     def _reply_ids(self, text: str) -> tuple[int, ...]:
-        """A given reply, with its end marker."""
-        return (*self._tokenizer.encode(_encodable(text), add_special_tokens=False).ids, self.end)
+        """A given reply, with its end marker. It first closes a thought that the template has opened."""
+        own = self._tokenizer.encode(_encodable(text), add_special_tokens=False).ids
+        return (*self._thought_end, *own, self.end)
 
     def _encode(self, frames: Sequence[str], messages: Sequence[Message]) -> Piece:
         """All the text between two control tokens is encoded in one go, as the model saw it in training."""
         ids: list[int] = []
         spans: list[tuple[int, int]] = []
-        run, bodies = "", []
+        bodies: list[tuple[int, int]] = []
+        run = ""
 
         def end_run() -> None:
             encoding = self._tokenizer.encode(run, add_special_tokens=False)

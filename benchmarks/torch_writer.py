@@ -4,6 +4,7 @@ It shares the world, the chat's bookkeeping, the filters and the random draws wi
 same weights both play the same episodes.
 """
 
+import copy
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -18,7 +19,7 @@ from tribes_jax.agents.write.speaker import Speaker
 from tribes_jax.agents.write.transcript import Transcript
 from tribes_jax.envs.text_protocol import LEARNER, Task, TextWorld
 from tribes_jax.jobs.config import Config
-from tribes_jax.rl.write.batches import Example
+from tribes_jax.rl.write.batches import Example, equal_examples
 
 
 def load_policy(config: Config, folder: str, tensors: Mapping[str, np.ndarray]) -> peft.PeftModel:
@@ -76,12 +77,24 @@ class TorchSampler:
         self, world: TextWorld, tasks: Sequence[Task], keys: Sequence[tuple[int, ...]]
     ) -> list[Transcript]:
         batches = [slice(first, first + self.slots) for first in range(0, len(tasks), self.slots)]
-        return [episode for own in batches for episode in self._play(world, tasks[own], keys[own])]
+        opening = self._opening() if self.keep_cache and self.agent.chat.opening.ids else None
+        return [episode for own in batches for episode in self._play(world, tasks[own], keys[own], opening)]
 
-    def _play(self, world: TextWorld, tasks: Sequence[Task], keys: Sequence[tuple]) -> list[Transcript]:
+    def _opening(self) -> tuple:
+        """Its ids and its cache, as one row."""
+        ids = torch.tensor([self.agent.chat.opening.ids], device=DEVICE)
+        return ids, self.policy.get_base_model().model(input_ids=ids, use_cache=True).past_key_values
+
+    def _play(
+        self, world: TextWorld, tasks: Sequence[Task], keys: Sequence[tuple], opening: tuple | None
+    ) -> list[Transcript]:
         episodes = world.start(tasks)
         speakers = [Speaker(self.agent, key, LEARNER, 0, 0) for key in keys]
         rows, history = list(range(len(tasks))), None
+        if opening:
+            ids, cache = opening[0].expand(len(rows), -1), copy.deepcopy(opening[1])
+            cache.batch_repeat_interleave(len(rows))
+            history = ids, torch.ones_like(ids), cache
         while True:
             for episode, own in zip(episodes, speakers, strict=True):
                 if episode.cues and not own.overflowed:
@@ -97,7 +110,9 @@ class TorchSampler:
             rows = [rows[n] for n in staying]
             history = self._generate([speakers[row] for row in rows], history)
             replying = [row for row in rows if not speakers[row].overflowed]
-            world.advance([episodes[row] for row in replying], [[speakers[row].reply()] for row in replying])
+            world.advance(
+                [episodes[row] for row in replying], [[speakers[row].hand_over()] for row in replying]
+            )
         return [own.transcript(one.task, one.outcome()) for own, one in zip(speakers, episodes, strict=True)]
 
     def _generate(self, speakers: Sequence[Speaker], history: tuple | None) -> tuple | None:
@@ -134,7 +149,8 @@ class TorchSampler:
 
 
 class TorchLearner:
-    """Prime-RL's loss with ECHO. Rows are sorted by length, and only scored places meet the head."""
+    """Prime-RL's loss with ECHO. Equal episodes share a row, rows are sorted by length, and only scored
+    places meet the head."""
 
     def __init__(self, config: Config, policy: peft.PeftModel) -> None:
         self.config, self.policy, optim = config, policy, config.optim
@@ -145,9 +161,11 @@ class TorchLearner:
 
     def step(self, examples: Sequence[Example], microbatch: int) -> dict[str, float]:
         counts = [max(1, sum(int(own[part].sum()) for own in examples)) for part in (1, 2)]
-        ordered, total = sorted(examples, key=lambda own: own.length), 0.0
+        ordered, total = equal_examples(examples), 0.0
         for first in range(0, len(ordered), microbatch):
-            loss = self._loss(ordered[first : first + microbatch], *counts)
+            members = ordered[first : first + microbatch]
+            copies = torch.tensor([len(numbers) for numbers in members], device=DEVICE)
+            loss = self._loss([examples[numbers[0]] for numbers in members], copies, *counts)
             loss.backward()
             total += loss.item()
         norm = torch.nn.utils.clip_grad_norm_(self.trained, self.config.optim.max_grad_norm or torch.inf)
@@ -155,7 +173,9 @@ class TorchLearner:
         self.optimizer.zero_grad()
         return {"loss": total, "grad_norm": float(norm)}
 
-    def _loss(self, examples: Sequence[Example], written_count: int, observed_count: int) -> torch.Tensor:
+    def _loss(
+        self, examples: Sequence[Example], copies: torch.Tensor, written_count: int, observed_count: int
+    ) -> torch.Tensor:
         settings, model = self.config.loss, self.policy.get_base_model()
         length = max(own.transcript.opening + own.length for own in examples)
 
@@ -184,5 +204,5 @@ class TorchLearner:
         gap = own.exp() - sampler.exp()
         kept = torch.where(advantage > 0, gap <= settings.mask_high, gap >= -settings.mask_low)
         policy = -advantage * kept * (own - sampler).exp() + settings.sampler_kl * (own - sampler) ** 2
-        echo = -settings.echo * logprobs[observed[rows, places]].sum()
-        return policy.sum() / written_count + echo / observed_count
+        echo = -settings.echo * (copies[rows] * logprobs)[observed[rows, places]].sum()
+        return (copies[mine[0]] * policy).sum() / written_count + echo / observed_count

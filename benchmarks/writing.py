@@ -44,16 +44,18 @@ WORKLOADS = {
         "filter.zero_advantage": False,
     },
 }
-PEER_MICROBATCHES = (2, 4, 8)
+PEER_MICROBATCHES = (2, 4, 8, 16) if ON_GPU else (2, 4, 8)
 
 
 def _figures(candidates: Sequence[Any], seconds: float, metrics: dict[str, float]) -> dict[str, Any]:
     ids = [own.transcript.ids for own in candidates]
+    trained = [own.transcript.ids.tobytes() for own in candidates if not own.dropped]
     return {
         "rate": len(ids) / seconds,
         "seconds": seconds,
         "episodes": len(ids),
-        "trained": sum(not own.dropped for own in candidates),
+        "trained": len(trained),
+        "distinct_trained": len(set(trained)),
         "tokens_per_episode": float(np.mean([len(own) for own in ids])),
         "episodes_digest": zlib.crc32(np.concatenate(ids).tobytes()),
         **{name: float(metrics[name]) for name in ("loss", "grad_norm", "acting_seconds")},

@@ -22,6 +22,7 @@ def test_the_peers_play_the_same_episodes_and_find_the_same_gradient(tmp_path, m
     config = load_config("babyai-smol", writing.PLAIN | writing.WORKLOADS[workload] | small)
     ours = writing.jax_update(config, tmp_path / "start.npz")
     assert ours["grad_norm"] > 0
+    assert workload != "menu" or ours["distinct_trained"] < ours["trained"]  # so some rows are merged
     for keep_cache in (True, False):
         peer = writing.torch_update(config, tmp_path / "start.npz", keep_cache)
         assert peer["episodes_digest"] == ours["episodes_digest"]

@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 from tests.runs.traces import trace
 from tribes_jax.errors import InputError
 from tribes_jax.runs import folder as layout
+from tribes_jax.runs.behaviour import behaviour_rows
 from tribes_jax.runs.markdown import block, code
 from tribes_jax.runs.metrics import append_metrics
 from tribes_jax.runs.records import write_records
@@ -56,14 +57,14 @@ def test_a_trace_gives_back_the_ids_masks_and_exact_log_probabilities(tmp_path):
     write_records(tmp_path, 7, EPISODES, {})
     lines = list(map(json.loads, (tmp_path / "rollouts/step_7/traces.jsonl").read_text().splitlines()))
     assert [line["dropped"] for line in lines] == [None, "zero_advantage", None, "error"]
-    for line, episode in zip(lines, EPISODES, strict=True):
+    for line, episode in zip(lines, (own.transcript for own in EPISODES), strict=True):
         assert [(item["role"], item["content"]) for item in line["messages"]] == list(episode.messages)
-        assert line["token_ids"] == episode.tokens.tolist()
+        assert line["token_ids"] == episode.ids.tolist()
         assert (line["sampled_mask"], line["observed_mask"]) == (
             list(episode.sampled),
-            list(episode.observed),
+            list(episode.body),
         )
-        assert np.array_equal(np.float32(line["logprobs"]), episode.log_probabilities[episode.sampled])
+        assert np.array_equal(np.float32(line["logprobs"]), episode.logprobs[episode.sampled])
         assert (line["update"], line["reward"], line["timing"]["seconds"]) == (
             7,
             episode.reward,
@@ -106,9 +107,15 @@ def test_an_empty_population_and_a_new_metric_keep_the_tables_square(tmp_path):
     assert [path.name for path in (tmp_path / "rollouts").rglob("*.*")] == ["traces.jsonl"]
 
 
-def test_an_example_in_the_opening_is_no_turn():
-    episode = trace(0.0, ["a", "b"])
-    assert episode._replace(messages=[episode.messages[-1], *episode.messages]).replies == ["a", "b"]
+def test_a_reply_that_the_world_never_got_is_no_turn():
+    row, _ = behaviour_rows(1, [trace(0.0, "abb", stop="max_total_tokens", invalid=2)])
+    assert (row["turns_mean"], row["invalid_action_rate"], row["adjacent_action_repeat_rate"]) == (2, 1, 0)
+    assert row["completion_tokens_mean"] == 9
+
+
+def test_a_repeat_is_one_whatever_was_thought_before_it():
+    row, _ = behaviour_rows(1, [trace(0.0, ["<think>a</think>go", "<think>b</think>\ngo"])])
+    assert row["adjacent_action_repeat_rate"] == 1
 
 
 def test_samples_go_by_reward_and_no_success_is_called_a_failure():

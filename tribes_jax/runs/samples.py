@@ -13,26 +13,27 @@ def sample_pages(update: int, traces: Sequence[Trace]) -> dict[str, str]:
 
 def choose_samples(traces: Sequence[Trace]) -> dict[str, int]:
     """Places in `traces`. Among equal rewards, the episode with fewer turns ranks higher."""
-    played = [n for n, trace in enumerate(traces) if trace.outcome.error is None]
-    ranked = sorted(played, key=lambda n: (-traces[n].reward, len(traces[n].replies)))
+    episodes = [trace.transcript for trace in traces]
+    played = [n for n, episode in enumerate(episodes) if episode.outcome.error is None]
+    ranked = sorted(played, key=lambda n: (-episodes[n].reward, len(episodes[n].played_turns)))
     if not ranked:
         return {}
     chosen = {"best": ranked[0], "median": ranked[len(ranked) // 2]}
     # In a world that does not define success, any episode may be the worst.
-    if failed := [n for n in ranked if not traces[n].outcome.metrics.get("success")]:
+    if failed := [n for n in ranked if not episodes[n].outcome.metrics.get("success")]:
         chosen["failed"] = failed[-1]
     return chosen
 
 
 def _page(kind: str, update: int, number: int, trace: Trace) -> str:
-    outcome = trace.outcome
-    facts = {"Task": code(trace.task.name), "Reward": f"{trace.reward:g}"}
+    episode, outcome = trace.transcript, trace.transcript.outcome
+    facts = {"Task": code(episode.task.name), "Reward": f"{episode.reward:g}"}
     facts |= {f"Reward part {code(name)}": f"{value:g}" for name, value in outcome.rewards.items()}
     facts |= {code(name): f"{value:g}" for name, value in outcome.metrics.items()}
     facts |= {
         "Ended by": code(outcome.stop),
-        "Turns": str(len(trace.replies)),
-        "Tokens": f"{len(trace.tokens):,}, of which {int(trace.sampled.sum()):,} sampled",
+        "Turns": str(len(episode.played_turns)),
+        "Tokens": f"{len(episode.ids):,}, of which {int(episode.sampled.sum()):,} sampled",
         "Advantage": "none" if trace.advantage is None else f"{trace.advantage:+g}",
         "Trained on": "yes" if trace.dropped is None else f"no: {code(trace.dropped)}",
     }
@@ -42,6 +43,6 @@ def _page(kind: str, update: int, number: int, trace: Trace) -> str:
         f"Line {number + 1} of `traces.jsonl`. It was picked by its reward, so it is no random sample.",
         table(("Item", "Value"), facts),
     ]
-    for message in trace.messages:
+    for message in episode.messages:
         parts += [f"## {code(message.role)}", block(message.content)]
     return "\n\n".join(parts) + "\n"

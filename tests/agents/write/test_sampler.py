@@ -14,7 +14,7 @@ from tests.text_world import WORDS, Guessing
 from tribes_jax.agents.settings import LORA_TARGETS, AgentSettings, LoraSettings
 from tribes_jax.agents.write import passes
 from tribes_jax.agents.write.agent import build_agent
-from tribes_jax.agents.write.programs import draw
+from tribes_jax.agents.write.programs import Weights, draw
 from tribes_jax.agents.write.sampler import Sampler
 from tribes_jax.rl.mesh import make_mesh
 from tribes_jax.rl.settings import MeshSettings
@@ -70,6 +70,23 @@ def test_cached_turns_equal_one_full_pass(hybrid):
     assert {turn.cut for episode in episodes for turn in episode.turns} == {False, True}
     assert max(len(episode.ids) - episode.opening for episode in episodes) > 64  # more than one block
     assert_logprobs_are_those_of_a_full_pass(hybrid, episodes)
+
+
+@pytest.fixture(scope="module")
+def roomy(tmp_path_factory):
+    return set_up(tmp_path_factory.mktemp("base"), "qwen3_5", slots=16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [passes.CPU_SIZES[0], *passes.ACCELERATOR_SIZES], ids=str)
+def test_cached_turns_equal_one_full_pass_at_the_sizes_of_a_wide_base(roomy, monkeypatch, size):
+    jax.config.update("jax_disable_most_optimizations", True)
+    monkeypatch.setattr(passes, "NARROW_BASE", 0)
+    monkeypatch.setattr(passes, "CPU_SIZES", (size,))  # or only the cheapest would be picked
+    decoded, blank = set(), passes.blank_decode
+    monkeypatch.setattr(passes, "blank_decode", lambda shards, rows: decoded.add(rows) or blank(shards, rows))
+    assert_logprobs_are_those_of_a_full_pass(roomy, play(roomy, range(16)))
+    assert decoded == {4, 16}
 
 
 def test_temperature_zero_takes_the_likeliest_token(hybrid):
@@ -152,11 +169,19 @@ def test_draws_follow_the_distribution():
 
 
 def test_the_cache_is_written_in_place(tmp_path):
-    sampler = set_up(tmp_path, "llama", slots=64).sampler
-    for program in sampler.abstract_programs(None).values():
+    own = set_up(tmp_path, "llama", slots=64)
+    programs = own.sampler._programs
+    cache = programs.empty()
+    cache_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(cache))
+    weights = Weights(own.model, None, jax.eval_shape(programs.opening, own.model, None))
+    width, rows, length = passes.pass_sizes(own.model.shape, 64)[0]
+    for program in (
+        programs.feed.lower(weights, cache, passes.blank_feed(1, rows, length), width=width),
+        programs.decode.lower(weights, cache, passes.blank_decode(1, 64)),
+    ):
         memory = program.compile().memory_analysis()
-        assert memory.alias_size_in_bytes == sampler.cache_bytes
-        assert memory.temp_size_in_bytes < sampler.cache_bytes / 2
+        assert memory.alias_size_in_bytes == cache_bytes
+        assert memory.temp_size_in_bytes < cache_bytes / 2
 
 
 @pytest.mark.slow

@@ -4,11 +4,12 @@ import jax
 import numpy as np
 import pytest
 
-from tests.agents.write.bases import chat_base
+from tests.agents.write.bases import TEMPLATE, chat_base
 from tests.text_world import WORDS, Guessing
 from tribes_jax.agents.settings import AgentSettings, LoraSettings
 from tribes_jax.agents.write.agent import build_agent
 from tribes_jax.agents.write.sampler import Sampler, check_slots
+from tribes_jax.envs.babyai.game.replies import parse_reply
 from tribes_jax.errors import InputError
 from tribes_jax.rl.mesh import make_mesh
 from tribes_jax.rl.settings import MeshSettings
@@ -73,15 +74,17 @@ def test_a_long_reply_is_cut_and_the_episode_goes_on(base):
     assert not episode.overflowed
 
 
-def test_an_episode_ends_at_its_cap_wherever_that_falls(base):
-    (whole,) = play(base, Guessing(words=["North"]))
+@pytest.mark.parametrize("reply_cap", [2, 16])
+def test_an_episode_ends_at_its_cap_wherever_that_falls(base, reply_cap):
+    (whole,) = play(base, Guessing(words=["North"]), max_reply_tokens=reply_cap)
     for cap in range(16, len(whole.ids) + 2):
         world = Guessing(words=["North"])
-        (episode,) = play(base, world, max_episode_tokens=cap)
+        (episode,) = play(base, world, max_episode_tokens=cap, max_reply_tokens=reply_cap)
         assert len(episode.ids) <= cap
         np.testing.assert_array_equal(episode.ids, whole.ids[: len(episode.ids)])
         assert episode.overflowed == (cap < len(whole.ids)) == (episode.outcome.stop == "max_total_tokens")
         assert len(world.started[0].heard) == sum(turn.stop <= cap for turn in whole.turns)
+        assert len(episode.played_turns) == len(world.started[0].heard)
 
 
 def test_imitation_under_a_menu_records_what_was_on_offer(base):
@@ -92,6 +95,16 @@ def test_imitation_under_a_menu_records_what_was_on_offer(base):
     (stray,) = play(base, Guessing(words=["green"]), player="oracle", menu=True)
     assert stray.reward == 1
     assert not stray.allowed
+
+
+@pytest.mark.parametrize("settings", [{"thinking": True}, {"menu": True}])
+def test_a_teacher_moves_though_the_template_opens_a_thought(tmp_path, settings):
+    always_thinks = chat_base(tmp_path, template=TEMPLATE.replace("if enable_thinking", "if true"))
+    world = Guessing(words=["blue"], turns=1)
+    (episode,) = play(always_thinks, world, player="oracle", **settings)
+    assert shown(always_thinks, episode.ids).endswith("assistant\n<think>\n\n</think>\n\nblue<|im_end|>")
+    assert parse_reply(world.started[0].heard[0].text) == "blue"
+    assert bool(episode.allowed) == ("menu" in settings)
 
 
 def test_an_unknown_player_and_too_few_slots_are_refused(base):

@@ -15,7 +15,6 @@ def transcript(reward=0.0, parts=(("user", 2), ("assistant", 2), ("user", 3)), e
         sampled += [False, *[role == "assistant"] * count]
     fields = {
         "task": Task("made up", {}),
-        "key": (),
         "messages": tuple(Message(role, "") for role, _ in parts),
         "spans": tuple(spans),
         "opening": 0,
@@ -27,7 +26,6 @@ def transcript(reward=0.0, parts=(("user", 2), ("assistant", 2), ("user", 3)), e
         "turns": (),
         "overflowed": False,
         "outcome": Outcome({"score": reward}, {}, "error" if error else "game_done", error),
-        "began": 0.0,
-        "ended": 0.0,
+        "seconds": 0.0,
     }
     return Transcript(**fields | changes)

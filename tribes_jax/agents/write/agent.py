@@ -49,8 +49,8 @@ class WriteAgent:
 
     def rows(self, transcripts: Sequence[Transcript], count: int, length: int, choices: int) -> Rows:
         """`count` rows, the spare ones empty. `choices` is at least what `menu_width` gives."""
-        flags, size = (np.int32, bool, bool, np.float32), (count, length)
-        rows = Rows(*(np.zeros(size, kind) for kind in flags), np.full((*size, choices), NO_TOKEN, np.int32))
+        blanks = [np.zeros((count, length), kind) for kind in (np.int32, bool, bool, np.float32)]
+        rows = Rows._make([*blanks, np.full((count, length, choices), NO_TOKEN, np.int32)])
         for row, episode in enumerate(transcripts):
             parts = episode.ids, episode.sampled, episode.body, episode.logprobs
             for padded, part in zip(rows, parts, strict=False):
@@ -78,13 +78,14 @@ class WriteAgent:
         They are computed only where `wanted` is True, and are 0 elsewhere. The entropy has no gradient.
         """
         lora, temperature = self.adapter(bank), self.settings.temperature or 1.0
-        hidden, _ = model.hidden(rows.tokens, lora=lora, cache=prefix, remat=remat)
+        tokens = jnp.asarray(rows.tokens)
+        hidden, _ = model.hidden(tokens, lora=lora, cache=prefix, remat=remat)
         before = jnp.roll(hidden, 1, axis=1)  # a row's first token is the template's, and is never wanted
         if not rows.allowed.shape[-1]:
-            return score_tokens(model, lora, before, rows.tokens, wanted, temperature)
+            return score_tokens(model, lora, before, tokens, wanted, temperature)
         held = rows.allowed[..., 0] != NO_TOKEN
-        free = score_tokens(model, lora, before, rows.tokens, wanted & ~held, temperature)
-        among = score_among(model, lora, before, rows.tokens, rows.allowed, temperature)
+        free = score_tokens(model, lora, before, tokens, wanted & ~held, temperature)
+        among = score_among(model, lora, before, tokens, jnp.asarray(rows.allowed), temperature)
         return jax.tree.map(lambda own, other: jnp.where(wanted & held, own, other), among, free)
 
 

@@ -162,7 +162,7 @@ class Passes:
 
 
 def blank_feed(shards: int, rows: int, length: int) -> Feed:
-    return Feed(np.zeros((shards, rows, length), np.int32), *np.zeros((4, shards, rows), np.int32))
+    return Feed._make([np.zeros((shards, rows, length), np.int32), *np.zeros((4, shards, rows), np.int32)])
 
 
 def blank_pick(shards: int, slots: int, choices: int) -> Pick:

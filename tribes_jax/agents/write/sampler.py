@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.write.agent import WriteAgent
-from tribes_jax.agents.write.passes import Passes, blank_decode, blank_feed, pass_sizes
+from tribes_jax.agents.write.passes import Passes
 from tribes_jax.agents.write.programs import Programs, Weights
 from tribes_jax.agents.write.speaker import Speaker
 from tribes_jax.agents.write.transcript import Transcript
@@ -55,7 +55,7 @@ class Game:
         """One for each cue, or none while any is unfinished."""
         speakers = [self.speakers[cue.speaker] for cue in self.episode.cues]
         unfinished = any(own.writing or self._is_due(own.number) for own in speakers)
-        return [] if unfinished else [own.reply() for own in speakers]
+        return [] if unfinished else [own.hand_over() for own in speakers]
 
     def _is_due(self, speaker: int) -> bool:
         return speaker not in self.cued or self.speakers[speaker].overflowed
@@ -106,7 +106,8 @@ class Sampler:
         size, passes = len(self._voices), None
         seats = min(self.slots // size, math.ceil(len(tasks) / self.shards))
         free = [[shard * self.slots + n * size for n in range(seats)] for shard in range(self.shards)]
-        waiting, games, played = deque(range(len(tasks))), [], {}
+        waiting, played = deque(range(len(tasks))), {}
+        games: list[Game] = []
         while waiting or games:
             if seated := _seat(tasks, waiting, free, seats):
                 episodes = self._timed("world_seconds", world.start, [tasks[number] for number in seated])
@@ -140,25 +141,6 @@ class Sampler:
         counts, self._counts = self._counts, Counter()
         return {name: counts[name] for name in USAGE}
 
-    @property
-    def cache_bytes(self) -> int:
-        """On one device."""
-        leaves = jax.tree.leaves(self._abstract_cache())
-        return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
-
-    def abstract_programs(self, bank: Bank | None) -> dict[str, jax.stages.Lowered]:
-        """The two largest programs. The model and the bank may be shapes alone."""
-        programs, model, cache = self._programs, self.model, self._abstract_cache()
-        assert model is not None
-        voices = [self.agent.adapter(bank), *self._frozen]
-        openings = [jax.eval_shape(programs.opening, model, voice) for voice in voices]
-        weights = Weights(model, *jax.eval_shape(programs.join, voices, openings))
-        width, rows, length = pass_sizes(model.shape, self.slots)[0]
-        return {
-            "read": programs.feed.lower(weights, cache, blank_feed(self.shards, rows, length), width=width),
-            "write": programs.decode.lower(weights, cache, blank_decode(self.shards, self.slots)),
-        }
-
     @cached_property
     def _programs(self) -> Programs:
         if self.model is None:
@@ -168,13 +150,6 @@ class Sampler:
     @cached_property
     def _frozen_openings(self) -> list[Any]:
         return [self._programs.opening(self.model, voice) for voice in self._frozen]
-
-    def _abstract_cache(self) -> SlotCache:
-        return jax.tree.map(
-            lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
-            jax.eval_shape(self._programs.empty),
-            self._programs.cache_sharding,
-        )
 
     def _passes(self, bank: Bank | None, temperature: float) -> Passes:
         programs, lora = self._programs, self.agent.adapter(bank)

@@ -15,7 +15,7 @@ class Speaker:
     def __init__(self, agent: WriteAgent, key: tuple[int, ...], number: int, voice: int, slot: int) -> None:
         self.chat, self.settings = agent.chat, agent.settings
         self.key, self.number, self.voice, self.slot = key, number, voice, slot
-        self.began = time.time()
+        self._began = time.perf_counter()
         self.writing = False
         self.overflowed = False  # its last cue or reply did not fit under the cap on an episode
         self.allowed: tuple[int, ...] = ()  # what a menu offers for the next token
@@ -57,7 +57,7 @@ class Speaker:
         self._messages += cue.messages
         self._spans += [(len(self.ids) + start, len(self.ids) + stop) for start, stop in piece.spans]
         self.ids.extend(piece.ids)
-        self._start, self._cued, self.writing = len(self.ids), time.time(), True
+        self._start, self.writing = len(self.ids), True
         # Nothing but the key, the speaker, the cue's number and the token's decides a draw.
         generator = np.random.default_rng([len(self.key), *self.key, self.number, self._cues])
         self._uniforms = generator.random((room, 2), np.float32)
@@ -76,7 +76,9 @@ class Speaker:
         self._append(token, logprob)
         self._skip_certain()
 
-    def reply(self) -> Reply:
+    def hand_over(self) -> Reply:
+        """The last reply, for the world to play."""
+        self._turns[-1] = self._turns[-1]._replace(played=True)
         return Reply(self.number, self._messages[-1].content, self._turns[-1].cut)
 
     def transcript(self, task: Task, outcome: Outcome) -> Transcript:
@@ -90,7 +92,6 @@ class Speaker:
         logprobs[sampled] = self._logprobs
         return Transcript(
             task=task,
-            key=self.key,
             messages=tuple(self._messages),
             spans=tuple(self._spans),
             opening=len(self.chat.opening.ids),
@@ -102,17 +103,14 @@ class Speaker:
             turns=tuple(self._turns),
             overflowed=self.overflowed,
             outcome=outcome,
-            began=self.began,
-            ended=time.time(),
+            seconds=time.perf_counter() - self._began,
         )
 
     def close(self) -> None:
         """End the current reply where it is."""
         ids: Sequence[int] = self.ids[self._start :]
         cut = not ids or ids[-1] not in self.chat.stop
-        self._turns.append(
-            Turn(len(self._messages), self._start, len(self.ids), cut, self._cued, time.time())
-        )
+        self._turns.append(Turn(len(self._messages), self._start, len(self.ids), cut))
         self._messages.append(Message("assistant", self.chat.text(ids)))
         self._spans.append((self._start, len(self.ids) - (not cut)))
         self.writing, self.allowed = False, ()

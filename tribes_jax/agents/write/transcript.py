@@ -16,8 +16,7 @@ class Turn(NamedTuple):
     start: int  # it is `ids[start:stop]`, with its stop token if it wrote one
     stop: int
     cut: bool  # it reached a cap before a stop token
-    began: float  # seconds since the epoch. Episodes share the model, so their times overlap
-    ended: float
+    played: bool = False  # the world got it; the episode may end first, as at the cap on its tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,23 +24,24 @@ class Transcript:
     """The ids only ever grew, and those of a reply are the very ones that were sampled."""
 
     task: Task
-    key: tuple[int, ...]  # all its sampling followed from this
     messages: tuple[Message, ...]  # the opening's too
     spans: tuple[tuple[int, int], ...]  # where each message is in `ids`; between them is the template's text
     opening: int  # so many ids are the same in every episode
     ids: np.ndarray  # [tokens] int32
     sampled: np.ndarray  # [tokens] bool: the replies, stop tokens included
     body: np.ndarray  # [tokens] bool: the world's own words after the first reply, which ECHO predicts
-    logprobs: (
-        np.ndarray
-    )  # [tokens] float32, of the distribution that was sampled; 0 elsewhere and if scripted
+    logprobs: np.ndarray  # [tokens] float32, as sampled; 0 elsewhere and if scripted
     allowed: Mapping[int, tuple[int, ...]]  # for each place that a menu held, the ids that were on offer
     turns: tuple[Turn, ...]
     overflowed: bool  # it ended at the cap on an episode's tokens
     outcome: Outcome
-    began: float  # seconds since the epoch
-    ended: float
+    seconds: float  # from its start to its end. Episodes share the model, so their times overlap
 
     @property
     def reward(self) -> float:
         return float(sum(self.outcome.rewards.values()))
+
+    @property
+    def played_turns(self) -> tuple[Turn, ...]:
+        """Those that the world got: all, or all but the last."""
+        return tuple(turn for turn in self.turns if turn.played)

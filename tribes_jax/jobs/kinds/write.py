@@ -140,20 +140,9 @@ def _with_exact_players(config: Config, world: TextWorld) -> Config:
 
 
 def _trace(candidate: Candidate, config: Config) -> Trace:
-    episode, outcome = candidate.transcript, candidate.transcript.outcome
+    episode = candidate.transcript
     if config.intrinsic.signal != "none":
-        outcome = outcome._replace(metrics={**outcome.metrics, "intrinsic_reward": candidate.intrinsic})
-    return Trace(
-        task=episode.task,
-        group=candidate.group,
-        messages=episode.messages,
-        tokens=episode.ids,
-        sampled=episode.sampled,
-        observed=observed_tokens(episode, config.loss.echo_roles),
-        log_probabilities=episode.logprobs,
-        outcome=outcome,
-        advantage=candidate.advantage,
-        dropped=candidate.dropped,
-        seconds=episode.ended - episode.began,
-        cut_replies=sum(turn.cut for turn in episode.turns),
-    )
+        metrics = {**episode.outcome.metrics, "intrinsic_reward": candidate.intrinsic}
+        episode = replace(episode, outcome=episode.outcome._replace(metrics=metrics))
+    observed = observed_tokens(episode, config.loss.echo_roles)
+    return Trace(episode, candidate.group, observed, candidate.advantage, candidate.dropped)

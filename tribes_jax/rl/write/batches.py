@@ -54,10 +54,8 @@ def padded_lengths(longest: int, per_doubling: int) -> list[int]:
     return sorted(lengths)
 
 
-def microbatches(
-    agent: WriteAgent, examples: Sequence[Example], lengths: Sequence[int], rows_at: Callable[[int], int]
-) -> Iterator[Microbatch]:
-    """Longest first, so that neighbours need little padding and the spare rows are the cheapest ones."""
+def equal_examples(examples: Sequence[Example]) -> list[list[int]]:
+    """The numbers of those that one row can stand for, the longest rows first."""
     equal: dict[tuple, list[int]] = {}
     for number, example in enumerate(examples):
         if example.length:
@@ -65,7 +63,14 @@ def microbatches(
             arrays = (episode.ids, example.written, example.observed)
             key = (*(array.tobytes() for array in arrays), tuple(episode.allowed.items()), example.advantage)
             equal.setdefault(key, []).append(number)
-    waiting = sorted(equal.values(), key=lambda numbers: -examples[numbers[0]].length)
+    return sorted(equal.values(), key=lambda numbers: -examples[numbers[0]].length)
+
+
+def microbatches(
+    agent: WriteAgent, examples: Sequence[Example], lengths: Sequence[int], rows_at: Callable[[int], int]
+) -> Iterator[Microbatch]:
+    """Longest first, so that neighbours need little padding and the spare rows are the cheapest ones."""
+    waiting = equal_examples(examples)
     choices = agent.menu_width([example.transcript for example in examples])
     while waiting:
         length = next(length for length in lengths if length >= examples[waiting[0][0]].length)

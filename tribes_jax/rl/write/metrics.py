@@ -36,7 +36,7 @@ def episode_metrics(candidates: Sequence[Candidate]) -> dict[str, float]:
         "overflowed_episodes": sum(candidate.transcript.overflowed for candidate in sound),
         "cut_replies": sum(turn.cut for turn in turns),
         "decisions": len(turns),
-        "env_steps": len(turns),
+        "env_steps": sum(turn.played for turn in turns),
     }
 
 

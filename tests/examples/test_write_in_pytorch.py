@@ -1,0 +1,35 @@
+from types import SimpleNamespace
+
+import pytest
+
+from tests.agents.write.bases import TEMPLATE, chat_base
+from tests.text_world import Guessing
+from tribes_jax.agents.settings import AgentSettings, LoraSettings
+from tribes_jax.agents.write.agent import build_agent
+from tribes_jax.agents.write.speaker import Speaker
+from tribes_jax.envs.text_protocol import LEARNER, Cue, Message
+from tribes_jax.runs.prompt_file import describe_chat
+
+
+def test_a_thought_that_the_template_opens_is_closed_and_read_as_in_training(tmp_path):
+    pytest.importorskip("peft")
+    from examples.write_in_pytorch import AutoTokenizer, Writer, torch
+
+    def follow_the_menu(ids, prefix_allowed_tokens_fn, **_):
+        while allowed := ids[0, -1] != agent.chat.end and prefix_allowed_tokens_fn(0, ids[0]):
+            ids = torch.cat([ids, torch.tensor([allowed[:1]])], 1)
+        return ids
+
+    base = chat_base(tmp_path, template=TEMPLATE.replace("if enable_thinking", "if true"))
+    agent = build_agent(base, Guessing.opening, AgentSettings(kind="write", menu=True), LoraSettings())
+    writer, speaker = Writer.__new__(Writer), Speaker(agent, (), LEARNER, 0, 0)
+    writer.prompt, writer.tokenizer = (
+        describe_chat(Guessing, agent, base),
+        AutoTokenizer.from_pretrained(tmp_path),
+    )
+    writer.messages, writer.ids = list(writer.prompt["messages"]), []
+    writer.model = SimpleNamespace(generate=follow_the_menu)
+    for word in ("red", "blue"):
+        speaker.hear(cue := Cue(LEARNER, (Message("user", "Guess."),), (word,)))
+        assert writer.reply(cue).text == speaker.hand_over().text == f"<think>\n\n</think>\n\n{word}"
+        assert writer.ids == list(speaker.ids)

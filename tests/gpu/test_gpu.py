@@ -1,11 +1,22 @@
 """What only a GPU can show. Run with `make test-gpu`."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
 
+from tests.agents.write.bases import SHAPES, random_bank
+from tests.rl.write.guessing import SETTINGS, GuessingSettings
 from tests.small import assert_trees_close, first_gradients, lively_state, small_trainer
+from tribes_jax import envs
+from tribes_jax.jobs.kinds.write import WriteTraining
+from tribes_jax.jobs.presets import load_config
 from tribes_models.base import find_base
+from tribes_models.cudnn import cudnn_works
+from tribes_models.lora import Lora
+from tribes_models.vocabulary import score_tokens
+from tribes_models.weights import abstract_model
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU: run `make test-gpu`")
 
@@ -40,3 +51,36 @@ def test_cudnn_gives_the_same_logits_as_xla():
     fused = jax.jit(type(model).logits)(model, tokens)
     model.cudnn = False
     assert_trees_close(fused, jax.jit(type(model).logits)(model, tokens), tolerance=0.05)
+
+
+@pytest.mark.parametrize("cudnn", [True, False])
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_a_gradient_at_32000_tokens_holds_neither_all_scores_nor_all_logits(family, cudnn):
+    length, shape = 32_000, replace(SHAPES[family], vocabulary=50_000)
+    if cudnn and not cudnn_works(shape, "bfloat16", None):
+        pytest.skip("cuDNN attention does not run on this GPU")
+    model = abstract_model(shape, "bfloat16")
+    model.cudnn = cudnn
+
+    def loss(factors, model, tokens):
+        lora = Lora(factors, 2.0)
+        _, opening = model.hidden(tokens[:, :100], lora=lora, keep_cache=True)
+        hidden, _ = model.hidden(tokens, lora=lora, cache=opening, remat=True)
+        return score_tokens(model, lora, hidden, tokens, tokens > 0, 0.7).logprobs.sum()
+
+    factors = random_bank(shape, ["v_proj", "lm_head"])["lora"]
+    compiled = jax.jit(jax.grad(loss)).lower(factors, model, np.zeros((1, length), np.int32)).compile()
+    one_head, all_logits = 2 * length * length, 2 * length * shape.vocabulary  # bytes in bfloat16
+    assert compiled.memory_analysis().temp_size_in_bytes < min(one_head, all_logits)
+    assert ("__cudnn$fmha" in compiled.as_text()) == cudnn
+
+
+@pytest.mark.parametrize("menu", [True, False])
+def test_a_writers_bfloat16_update_drifts_little(monkeypatch, menu):
+    monkeypatch.setitem(envs.SETTINGS, "guessing", GuessingSettings)
+    own = {"agent.menu": menu, "agent.max_reply_tokens": 8, "model.dtype": "bfloat16"}
+    config = load_config(None, SETTINGS | own | {"loss.echo": 0.5, "filter.zero_advantage": False})
+    trainer = WriteTraining(config, config.env.text_world(), print).load()
+    _, metrics = trainer.update(trainer.init(0))
+    assert (metrics["trained_episodes"], metrics["skipped_steps"]) == (8, 0)
+    assert metrics["grad_norm"] > 0 and metrics["sampler_drift"] < 0.02

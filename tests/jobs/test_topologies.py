@@ -10,6 +10,7 @@ import pytest
 from tests.jobs.running import (
     PATIENCE,
     REAL,
+    ROOT,
     SMALL,
     finish,
     metrics,
@@ -37,10 +38,10 @@ def on_four(tmp_path_factory):
     return folder / "run"
 
 
-def assert_agree(run, reference, update):
+def assert_agree(run, reference, update, score="lifetime"):
     """The same things happened in the worlds, and the gradients, which Adam's `mu` sums, are close."""
     for ours, theirs in zip(metrics(run)[:update], metrics(reference)[:update], strict=True):
-        for name in ("decisions", "env_steps", "reward", "lifetime", "grad_norm", "entropy"):
+        for name in ("decisions", "env_steps", "reward", score, "grad_norm", "entropy"):
             assert ours[name] == pytest.approx(theirs[name], rel=1e-4, abs=1e-6), name
     ours, theirs = (
         np.concatenate(
@@ -85,6 +86,18 @@ def test_two_processes_train_save_and_resume_and_agree_with_one(on_four, tmp_pat
     with two_processes(REAL, *first, outputs=outputs) as children:
         assert [child.wait(PATIENCE) for child in children] == [2, 2]
     assert all("already holds a run" in output.read_text() for output in outputs)
+
+
+def test_two_processes_update_a_writer_as_one_does(tmp_path):
+    run, alone, outputs = tmp_path / "run", tmp_path / "alone", [tmp_path / "0.txt", tmp_path / "1.txt"]
+    flags = ("--config", ROOT / "examples" / "listening.toml", "--updates", 2, "--eval.episodes", 0)
+    flags += ("--agent.temperature", 8, "--agent.row-lengths", 1)  # so hot that a group's replies differ
+    with two_processes(REAL, *flags, "--out", run, outputs=outputs) as children:
+        statuses = [child.wait(PATIENCE) for child in children]
+    assert statuses == [0, 0], [output.read_text() for output in outputs]
+    finish(REAL, *flags, "--out", alone, "--devices", 4, output=tmp_path / "output")
+    assert updates(run) == [1, 2] and all(record["grad_norm"] > 0 for record in metrics(run))
+    assert_agree(run, alone, 2, score="success")
 
 
 def test_thirty_kills_end_in_the_weights_of_an_unbroken_run(tmp_path):

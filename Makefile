@@ -1,5 +1,6 @@
 # Needs only Python 3.11 or newer. Pass flags on with ARGS, as in: make train ARGS="--config tribes-0.8b"
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
@@ -7,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constrain
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
 CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda || echo cuda12))
 
-.PHONY: train setup test test-slow test-gpu lint bench gpu-check
+.PHONY: train setup test test-slow test-newest test-gpu lint bench gpu-check
 
 train: .venv/.product
 	$(BIN)/python train.py $(ARGS)
@@ -19,6 +20,16 @@ test: .venv/.tests
 
 test-slow: .venv/.peers
 	$(BIN)/pytest -m slow $(ARGS)
+
+# Both agents from a world to an export, each engine, and the stored formats: with no pins and no torch.
+QUICK := tests/examples/test_signalling.py tests/jobs/test_small.py tests/jobs/test_fixtures.py tests/test_api.py \
+	tests/envs/test_contract.py tests/envs/babyai/test_engine.py tests/envs/diplomacy/test_rules.py
+
+test-newest:
+	$(NEWEST_PYTHON) -m venv --clear .venv-newest
+	.venv-newest/bin/python -m pip install --disable-pip-version-check -q -e . pytest pytest-xdist hypothesis minigrid
+	.venv-newest/bin/python -c 'import sys, flax, jax; print(sys.version, jax.__version__, flax.__version__)'
+	.venv-newest/bin/pytest -n 2 --dist loadfile $(QUICK) $(ARGS)
 
 test-gpu: .venv/.tests
 	JAX_PLATFORMS=cuda,cpu $(BIN)/pytest tests/gpu $(ARGS)

@@ -29,7 +29,7 @@ class Round(NamedTuple):
 class Signalling(ChooseWorld):
     """The signs mean nothing at first. Each side has its own adapter, so the two must agree on a code."""
 
-    colours: int = 3  # the flag --env.colours
+    colours: int = 2  # the flag --env.colours
 
     teams = ("sender", "receiver")
     ticks = 2
@@ -72,7 +72,7 @@ class Signalling(ChooseWorld):
 class Listening(WriteWorld):
     """The sender has a code already, which the receiver is not told. The state is (colour, understood)."""
 
-    colours: int = 3
+    colours: int = 2
 
     instructions = "Name the colour that the sign stands for."
     turns = 1
@@ -87,7 +87,7 @@ class Listening(WriteWorld):
         return COLOURS[: self.colours]
 
     def advance(self, rng: random.Random, state: tuple[int, bool], reply: str) -> tuple[tuple, float, bool]:
-        understood = reply.strip().lower() == COLOURS[state[0]]
+        understood = reply.lower() == COLOURS[state[0]]
         return (state[0], understood), float(understood), True
 
     def scores(self, state: tuple[int, bool]) -> dict[str, float]:

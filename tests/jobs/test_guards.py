@@ -102,16 +102,18 @@ def test_repeated_skips_stop_the_run_at_the_last_good_state(stand_in, tmp_path, 
 
 def test_a_disk_that_refuses_leaves_the_earlier_checkpoint_whole(stand_in, tmp_path, capsys):
     assert train(*SMALL, "--out", tmp_path, "--updates", 2) == 0
-    before, limits = contents(tmp_path / "checkpoints"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    before, limits = contents(tmp_path / "checkpoints/2"), resource.getrlimit(resource.RLIMIT_FSIZE)
     stand_in[3] = lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (8192, limits[1]))
     try:
         message = refusal(capsys, "--resume", tmp_path, "--updates", 4, "--checkpoint.keep", 1, status=1)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert f"Cannot write {tmp_path / 'checkpoints/4'}: File too large" in message
-    assert contents(tmp_path / "checkpoints") == before
+    assert list(checkpoints(tmp_path)) == [2] and contents(tmp_path / "checkpoints/2") == before
     stand_in.clear()
     assert train("--resume", tmp_path) == 0
+    # Orbax's threads may still write after the error, so it is the next start that clears up for good.
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["4"]
     assert updates(tmp_path) == [1, 2, 3, 4]
 
 

@@ -161,3 +161,28 @@ def test_conditions_may_differ_in_length_or_be_left_out(tmp_path):
 def test_a_bad_file_is_named_with_its_fault(tmp_path, condition, message):
     with pytest.raises(InputError, match=f"experiment.json: .*{message}"):
         from_file(tmp_path, {"conditions": [{"name": "a", "encoder_mode": "raw", "episodes": 5} | condition]})
+
+
+def test_an_export_verifies_and_scores_as_its_run(run, tmp_path, capsys):
+    export = tmp_path / "export"
+    assert main(["export", str(run), "--out", str(export), "--format", "peft"]) == 2
+    assert main(["export", str(run), "--out", str(export)]) == main(["verify", str(export)]) == 0
+    assert main(["eval", "--checkpoint", str(export), "--out", str(tmp_path / "a.json")]) == 0
+    assert read(tmp_path / "a.json")["metrics"] == read(run / "evaluation-0004.json")["metrics"]
+    with (export / "learners.safetensors").open("r+b") as file:
+        file.seek(-1, 2)
+        file.write(b"\x55")
+    assert main(["eval", "--checkpoint", str(export)]) == 2 and "is damaged" in capsys.readouterr().err
+
+
+def test_replays_show_the_episodes_that_evaluation_scores(run, tmp_path):
+    episodes, successes = 5, []
+    assert main(["eval", "--checkpoint", str(run), "--episodes", "5", "--out", str(tmp_path / "e.json")]) == 0
+    for episode in range(episodes):
+        assert main(["replay", str(run), "--episode", str(episode), "--out", str(tmp_path / "a.json")]) == 0
+        record = read(tmp_path / "a.json")
+        successes.append(record["scores"]["success"])
+    metrics = read(tmp_path / "e.json")["metrics"]
+    expected = [metrics[f"{team['name']}/held_out_success"]["mean"] for team in record["teams"]]
+    assert [sum(own) / episodes for own in zip(*successes, strict=True)] == pytest.approx(expected)
+    assert 0 < sum(expected) < len(expected)

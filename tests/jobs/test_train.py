@@ -30,7 +30,6 @@ def compile_once():
         kind = (config.env, config.mesh)
         if kind not in trainers:
             trainer = trainers[kind] = build_trainer(config, base)
-            trainer.world.players = {"random": trainer.world.players["random"]}
             trainer.init = functools.cache(trainer.init)
             compile_now = functools.cache(functools.partial(trainer.compile, trainer.init(0)))
             trainer.compile = lambda state: compile_now()
@@ -41,7 +40,12 @@ def compile_once():
     def shared_evaluator(world, *more):
         return evaluators.setdefault(id(world), make_evaluator(world, *more))
 
+    def only_random(world, episodes, play=evaluate.scripted_scores):
+        world.players = {"random": world.players["random"]}
+        return play(world, episodes)
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(evaluate, "scripted_scores", only_random)
         patch.setattr(build, "build_trainer", shared_trainer)
         patch.setattr(evaluate, "Evaluator", shared_evaluator)
         yield

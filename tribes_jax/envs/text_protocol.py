@@ -33,6 +33,11 @@ class Reply(NamedTuple):
     cut: bool = False  # it reached the cap on a reply's tokens
 
 
+def without_thought(reply: str) -> str:
+    """What follows any thinking. A thought that never ends leaves nothing."""
+    return reply.rpartition("</think>")[2].partition("<think>")[0].strip()
+
+
 class Outcome(NamedTuple):
     rewards: Mapping[str, float]  # the parts of the learner's return, which is their sum
     metrics: Mapping[str, float]  # the same names for every episode of a world

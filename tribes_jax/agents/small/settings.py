@@ -30,7 +30,7 @@ class LearnerSettings(Settings):
     seeds: int = setting(100, "Independent learners in each condition.", low=1, high=1_000_000)
     episodes: int = setting(80, "Episodes that a learner plays in a stage.", low=1, high=MAX_EPISODES)
     block: int = setting(20, "Episodes in each update. It changes no result.", low=1, high=1000)
-    delay: int = setting(20, "The delay of the built-in conditions that have one.", low=0, high=MAX_EPISODES)
+    delay: int = setting(20, "What `delay=DELAY` stands for in a condition.", low=0, high=MAX_EPISODES)
     window: int = setting(20, "Episodes in the last window.", low=1, high=MAX_EPISODES)
     max_steps: int | None = setting(
         None, "Steps after which an episode is cut off; by default the world's limit.", low=1, high=MAX_STEPS

@@ -27,7 +27,7 @@ from tribes_jax.errors import InputError
 Bot = Callable[[jax.Array, State], jax.Array]
 
 _POWERS = np.arange(len(POWERS), dtype=np.int8)[:, None]
-_CENTRES = np.flatnonzero(board.IS_CENTRE)
+_CENTRES = np.flatnonzero(board.IS_CENTRE).astype(np.int32)
 _ARMY_SHARE = 0.6  # of the greedy bot's builds
 # DumbBot's weights for a place itself and for what lies one to nine moves away.
 _SPRING_WEIGHTS = np.array([100, 1000, 30, 10, 6, 5, 4, 3, 2, 1], np.float32)

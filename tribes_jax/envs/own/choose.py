@@ -76,7 +76,9 @@ class OwnWorld:
         return self._wording
 
     def facts(self, obs: Seen) -> jax.Array:
-        return obs.facts.astype(np.min_scalar_type(max(map(len, self._wording.phrases)) - 1))
+        """A value that the narrow type cannot hold becomes its largest, and so stays out of range."""
+        narrow = np.iinfo(np.min_scalar_type(max(map(len, self._wording.phrases)) - 1))
+        return jnp.minimum(obs.facts.astype(jnp.uint32), narrow.max).astype(narrow.dtype)
 
     def hindsight(self) -> Hindsight:
         return Hindsight((1,), lambda state: jnp.zeros((self._units, 1), jnp.uint8))

@@ -7,7 +7,7 @@ from typing import Any
 
 from tribes_jax.envs.own import limits
 from tribes_jax.envs.own.rules import WriteWorld
-from tribes_jax.envs.text_protocol import LEARNER, Cue, Message, Outcome, Reply, Task
+from tribes_jax.envs.text_protocol import LEARNER, Cue, Message, Outcome, Reply, Task, without_thought
 from tribes_jax.errors import InputError
 
 Writer = Callable[[random.Random, Any], str]
@@ -79,7 +79,7 @@ class OwnTextWorld:
 
     def advance(self, episodes: Sequence[Any], replies: Sequence[Sequence[Reply]]) -> None:
         for episode, (reply,) in zip(episodes, replies, strict=True):
-            episode.play(reply.text)
+            episode.play(without_thought(reply.text))
 
     def usage(self) -> Mapping[str, float]:
         return {}

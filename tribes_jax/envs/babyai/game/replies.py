@@ -3,6 +3,8 @@
 import json
 import re
 
+from tribes_jax.envs.text_protocol import without_thought
+
 MOST_WORDS = 24
 
 # A word after the opening fence names a language only if it has the line to itself.
@@ -12,7 +14,7 @@ _LABELLED = re.compile(r"^[ \t]*action[ \t]*:(.*)", re.IGNORECASE | re.MULTILINE
 
 def parse_reply(reply: str) -> str:
     """The command in lower case, or "" if there is none. Whether it is on offer is not checked."""
-    text = reply.rpartition("</think>")[2].partition("<think>")[0].strip()  # a thought is no command
+    text = without_thought(reply)
     if text.startswith("```"):
         text = _OPENING_FENCE.sub("", text).removesuffix("```").strip()
     text = _json_action(text).strip()

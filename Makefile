@@ -23,7 +23,7 @@ test-slow: .venv/.peers
 
 # Both agents from a world to an export, each engine, and the stored formats: with no pins and no torch.
 QUICK := tests/examples/test_signalling.py tests/jobs/test_small.py tests/jobs/test_fixtures.py tests/test_api.py \
-	tests/envs/test_contract.py tests/envs/babyai/test_engine.py tests/envs/diplomacy/test_rules.py
+	tests/models/test_tokenizer.py tests/envs/test_contract.py tests/envs/babyai/test_engine.py tests/envs/diplomacy/test_rules.py
 
 test-newest:
 	$(NEWEST_PYTHON) -m venv --clear .venv-newest

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from tokenizers import Tokenizer
 
 from tribes_models.adapters import check_saved_tables, read_adapter
 from tribes_models.checkpoint import locate_tensors
@@ -17,7 +16,7 @@ from tribes_models.errors import ModelError
 from tribes_models.hub import locate, weight_files
 from tribes_models.published import PUBLISHED_SHAPES
 from tribes_models.shape import Shape, read_shape
-from tribes_models.tokenizer import read_tokenizer, stand_in_tokenizer
+from tribes_models.tokenizer import Tokenizer, read_tokenizer, stand_in_tokenizer
 from tribes_models.weights import published_slots, random_model, read_model
 
 DTYPES = ("float32", "bfloat16")

@@ -1,17 +1,82 @@
 """A base's tokenizer, read without importing transformers, which would import torch."""
 
 import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from os.path import commonprefix
 from pathlib import Path
+from typing import Any
 
-from tokenizers import Tokenizer
+import tokenizers
 
 from tribes_models.errors import ModelError
 from tribes_models.hub import EMBEDDED_FOLDER
 from tribes_models.shape import read_json
 
+Span = tuple[int, int]
+
+
+class Tokenizer:
+    """Text stays text: a special token comes only from its id. Nothing is padded or cut.
+
+    `tokenizers` 1.0 has another API than the releases that transformers takes, and both serve here.
+    """
+
+    def __init__(self, description: dict[str, Any]) -> None:
+        """`description` is what a tokenizer.json holds."""
+        self.description = description
+        own: Any = tokenizers.Tokenizer.from_str(
+            json.dumps(description | {"padding": None, "truncation": None})
+        )
+        self._options = {}
+        if hasattr(own, "compile"):
+            own, self._options = own.compile(), {"encode_special_tokens": True}
+        else:
+            own.encode_special_tokens = True
+        self._own = own
+
+    def encode(self, text: str, *, framed: bool = False) -> list[int]:
+        """With `framed`, between any tokens that the base expects at a text's start and end."""
+        return self._own.encode(text, add_special_tokens=framed, **self._options).ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._own.decode(list(ids), skip_special_tokens=False)
+
+    def token_to_id(self, token: str) -> int | None:
+        return self._own.token_to_id(token)
+
+    @property
+    def highest_id(self) -> int:
+        return max(self._own.get_vocab().values())
+
+    def locate(self, text: str, parts: Sequence[Span]) -> tuple[list[int], list[Span]]:
+        """The ids of `text`, and for each span of its characters the span of the ids that touch it."""
+        encoding = self._own.encode(text, add_special_tokens=False, **self._options)
+        if not hasattr(encoding, "offsets"):
+            return encoding.ids, [self._locate_by_decoding(text, encoding.ids, part) for part in parts]
+        starts, ends = ([offset[side] for offset in encoding.offsets] for side in (0, 1))
+        firsts = [bisect_right(ends, start) for start, _ in parts]
+        return encoding.ids, [
+            (first, bisect_left(starts, end) if end > start else first)
+            for first, (start, end) in zip(firsts, parts, strict=True)
+        ]
+
+    def _locate_by_decoding(self, text: str, ids: list[int], part: Span) -> Span:
+        # Measured in decoded text, which a normaliser may have made shorter. Part of a character decodes as
+        # a stand-in, so it counts as begun but not as finished.
+        start, end = (len(self.decode(self.encode(text[:place]))) for place in part)
+        whole, counts = self.decode(ids), range(len(ids))
+        first = bisect_right(counts, start, key=lambda n: len(self.decode(ids[: n + 1])))
+        stop = bisect_left(counts, end, key=lambda n: len(commonprefix([self.decode(ids[:n]), whole])))  # noqa: RUF071
+        return first, stop if end > start else first
+
 
 def read_tokenizer(folder: Path) -> Tokenizer:
-    return _tokenizer(read_json(folder / "tokenizer.json"), folder)
+    description = read_json(folder / "tokenizer.json")
+    try:
+        return Tokenizer(description)
+    except Exception as error:  # the library raises nothing more specific
+        raise ModelError(f"Cannot read {folder / 'tokenizer.json'}: {error}") from error
 
 
 def stand_in_tokenizer() -> Tokenizer:
@@ -22,15 +87,4 @@ def stand_in_tokenizer() -> Tokenizer:
     """
     description = read_json(EMBEDDED_FOLDER / "tokenizer.json")
     description["added_tokens"] = [token for token in description["added_tokens"] if token["special"]]
-    return _tokenizer(description, EMBEDDED_FOLDER)
-
-
-def _tokenizer(description: dict, folder: Path) -> Tokenizer:
-    try:
-        tokenizer = Tokenizer.from_str(json.dumps(description))
-    except Exception as error:  # the library raises nothing more specific
-        raise ModelError(f"Cannot read {folder / 'tokenizer.json'}: {error}") from error
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    tokenizer.encode_special_tokens = True  # text stays text: a special token comes only from its id
-    return tokenizer
+    return Tokenizer(description)

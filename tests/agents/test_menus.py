@@ -41,7 +41,7 @@ def test_each_entry_is_read_where_it_ends_and_an_absent_one_is_never_sampled(lay
     tokens, ends = [], []
     for pieces in PIECES[layout]:
         for piece in pieces:
-            tokens += [piece] if isinstance(piece, int) else tokenizer.encode(piece).ids
+            tokens += [piece] if isinstance(piece, int) else tokenizer.encode(piece)
         ends.append(len(tokens) - 1)
 
     @jax.jit

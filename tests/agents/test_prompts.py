@@ -52,10 +52,10 @@ def test_a_shared_row_reads_as_the_worlds_words(tokenizer):
 
 
 def test_rows_are_what_a_word_tokenizer_makes_of_the_whole_text(tokenizer):
-    if any(not token.special for token in tokenizer.get_added_tokens_decoder().values()):
+    if any(not token["special"] for token in tokenizer.description["added_tokens"]):
         tokenizer = stand_in_tokenizer()  # whole-phrase tokens can also match across two phrases
     for row in random_rows(build_prompt("shared", WORDING, tokenizer))[1]:
-        assert tokenizer.encode(tokenizer.decode(row), add_special_tokens=False).ids == row
+        assert tokenizer.encode(tokenizer.decode(row)) == row
 
 
 def test_shared_options_are_read_where_they_end(tokenizer):
@@ -73,9 +73,9 @@ def test_a_kev_row_has_kevs_markers_or_their_substitutes(tokenizer):
         question = WORDING.questions[choices[-1]]
         facts = "".join(phrases[n] for phrases, n in zip(WORDING.phrases, choices[1:], strict=False))
         options = "".join(start + option + end for option in question.options)
-        assert tokenizer.decode(row, False) == state + facts + ask + question.text + options + decide
+        assert tokenizer.decode(row) == state + facts + ask + question.text + options + decide
         for option, place in zip(question.options, prompt.option_places[choices[-1]], strict=False):
-            assert tokenizer.decode(row[: place + 1], False).endswith(option + end)
+            assert tokenizer.decode(row[: place + 1]).endswith(option + end)
 
 
 def test_the_embedded_tokenizer_has_a_token_for_each_phrase_of_the_default_world():

@@ -102,7 +102,7 @@ def test_the_prompt_shown_is_the_models_tokens_as_text(layout, default_world):
     facts = np.array([each["facts"] for each in decisions_of(default_world, 2)[::20]])
     choices = ChooseAgent(prompt, LoraSettings(), 1.0)._row_choices(facts).tolist()
     rows = [itertools.chain(prompt.prefix, *map(list.__getitem__, prompt.rows.slots, row)) for row in choices]
-    read = [tokenizer.decode(list(row), skip_special_tokens=False) for row in rows]
+    read = [tokenizer.decode(list(row)) for row in rows]
     states = ["".join(map(list.__getitem__, default_world["phrases"], each)) for each in facts]
     assert read == [around["before"] + state + after for state in states for after in around["after"]]
 

@@ -69,7 +69,7 @@ def smol():
 
 
 def test_real_smollm2(smol):
-    ids = smol.tokenizer().encode(TEXT).ids
+    ids = smol.tokenizer().encode(TEXT)
     assert ids == transformers.AutoTokenizer.from_pretrained(smol.folder)(TEXT)["input_ids"]
     compare(smol.folder, np.array([ids]))
 
@@ -77,7 +77,7 @@ def test_real_smollm2(smol):
 def test_real_smollm2_with_a_peft_adapter_padding_and_a_cache(smol, tmp_path):
     adapted = reference.with_lora(reference.load_torch(smol.folder), r=8, lora_alpha=2)
     adapted.save_pretrained(tmp_path)
-    ids, mask = np.array(smol.tokenizer().encode(TEXT).ids[:20]), np.ones((2, 25), bool)
+    ids, mask = np.array(smol.tokenizer().encode(TEXT)[:20]), np.ones((2, 25), bool)
     mask[0, :5] = mask[1, -5:] = False
     tokens = np.zeros(mask.shape, np.int32)
     tokens[mask] = np.tile(ids, 2)

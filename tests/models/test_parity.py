@@ -205,7 +205,7 @@ def test_each_row_uses_its_own_bank(pair_of):
 def test_transformers_reads_the_embedded_tokenizer_as_we_do():
     ours, theirs = find_base("tiny").tokenizer(), transformers.AutoTokenizer.from_pretrained(EMBEDDED_FOLDER)
     for text in ["energy 12, food to the north.\nMove: stay", "  Ünïcode 日本語 \U0001f600", "x" * 50]:
-        ids = ours.encode(text).ids
+        ids = ours.encode(text)
         assert theirs(text)["input_ids"] == ids
         assert theirs.decode(ids) == text
     for marker in ["<|fim_prefix|>", "<|box_end|>"]:

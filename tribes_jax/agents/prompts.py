@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from tribes_jax.agents.phrases import PhraseTable
 from tribes_jax.envs.protocol import Wording
 from tribes_jax.errors import InputError
+from tribes_models.tokenizer import Tokenizer
 
 # Kev's markers, and the plain text that stands in for them with a tokenizer that lacks any of them.
 MARKERS = {
@@ -53,10 +53,8 @@ def has_markers(tokenizer: Tokenizer) -> bool:
 
 
 def build_prompt(layout: str, wording: Wording, tokenizer: Tokenizer) -> Prompt:
-    def encode(text: str) -> list[int]:
-        return tokenizer.encode(text, add_special_tokens=False).ids
-
-    start = tokenizer.encode("").ids  # a beginning-of-text token, for the bases that expect one
+    encode = tokenizer.encode
+    start = encode("", framed=True)  # a beginning-of-text token, for the bases that expect one
     facts = [[encode(phrase) for phrase in phrases] for phrases in wording.phrases]
     counts = tuple(question.size for question in wording.questions)
     menu = wording.questions[0].menu

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from PIL.Image import Image
-from tokenizers import Tokenizer
 
 from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.prompts import Prompt
@@ -20,6 +19,7 @@ from tribes_jax.analysis.evaluate import ModelPlayer, fixed_tasks
 from tribes_jax.envs.protocol import World
 from tribes_jax.rl.keys import fold_each, held_out_keys
 from tribes_jax.rl.rollout import start_episodes
+from tribes_models.tokenizer import Tokenizer
 
 DECIMALS = 4  # of probabilities and rewards
 
@@ -132,7 +132,7 @@ def prompt_text(prompt: Prompt, tokenizer: Tokenizer) -> dict[str, Any]:
     """The text around a unit's state: what comes `before` it, and `after` it in each row that it gets."""
 
     def text(*parts: Sequence[int]) -> str:
-        return tokenizer.decode([token for part in parts for token in part], skip_special_tokens=False)
+        return tokenizer.decode([token for part in parts for token in part])
 
     opening = prompt.prefix or prompt.rows.slots[0][0]
     before = text(opening)

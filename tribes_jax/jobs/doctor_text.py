@@ -24,7 +24,7 @@ def check_phrases(base: Base, wording: Wording, states: Sequence[np.ndarray]) ->
     tokenizer = base.tokenizer()
 
     def encode(text: str) -> tuple[int, ...]:
-        return tuple(tokenizer.encode(text, add_special_tokens=False).ids)
+        return tuple(tokenizer.encode(text))
 
     for texts in (*wording.phrases, *(question.options for question in wording.questions)):
         seen: dict[tuple[int, ...], str] = {}

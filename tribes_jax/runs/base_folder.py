@@ -40,7 +40,7 @@ def write_base(folder: Path, base: Base) -> bool:
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, target)
     if own is None:
-        base.tokenizer().save(str(folder / "tokenizer.json"))
+        write_json(folder / "tokenizer.json", base.tokenizer().description)
     if own is None or own.parent == EMBEDDED_FOLDER.parent:  # this project made these weights
         licence = metadata.distribution("tribes-jax").read_text("licenses/LICENSE")
         if licence:

@@ -21,7 +21,7 @@ def base(tmp_path_factory):
 
 
 def shown(base, ids):
-    return base.tokenizer().decode(list(ids), skip_special_tokens=False)
+    return base.tokenizer().decode(list(ids))
 
 
 @pytest.mark.parametrize("thinking", [False, True])

@@ -28,7 +28,7 @@ def play(base, world, episodes=1, player="in_order", **settings):
 
 
 def shown(base, ids):
-    return base.tokenizer().decode(list(ids), skip_special_tokens=False)
+    return base.tokenizer().decode(list(ids))
 
 
 def test_ids_only_grow_though_the_template_would_drop_earlier_thoughts(base):

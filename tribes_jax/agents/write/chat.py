@@ -3,14 +3,10 @@
 Only the template's own text can become a control token. A message is always encoded as plain text.
 """
 
-import json
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
-
-from tokenizers import Tokenizer
 
 from tribes_jax.agents.write.template import (
     PLAIN_TEMPLATE,
@@ -23,6 +19,7 @@ from tribes_jax.envs.text_protocol import Message
 from tribes_jax.errors import InputError
 from tribes_models.base import Base
 from tribes_models.hub import EMBEDDED_FOLDER
+from tribes_models.tokenizer import Tokenizer
 
 END_OF_TEXT = "<|endoftext|>"
 # Added tokens that steer a chat though they are not marked special, such as <think> and [TOOL_CALLS].
@@ -91,11 +88,11 @@ class Chat:
     def text(self, ids: Sequence[int]) -> str:
         """A reply as its reader gets it: tags and all, without its stop token."""
         ids = ids[:-1] if ids and ids[-1] in self.stop else ids
-        return self._reply_start + self._tokenizer.decode(list(ids), skip_special_tokens=False)
+        return self._reply_start + self._tokenizer.decode(ids)
 
     def _reply_ids(self, text: str) -> tuple[int, ...]:
         """A given reply, with its end marker. It first closes a thought that the template has opened."""
-        own = self._tokenizer.encode(_encodable(text), add_special_tokens=False).ids
+        own = self._tokenizer.encode(_encodable(text))
         return (*self._thought_end, *own, self.end)
 
     def _encode(self, frames: Sequence[str], messages: Sequence[Message]) -> Piece:
@@ -106,13 +103,9 @@ class Chat:
         run = ""
 
         def end_run() -> None:
-            encoding = self._tokenizer.encode(run, add_special_tokens=False)
-            starts, ends = ([offset[side] for offset in encoding.offsets] for side in (0, 1))
-            for start, end in bodies:
-                first = bisect_right(ends, start)
-                stop = bisect_left(starts, end) if end > start else first
-                spans.append((len(ids) + first, len(ids) + stop))
-            ids.extend(encoding.ids)
+            own, places = self._tokenizer.locate(run, bodies)
+            spans.extend((len(ids) + first, len(ids) + stop) for first, stop in places)
+            ids.extend(own)
 
         for frame, message in zip(frames, (*messages, None), strict=True):
             done = 0
@@ -132,7 +125,7 @@ class Chat:
 
 def read_chat(base: Base, opening: Sequence[Message], thinking: bool) -> Chat:
     folder, tokenizer = base.folder or EMBEDDED_FOLDER, base.tokenizer()
-    if (highest := max(tokenizer.get_vocab().values())) >= base.shape.vocabulary:
+    if (highest := tokenizer.highest_id) >= base.shape.vocabulary:
         raise InputError(
             f"The tokenizer of {base.name} gives the id {highest}, but the model has only "
             f"{base.shape.vocabulary} tokens. Its tokenizer.json belongs to another model."
@@ -144,7 +137,7 @@ def read_chat(base: Base, opening: Sequence[Message], thinking: bool) -> Chat:
         stated = source.get("eos_token_id")
         stop += stated if isinstance(stated, list) else [stated]
     # A made-up model's config may name any id, so only those of added tokens count.
-    added = tokenizer.get_added_tokens_decoder()
+    added = {tokenizer.token_to_id(token["content"]) for token in tokenizer.description["added_tokens"]}
     variables = {"enable_thinking": thinking, **named}
     template = Template(template_source(folder) or PLAIN_TEMPLATE, variables, base.name)
     return Chat(tokenizer, template, opening, [n for n in stop if type(n) is int and n in added])
@@ -152,13 +145,15 @@ def read_chat(base: Base, opening: Sequence[Message], thinking: bool) -> Chat:
 
 def _plain_tokenizer(tokenizer: Tokenizer) -> tuple[Tokenizer, dict[str, int]]:
     """A copy that never gives a control token, and the ids of those."""
-    description = json.loads(tokenizer.to_str())
-    for token in description["added_tokens"]:
-        token["special"] = token["special"] or bool(TAG.fullmatch(token["content"]))
-    description["post_processor"] = None  # it may trim the offsets
-    plain = Tokenizer.from_str(json.dumps(description))
-    plain.encode_special_tokens = True
-    return plain, {token["content"]: token["id"] for token in description["added_tokens"] if token["special"]}
+    added = [
+        token | {"special": token["special"] or bool(TAG.fullmatch(token["content"]))}
+        for token in tokenizer.description["added_tokens"]
+    ]
+    # A post-processor may trim the offsets.
+    plain = Tokenizer(tokenizer.description | {"added_tokens": added, "post_processor": None})
+    return plain, {
+        token["content"]: plain.token_to_id(token["content"]) or 0 for token in added if token["special"]
+    }
 
 
 def _encodable(text: str) -> str:

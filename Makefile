@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constrain
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
 CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda || echo cuda12))
 
-.PHONY: train setup test test-slow test-newest test-gpu lint bench gpu-check
+.PHONY: train setup test test-slow test-newest test-gpu lint bench bench-worlds gpu-check
 
 train: .venv/.product
 	$(BIN)/python train.py $(ARGS)
@@ -42,6 +42,9 @@ lint: .venv/.tests
 
 bench: .venv/.peers
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+bench-worlds: .venv/.peers
+	for name in babyai diplomacy babygrid writing; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # All that only a GPU can show, at the real 0.8B shape and with no download.
 gpu-check: test-gpu

@@ -96,7 +96,10 @@ class Critic:
 
     def _apply(self, own: CriticState, gradient_sum: Weights, count: jax.Array) -> CriticState:
         gradient = jax.tree.map(lambda leaf: leaf / jnp.maximum(count, 1), gradient_sum)
-        return CriticState(*OPTIMIZER.step(own, gradient, jnp.float32(self.settings.lr), count > 0)[0])
+        trained, _ = OPTIMIZER.step(
+            (own.weights, own.optimizer), gradient, jnp.float32(self.settings.lr), count > 0
+        )
+        return CriticState(*trained)
 
     @cached_property
     def _fact_sizes(self) -> np.ndarray:

@@ -19,14 +19,8 @@ from tribes_jax.envs.babyai.state import LEAVES, NOWHERE, State, unpack
 
 def snapshot(state: GameState) -> dict[str, Any]:
     """Of a state of NumPy arrays."""
-    world, objects = state.world, state.world.objects
+    world = state.world
     scene = Scene(state.view.tolist(), state.offered.tolist())
-    width, height = world.size.tolist()
-    x, y, (dx, dy) = int(world.x), int(world.y), STEPS[int(world.direction)]
-    seen = [
-        [x + (6 - j) * dx - (i - 3) * dy, y + (6 - j) * dy + (i - 3) * dx]
-        for i, j in np.argwhere(state.view).tolist()
-    ]
     texts = {number: text for text, number in scene.menu.items()}
     aimed = [GO_TO + 2 * thing.place for thing in scene.things if GO_TO + 2 * thing.place in texts]
     about = np.asarray(state.goals.about)
@@ -34,6 +28,30 @@ def snapshot(state: GameState) -> dict[str, Any]:
     return {
         "level": NAMES[int(world.level)] if world.level >= 0 else None,
         "mission": mission_text(world.mission),
+        **describe_map(world, state.view),
+        "description": scene.describe(_plain_words()),
+        "menu": [texts.get(n) for n in (*range(SIMPLE), *(first + use for first in aimed for use in (0, 1)))],
+        "subgoals": [
+            {"text": labels[slot], "met": bool(state.goals.met[slot])}
+            for slot in np.flatnonzero(state.goals.wanted)
+        ],
+        "progress": round(float(state.progress), 4),
+        "valid": bool(state.valid),
+        "steps": int(world.steps),
+        "ending": Ending(int(state.ending)).name.lower(),
+    }
+
+
+def describe_map(world: State, seen_cells: Any) -> dict[str, Any]:
+    """What `drawing` reads. `seen_cells` [7, 7] is not 0 where the agent sees."""
+    objects = world.objects
+    width, height = world.size.tolist()
+    x, y, (dx, dy) = int(world.x), int(world.y), STEPS[int(world.direction)]
+    seen = [
+        [x + (6 - j) * dx - (i - 3) * dy, y + (6 - j) * dy + (i - 3) * dx]
+        for i, j in np.argwhere(seen_cells).tolist()
+    ]
+    return {
         "walls": [
             "".join(row) for row in np.where(unpack(world.grid[:width, :height].T)[0] == Kind.WALL, "#", ".")
         ],
@@ -45,16 +63,6 @@ def snapshot(state: GameState) -> dict[str, Any]:
         "agent": {"x": x, "y": y, "direction": int(world.direction)},
         "carrying": _thing(int(world.hand)) if world.carrying != NOWHERE else None,
         "seen": [cell for cell in seen if 0 <= cell[0] < width and 0 <= cell[1] < height],
-        "description": scene.describe(_plain_words()),
-        "menu": [texts.get(n) for n in (*range(SIMPLE), *(first + use for first in aimed for use in (0, 1)))],
-        "subgoals": [
-            {"text": labels[slot], "met": bool(state.goals.met[slot])}
-            for slot in np.flatnonzero(state.goals.wanted)
-        ],
-        "progress": round(float(state.progress), 4),
-        "valid": bool(state.valid),
-        "steps": int(world.steps),
-        "ending": Ending(int(state.ending)).name.lower(),
     }
 
 

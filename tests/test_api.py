@@ -21,7 +21,9 @@ def test_train_does_what_the_command_does(tmp_path):
     assert read(run / "config.json") == read(tmp_path / "a/config.json")
 
 
-def test_an_interrupt_saves_the_run_and_leaves_the_process_alive(stand_in, tmp_path):  # noqa: F811
+def test_an_interrupt_saves_the_run_and_leaves_the_process_alive(stand_in, tmp_path, request):  # noqa: F811
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     stand_in[3] = lambda _: signal.raise_signal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         tribes_jax.train(SMALL[1], out=tmp_path, updates=4)

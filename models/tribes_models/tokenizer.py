@@ -3,7 +3,6 @@
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -67,8 +66,13 @@ class Tokenizer:
         start, end = (len(self.decode(self.encode(text[:place]))) for place in part)
         whole, counts = self.decode(ids), range(len(ids))
         first = bisect_right(counts, start, key=lambda n: len(self.decode(ids[: n + 1])))
-        stop = bisect_left(counts, end, key=lambda n: len(commonprefix([self.decode(ids[:n]), whole])))  # noqa: RUF071
+        stop = bisect_left(counts, end, key=lambda n: _shared_start(self.decode(ids[:n]), whole))
         return first, stop if end > start else first
+
+
+def _shared_start(part: str, whole: str) -> int:
+    """Only the end of `part` can differ."""
+    return next(size for size in range(len(part), -1, -1) if whole.startswith(part[:size]))
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:

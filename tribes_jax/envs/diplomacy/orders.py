@@ -158,7 +158,7 @@ def _written(state: State, orders: np.ndarray) -> np.ndarray:
 
 def _read_all(state: State, written: Sequence[tuple[int, str]]) -> list[Given | Refused]:
     """One check covers a whole board, so the nth orders of all provinces share one."""
-    state = state._replace(phase=int(state.phase))
+    state = state._replace(phase=np.int32(state.phase))
     powers, seen = orderers(state), Counter[int]()
     read: dict[int, Given | Refused] = {}
     rounds: dict[int, list[tuple[int, int, Fields]]] = {}

@@ -1,5 +1,6 @@
 """The Python API. Its policies are tested on trained weights, in examples/test_signalling.py."""
 
+import functools
 import signal
 import subprocess
 import sys
@@ -44,6 +45,7 @@ def test_evaluate_seats_a_scripted_player():
     [
         (lambda: tribes_jax.train(optim={"rate": 1}), "Did you mean --optim"),
         (lambda: tribes_jax.train(loss={"custom": lambda actions: 0}), "top of a module"),
+        (lambda: tribes_jax.train(loss={"custom": functools.partial(abs)}), "top of a module"),
         (lambda: tribes_jax.evaluate("random", episodes=0), "episodes is"),
         (lambda: tribes_jax.load_policy("no/such/run"), "does not exist"),
     ],

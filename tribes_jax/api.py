@@ -100,9 +100,11 @@ def _trained_config(
 def _overrides(sections: Mapping[str, Section]) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if callable(value):  # a world or a loss, which a run stores by its name
-            if "<" in value.__qualname__ or "." in value.__qualname__:
-                raise InputError(f"A run cannot name {value.__qualname__}. Define it at the top of a module.")
-            return f"{value.__module__}:{value.__qualname__}"
+            if not (name := getattr(value, "__qualname__", "")).isidentifier():
+                raise InputError(
+                    f"A run cannot name {value!r}. Give a class or function at the top of a module."
+                )
+            return f"{value.__module__}:{name}"
         return (
             os.fspath(value) if isinstance(value, os.PathLike) else getattr(value, "tolist", lambda: value)()
         )

@@ -44,6 +44,11 @@ def import_callable(text: str, label: str) -> Callable[..., Any]:
             f"{label} is {text}, but there is no module {module}. Work in the folder that holds it, "
             "install it, or add its folder to PYTHONPATH."
         ) from None
+    if module == "__main__" and not hasattr(found, name):
+        raise InputError(
+            f"{label} is {text}, which was defined in a script or notebook. Open the run from there, or move "
+            f"{name} to a module and name that in the run's config.json."
+        )
     if not callable(getattr(found, name, None)):
         own = [key for key, value in vars(found).items() if getattr(value, "__module__", None) == module]
         raise InputError(

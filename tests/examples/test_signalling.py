@@ -61,6 +61,9 @@ def test_its_export_replies_and_evaluates_as_the_run_did(listening, tmp_path):
     assert main(["export", str(listening), "--out", str(tmp_path / "export"), "--no-probes"]) == 0
     policy = tribes_jax.load_policy(tmp_path / "export", agent={"temperature": np.float32(0)})
     assert [policy.reply(f"You hear {sign}", menu=["red", "blue"]) for sign in "AB"] == ["red", "blue"]
+    for bad in ({"chat": ["Hello"]}, {"chat": "Hello", "seed": -1}, {"chat": "Hello", "menu": ["qx " * 20]}):
+        with pytest.raises(tribes_jax.InputError):
+            policy.reply(**bad)
     assert tribes_jax.evaluate(tmp_path / "export")["metrics"]["success"]["mean"] == success(listening, 60)
 
 

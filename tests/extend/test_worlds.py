@@ -14,6 +14,7 @@ from examples.signalling import Listening, Round, Signalling
 from tests.jobs.running import refusal
 from tribes_jax import InputError
 from tribes_jax.cli.flags import Parser, parse_with_config
+from tribes_jax.envs.own.settings import shell
 from tribes_jax.envs.text_protocol import Reply
 from tribes_jax.extend import ChooseWorld, Observation, Question, Wording, check_world
 from tribes_jax.jobs.presets import load_config, stored_config
@@ -22,7 +23,7 @@ KEY = jax.random.key(0)
 OWN = """
 from examples.signalling import ChooseWorld, Signalling
 
-def make(size=3, level="easy", noisy=False, shares=(0.5, 1.5), words=("a b", "c"), hook=None):
+def make(size=3, level="easy", noisy=False, shares=(0.5, 1.5), words=("a b",), bonus: float = 1, hook=None):
     return Signalling(size)
 
 def needs(size): ...
@@ -111,6 +112,7 @@ class Patient(Listening):
         (changed(Shop, observe=lambda *_: Observation(True, jnp.zeros((2, 3), int))), "nothing on its menu"),
         (changed(Shop, scripted=lambda _: {"rash": lambda *_: np.zeros((2, 1))}), "rash leaves the menu"),
         (changed(Shop, advance=lambda _, key, state, action: (state, jnp.nan, False)), "not finite"),
+        (changed(Shop, scores=lambda *_: {"luck": jnp.nan}), "its luck is not finite"),
         (changed(Listening, observe=lambda *_: str(random.random())), "Draw all luck from `rng`"),
         (changed(Listening, scores=lambda _, state: {f"c{state[0]}": 1}), "differ in their scores"),
     ],
@@ -123,8 +125,23 @@ def test_the_contract_names_the_fault(rules, fault):
 def test_the_contract_tries_replies_that_a_model_would_write():
     with pytest.raises(ValueError, match="invalid literal"):
         check_world(
-            changed(Listening, scripted=lambda _: {}, advance=lambda _, rng, s, text: (s, int(text), 1))
+            changed(
+                Listening,
+                scripted=lambda _: {},
+                menu=lambda *_: (),
+                advance=lambda _, rng, s, text: (s, int(text or 0), 1),
+            )
         )
+
+
+def test_scores_are_read_from_last_states_only():
+    world = shell(
+        changed(Patient, advance=lambda *_: ((0, 4), 1, True), scores=lambda _, s: {"rate": 1 / s[1]}), ""
+    )
+    cut, played = world.start([world.training_task(0, 0)] * 2)
+    cut.overflow(0)
+    world.advance([played], [[Reply(0, "red")]])
+    assert [own.outcome().metrics for own in (cut, played)] == [{"rate": 0}, {"rate": 0.25}]
 
 
 @pytest.mark.parametrize(
@@ -139,6 +156,11 @@ def test_the_contract_tries_replies_that_a_model_would_write():
         (changed(Signalling, advance=lambda _, key, state, action: (state, 0.0)), "three things"),
         (changed(Signalling, advance=lambda *_: (Round(0, 0, 0.5, False), 0, True)), "shapes and dtypes"),
         (changed(Shop, wording=lambda _: Wording((), ["abc"], [Question("a", "b", ("x", "y"))])), "fact 0"),
+        (
+            changed(Shop, advance=lambda _, key, s, action: (s, 1 if action[0, 0] else 0, False)),
+            "test_worlds.py, line",
+        ),
+        (Shop, "Give an instance"),
         (changed(Listening, turns=0), "turns is 0"),
         (changed(Listening, menu=lambda *_: "red"), "a sequence of strings"),
     ],
@@ -149,9 +171,17 @@ def test_a_mistake_in_the_rules_gets_one_message_before_any_work(rules, fault):
 
 
 def test_a_factorys_arguments_are_flags_and_survive_being_stored(own):
-    flags = "--env.size 4 --env.name ./mine/world.py:make --env.level hard --env.noisy --env.shares 1 2"
+    flags = "--env.size 4 --env.name ./mine/world.py:make --env.level hard --env.noisy"
+    flags += " --env.bonus .5 --env.shares 1 2"
     config = parse_with_config(Parser("train", ""), flags.split())[1]
-    given = {"name": "mine.world:make", "size": 4, "level": "hard", "noisy": True, "shares": (1.0, 2.0)}
+    given = {
+        "name": "mine.world:make",
+        "size": 4,
+        "level": "hard",
+        "noisy": True,
+        "bonus": 0.5,
+        "shares": (1.0, 2.0),
+    }
     assert dataclasses.asdict(config.env) == given
     assert stored_config(config.to_json()) == config
     assert config.env.world().rules == Signalling(4)
@@ -162,6 +192,8 @@ def test_a_factorys_arguments_are_flags_and_survive_being_stored(own):
     [
         (["mine.wrld:make"], "there is no module mine.wrld"),
         (["mine.world:mak"], "It defines: make, needs"),
+        (["world"], "A world of your own is package.module:Class"),
+        (["__main__:Lamp"], "defined in a script or notebook"),
         (["mine/world.py"], "give package.module:name"),
         (["mine.world:needs"], "'size' of mine.world:needs has no default"),
         (["mine.world:clashes"], "cannot be a flag"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -9,9 +10,12 @@ import pytest
 
 from tests.manual.pages import CUT_DOWN, ROOT
 from tribes_jax.jobs.config import flag
+from tribes_jax.jobs.presets import preset_files
 
 pytestmark = pytest.mark.slow
 ENV = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+SMALL_PRESETS = [name for name in preset_files() if not re.search(r"-[\d.]+b\b", name)]
+FEW_LEARNERS = {"learner.seeds": 2, "updates": 1}
 
 
 def call(*command, cwd, status=0):
@@ -28,11 +32,14 @@ def install(folder, source):
 
 
 def use(programs, preset, folder):
-    """The five commands, and what each leaves."""
+    """The commands, and what each leaves."""
     tribes = programs / "tribes"
-    flags = [part for name, value in CUT_DOWN[preset].items() for part in (flag(name), value)]
+    flags = [
+        part for name, value in CUT_DOWN.get(preset, FEW_LEARNERS).items() for part in (flag(name), value)
+    ]
     call(tribes, "train", "--config", preset, *flags, "--out", "run", cwd=folder)
     call(tribes, "export", "run", "--out", "export", cwd=folder)
+    call(tribes, "verify", "export", cwd=folder)
     call(tribes, "eval", "--checkpoint", "export", "--out", "scores.json", cwd=folder)
     call(tribes, "replay", "run", "--out", "replay.html", cwd=folder)
     call(tribes, "report", "run", "--out", "report", cwd=folder)
@@ -51,7 +58,7 @@ def from_wheel(tmp_path_factory):
     return install(folder, next(folder.glob("*.whl")))
 
 
-@pytest.mark.parametrize("preset", [name for name in CUT_DOWN if name != "tribes-tiny-long"])
+@pytest.mark.parametrize("preset", SMALL_PRESETS)
 def test_a_wheel_serves_every_small_preset(from_wheel, preset, tmp_path):
     use(from_wheel, preset, tmp_path)
 

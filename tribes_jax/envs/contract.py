@@ -42,7 +42,9 @@ def check_choose_world(world: World) -> None:
     (states, timesteps), alive, facts, actions = jax.device_get(jax.jit(jax.vmap(episode))(keys, tick_keys))
     _check_wording(world, facts[alive], {name: action[alive] for name, action in actions.items()})
     _require(alive.any(), "no unit ever decides")
-    _require(np.isfinite(timesteps.reward).all(), "a reward is not finite")
+    scores = jax.jit(jax.vmap(jax.vmap(world.scores)))(timesteps)
+    for name, values in {"reward": timesteps.reward, **scores}.items():
+        _require(np.isfinite(values).all(), f"its {name} is not finite")
     _check_endings(world, states, timesteps)
 
     one_tick, carry = jax.jit(lambda carry, key: tick(carry, key)[0]), jax.jit(world.reset)(keys[1])
@@ -51,7 +53,9 @@ def check_choose_world(world: World) -> None:
         carry = one_tick(carry, key)
         pairs = zip(jax.tree.leaves(_raw(carry)), jax.tree.leaves((states, timesteps)), strict=True)
         _require(
-            all(np.allclose(alone, batched[1, number], atol=1e-5) for alone, batched in pairs),
+            all(
+                np.allclose(alone, batched[1, number], atol=1e-5, equal_nan=True) for alone, batched in pairs
+            ),
             "the same keys give another episode alone than in a batch. Draw all luck from the key",
         )
     _require(len(traces) == 1, "each step compiles anew")
@@ -65,10 +69,13 @@ def check_text_world(world: TextWorld) -> None:
     _require(training == [world.training_task(0, n) for n in range(count)], "a training task does not repeat")
     json.dumps([dict(task.data) for task in (*tasks, *training)])
     outcomes = []
-    for player in (*world.players, None):
-        together = _play_text(world, tasks, player)
+    for player, first in [
+        *((name, 0) for name in world.players),
+        *((None, n) for n in range(len(ODD_REPLIES))),
+    ]:
+        together = _play_text(world, tasks, player, first)
         _require(
-            together[:1] == _play_text(world, tasks[:1], player),
+            first or together == [_play_text(world, [task], player, first)[0] for task in tasks],
             "the same task and replies give another episode. Draw all luck from `rng`, and keep all that "
             "changes in the state",
         )
@@ -82,11 +89,11 @@ def check_text_world(world: TextWorld) -> None:
         _require(set(world.scores) <= {"reward", *outcome.metrics}, "an episode lacks one of the scores")
 
 
-def _play_text(world: TextWorld, tasks: list, player: str | None) -> list[tuple[list, Any]]:
-    """Each episode's cues and outcome. With no `player`, the replies are nonsense."""
+def _play_text(world: TextWorld, tasks: list, player: str | None, first: int) -> list[tuple[list, Any]]:
+    """Each episode's cues and outcome. With no `player`, the replies are `ODD_REPLIES` from `first` on."""
     episodes = world.start(tasks)
     cues: dict[int, list] = {id(episode): [] for episode in episodes}
-    for odd in itertools.islice(itertools.cycle(ODD_REPLIES), _MOST_TURNS):
+    for odd in itertools.islice(itertools.cycle(ODD_REPLIES), first, _MOST_TURNS):
         running = [episode for episode in episodes if episode.cues]
         if not running:
             return [(cues[id(episode)], episode.outcome()) for episode in episodes]
@@ -110,13 +117,15 @@ def _check_types(world: World) -> None:
     stepped = jax.eval_shape(world.step, key, state, action)
     _require(types(stepped) == types((state, timestep)), "reset and step give different shapes or dtypes")
     _require({leaf.shape[0] for leaf in jax.tree.leaves(timestep.obs)} == {units}, "obs is not by unit")
-    fact_type = np.min_scalar_type(max(map(len, wording.phrases)) - 1)
+    facts = jax.eval_shape(world.facts, timestep.obs)
+    fact_type = jnp.uint16 if facts.dtype == jnp.uint16 else jnp.uint8
+    _require(max(map(len, wording.phrases)) <= 256**facts.dtype.itemsize, "facts() is too narrow")
     answers = [action, *(jax.eval_shape(player, key, timestep.obs) for player in world.players.values())]
     expected = {
         "obs.alive": ([timestep.obs.alive], (units,), bool),
         "the reward": ([timestep.reward], (units,), jnp.float32),
         "an ending": ([timestep.terminated, timestep.truncated], (), bool),
-        "facts()": ([jax.eval_shape(world.facts, timestep.obs)], (units, len(wording.phrases)), fact_type),
+        "facts()": ([facts], (units, len(wording.phrases)), fact_type),
         "an action": (answers, (units, len(wording.questions)), jnp.int32),
         "a score": (jax.eval_shape(world.scores, timestep).values(), (len(world.teams),), jnp.float32),
     }

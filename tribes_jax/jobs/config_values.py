@@ -99,7 +99,10 @@ def layer(below: Mapping[str, Any], above: Mapping[str, Any], source: str | None
         above = {**above, "env.name": world}
     elif "env.name" in above:
         names = Option(str, False, False, DEFAULT_WORLD, "", None, None, tuple(envs.SETTINGS))
-        world = _convert(above["env.name"], names, _label("env.name", source))
+        try:
+            world = _convert(above["env.name"], names, _label("env.name", source))
+        except InputError as error:
+            raise InputError(f"{error} A world of your own is package.module:Class.") from None
     if world != old_world:
         values = {name: value for name, value in values.items() if not name.startswith("env.")}
     known = options(world)

@@ -10,6 +10,12 @@ from tribes_jax.terminal import cell, duration, printable, random_mark
 
 # Shown on an update's line, where the world has them.
 _HEADLINES = ("lifetime", "progress", "success", "reward", "centers", "entropy")
+# And these where they are not 0, since they change what the scores mean.
+_MISHAPS = {
+    "overflowed_episodes": "over the token cap",
+    "dropped/error": "failed",
+    "opponent_holds": "opponent holds",
+}
 
 
 class Display:
@@ -60,6 +66,8 @@ class Display:
         left = duration(self._pace * (self._total - record["update"]))
         speed = f"{record['decisions_per_s']:,.0f} decisions/s  {left} left"
         scores = "".join(f"  {name} {record[name]:.3f}" for name in _HEADLINES if name in record)
+        for name, label in _MISHAPS.items():
+            scores += f"  {label} {record[name]:.3g}" if record.get(name) else ""
         self.say(
             f"update {record['update']}/{self._total}  loss {record['loss']:+.4f}{scores}  "
             f"{duration(seconds)}  {speed}{self._mark}"

@@ -11,6 +11,7 @@ from tribes_jax import envs
 from tribes_jax.envs.text_protocol import LEARNER, Cue, Message, Outcome, Task
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.config import Config
+from tribes_jax.jobs.config_values import whole_number
 from tribes_jax.jobs.devices import start_devices
 from tribes_jax.jobs.kinds.write_build import seat_writer
 from tribes_jax.jobs.seats import PlayerLoader, one_world_mesh
@@ -64,20 +65,27 @@ class Policy:
         """The next reply after the world's opening and `chat`: one message, or several with a "role" and a
         "content". A policy that was trained with `agent.menu` is held to `menu`, if one is given."""
         self._needs("write", "reply")
-        given = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
-        messages = [[message.get("role"), message.get("content")] for message in given]
+        given = [{"role": "user", "content": chat}] if isinstance(chat, str) else list(chat)
+        messages = [
+            [own.get("role"), own.get("content")] if isinstance(own, Mapping) else [None] for own in given
+        ]
         if (
             not messages
             or messages[-1][0] != "user"
-            or not all(isinstance(text, str) for _, text in messages)
+            or not all(isinstance(part, str) for own in messages for part in own)
         ):
             raise InputError(
                 'A chat is a list of {"role": ..., "content": text}, and the last role is "user".'
             )
+        if isinstance(menu, str) or not all(isinstance(entry, str) for entry in menu):
+            raise InputError("A menu is a list of texts.")
+        seed = whole_number(str(seed), "seed", 0, 2**32 - 1)
         stage, task = self._writer.stage, Task("reply", {"messages": messages, "menu": list(menu)})
         (episode,) = stage.sampler.play(stage.world, [task], [(seed,)], self._writer.bank)
         if not episode.turns:
             raise InputError('The chat is too long. Load the policy with agent={"max_episode_tokens": more}.')
+        if menu and stage.sampler.agent.settings.menu and episode.turns[0].cut:
+            raise InputError('An entry is too long. Load the policy with agent={"max_reply_tokens": more}.')
         return episode.messages[episode.turns[0].message].content
 
     def _log_probabilities(self, model: Any, banks: Any, prefixes: Any, obs: Any) -> jax.Array:

@@ -1,7 +1,10 @@
 """A `ChooseWorld` as a `World`: the shell counts ticks, fixes dtypes and holds a finished world still."""
 
+import os
+import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +16,7 @@ from tribes_jax.envs.own.rules import ChooseWorld, Observation
 from tribes_jax.envs.protocol import Hindsight, Player, TimeStep, Wording
 from tribes_jax.errors import InputError
 
-MOST_OPTIONS, MOST_PHRASES = 256, 65_536  # a rollout keeps answers in 8 bits, and facts in at most 16
+MOST_OPTIONS, MOST_PHRASES = 256, 65_535  # a rollout keeps answers in 8 bits, and facts in at most 16
 
 
 class State(NamedTuple):
@@ -47,7 +50,13 @@ class OwnWorld:
             name: partial(self._play, name, scripted[name])
             for name in limits.names(rules, "scripted", scripted)
         }
-        jax.eval_shape(self._try_once)  # so that a wrong shape is named before any weights are read
+        try:
+            jax.eval_shape(self._try_once)  # so that a wrong shape is named before any weights are read
+        except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError) as error:
+            raise InputError(
+                f"{_users_line(error)} needs a plain Python value, but compiled code has only arrays. Use "
+                "jnp.where in place of `if`, and a jnp.array in place of a list that is indexed."
+            ) from None
 
     def reset(self, key: jax.Array) -> tuple[State, TimeStep]:
         game = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), self.rules.start(key))
@@ -77,7 +86,7 @@ class OwnWorld:
 
     def facts(self, obs: Seen) -> jax.Array:
         """A value that the narrow type cannot hold becomes its largest, and so stays out of range."""
-        narrow = np.iinfo(np.min_scalar_type(max(map(len, self._wording.phrases)) - 1))
+        narrow = np.iinfo(np.min_scalar_type(max(map(len, self._wording.phrases))))
         return jnp.minimum(obs.facts.astype(jnp.uint32), narrow.max).astype(narrow.dtype)
 
     def hindsight(self) -> Hindsight:
@@ -152,6 +161,14 @@ class OwnWorld:
                 "Make their shapes and dtypes the same."
             )
         return jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), before, after)
+
+
+def _users_line(error: Exception) -> str:
+    libraries = tuple(str(Path(file).parent) + os.sep for file in (jax.__file__, __file__))
+    frames = [
+        own for own in traceback.extract_tb(error.__traceback__) if not own.filename.startswith(libraries)
+    ]
+    return f"{frames[-1].filename}, line {frames[-1].lineno}," if frames else "The world"
 
 
 def _checked(wording: Wording, label: str) -> Wording:

@@ -62,6 +62,8 @@ def shell(rules: Any, name: str) -> Any:
         return OwnWorld(rules, name)
     if isinstance(rules, WriteWorld):
         return OwnTextWorld(rules, name)
+    if isinstance(rules, type):
+        raise InputError(f"{name} is the class {rules.__name__}. Give an instance: {rules.__name__}().")
     raise InputError(f"{name} gives a {type(rules).__name__}, which is no ChooseWorld and no WriteWorld.")
 
 
@@ -78,10 +80,12 @@ def _settings_class(name: str, factory: Callable[..., Any]) -> Any:
             continue
         if parameter.default is parameter.empty:
             raise InputError(f"The argument {key!r} of {name} has no default. Give it one.")
-        if kind := _setting_type(parameter.default):
+        whole_for_real = type(parameter.default) is int and parameter.annotation in (float, "float")
+        default = float(parameter.default) if whole_for_real else parameter.default
+        if kind := _setting_type(default):
             if key != key.lower() or (key != "players" and hasattr(OwnSettings, key)) or key == "factory":
                 raise InputError(f"The argument {key!r} of {name} cannot be a flag. Give it another name.")
-            fields.append((key, kind, setting(parameter.default, f"An argument of {name}.")))
+            fields.append((key, kind, setting(default, f"An argument of {name}.")))
     namespace = {"factory": staticmethod(factory)}
     return dataclasses.make_dataclass(
         "Settings", fields, bases=(OwnSettings,), namespace=namespace, frozen=True

@@ -14,8 +14,10 @@ Writer = Callable[[random.Random, Any], str]
 
 
 class OwnEpisode:
-    def __init__(self, rules: WriteWorld, writers: Mapping[str, Writer], task: Task) -> None:
-        self.task, self._rules, self._writers = task, rules, writers
+    def __init__(
+        self, rules: WriteWorld, writers: Mapping[str, Writer], scores: Sequence[str], task: Task
+    ) -> None:
+        self.task, self._rules, self._writers, self._score_names = task, rules, writers, scores
         self._luck, self._scripted_luck = random.Random(task.name), random.Random(f"{task.name} scripted")
         self._state = rules.start(self._luck)
         self._turns, self._reward, self._stop = 0, 0.0, ""
@@ -37,7 +39,10 @@ class OwnEpisode:
         self.cues, self._stop = (), "max_total_tokens"
 
     def outcome(self) -> Outcome:
-        scores = {name: float(score) for name, score in self._rules.scores(self._state).items()}
+        """An episode that met the cap on tokens never reached a last state, and scores 0."""
+        finished = self._stop != "max_total_tokens"
+        own = self._rules.scores(self._state) if finished else dict.fromkeys(self._score_names, 0)
+        scores = {name: float(score) for name, score in own.items()}
         return Outcome({"game": self._reward}, scores, self._stop)
 
     def _next_cues(self) -> tuple[Cue]:
@@ -54,6 +59,7 @@ class OwnTextWorld:
     teams: tuple[str, ...] = ("policy",)
     voices: tuple[str, ...] = ()
     benchmark_tasks: int | None = None
+    scores: tuple[str, ...] = ("reward",)
 
     def __init__(self, rules: WriteWorld, name: str) -> None:
         self.rules, self.name, self.version = rules, name, limits.count(rules, "version", 2**31)
@@ -66,6 +72,8 @@ class OwnTextWorld:
         if first.cues[0].menu:
             self._writers.setdefault("random", lambda rng, state: rng.choice(rules.menu(state) or ("",)))
         self.players = limits.names(rules, "scripted", self._writers)
+        while first.cues:  # scores are read from a last state only
+            first.play(first.scripted_reply(self.players[0]) if self.players else "")
         self.scores = ("reward", *limits.names(rules, "scores", first.outcome().metrics))
 
     def training_task(self, seed: int, position: int) -> Task:
@@ -75,7 +83,7 @@ class OwnTextWorld:
         return Task(f"held-out-{seed}-{number}", {})
 
     def start(self, tasks: Sequence[Task]) -> list[Any]:
-        return [OwnEpisode(self.rules, self._writers, task) for task in tasks]
+        return [OwnEpisode(self.rules, self._writers, self.scores[1:], task) for task in tasks]
 
     def advance(self, episodes: Sequence[Any], replies: Sequence[Sequence[Reply]]) -> None:
         for episode, (reply,) in zip(episodes, replies, strict=True):

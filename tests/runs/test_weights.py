@@ -12,7 +12,8 @@ from tribes_jax.agents.settings import LoraSettings
 from tribes_jax.errors import InputError
 from tribes_jax.runs.base_folder import transformers_config
 from tribes_jax.runs.peft import write_snapshot
-from tribes_jax.runs.weights import fit_banks, is_foreign, read_banks
+from tribes_jax.runs.refit import fit_banks
+from tribes_jax.runs.weights import is_foreign, read_banks
 from tribes_models.base import find_base
 from tribes_models.shape import ATTENTION
 

@@ -19,8 +19,9 @@ from tribes_jax.runs.folder import WARM_START, evaluation_path, is_run, open_run
 from tribes_jax.runs.learners import learners_config, write_learners
 from tribes_jax.runs.probes import PROBES, describe_chat_probes, describe_probes
 from tribes_jax.runs.prompt_file import PROMPT, describe_chat, describe_prompt
+from tribes_jax.runs.refit import StoredBanks
 from tribes_jax.runs.tensor_files import Origin
-from tribes_jax.runs.weights import StoredBanks, is_foreign, read_banks
+from tribes_jax.runs.weights import is_foreign, read_banks
 from tribes_models.base import Base
 from tribes_models.decoder import LanguageModel
 

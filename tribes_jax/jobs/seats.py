@@ -24,7 +24,8 @@ from tribes_jax.rl.mesh import make_mesh, replicated
 from tribes_jax.rl.settings import MeshSettings
 from tribes_jax.runs.folder import is_run, on_disk, open_run
 from tribes_jax.runs.learners import learners_config
-from tribes_jax.runs.weights import fit_banks, is_foreign, read_banks
+from tribes_jax.runs.refit import fit_banks
+from tribes_jax.runs.weights import is_foreign, read_banks
 from tribes_models.base import Base
 from tribes_models.decoder import LanguageModel
 

@@ -10,7 +10,7 @@ from tribes_jax.jobs.footprint import weight_bytes
 from tribes_jax.jobs.hardware import GIB, local_device
 from tribes_jax.rl.mesh import make_mesh
 from tribes_jax.rl.settings import MeshSettings
-from tribes_jax.runs.weights import StoredBanks
+from tribes_jax.runs.refit import StoredBanks
 from tribes_models.base import Base, find_base
 from tribes_models.decoder import LanguageModel
 from tribes_models.errors import ModelError

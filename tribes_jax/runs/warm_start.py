@@ -9,6 +9,7 @@ from tribes_jax.files import now
 from tribes_jax.runs import weights
 from tribes_jax.runs.checkpoints import Arrays, digest
 from tribes_jax.runs.folder import RUN_VERSION, is_run, open_run
+from tribes_jax.runs.refit import fit_banks
 from tribes_models.shape import Shape
 
 
@@ -44,7 +45,7 @@ def read_warm_start(
     head: bool = True,
 ) -> WarmStart:
     stored = weights.read_banks(source, shape, teams, seed=seed, head=head)
-    banks = weights.fit_banks(stored, shape, teams, lora, seed=seed, head=head)
+    banks = fit_banks(stored, shape, teams, lora, seed=seed, head=head)
     notes = list(stored.notes)
     if head != ("head" in stored.banks):
         did, fate = ("wrote text", "starts fresh") if head else ("chose among options", "is left out")

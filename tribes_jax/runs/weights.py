@@ -2,20 +2,20 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from tribes_jax.agents.banks import bank_shapes, from_tensors, to_tensors
+from tribes_jax.agents.banks import from_tensors, to_tensors
 from tribes_jax.agents.settings import LoraSettings
 from tribes_jax.errors import InputError
 from tribes_jax.runs.checkpoints import Arrays, leaves
 from tribes_jax.runs.folder import STABLE, is_run, open_run
 from tribes_jax.runs.manifest import MANIFEST, fault, read_manifest
 from tribes_jax.runs.peft import ADAPTER, ADAPTER_CONFIG, HEAD, ORIGIN, read_bank, read_stamp, stamp_path
+from tribes_jax.runs.refit import StoredBanks, fresh_heads, padded_to_rank, zero_banks
 from tribes_jax.runs.tensor_files import (
     AGAIN,
     Origin,
@@ -26,24 +26,12 @@ from tribes_jax.runs.tensor_files import (
     read_stamped,
 )
 from tribes_models.adapters import read_adapter
-from tribes_models.pointer import init_head
 from tribes_models.shape import Shape
-from tribes_models.targets import HIDDEN_SIDE, shares_experts
+from tribes_models.targets import shares_experts
 
 NATIVE = "adapters.safetensors"
 ADAPTERS = "adapters"
 _PICKLES = (".bin", ".pt", ".pth", ".pkl", ".ckpt")
-
-
-@dataclass(frozen=True)
-class StoredBanks:
-    source: str
-    banks: Arrays  # as `TrainState.banks`: float32, leading with [teams]
-    lora: LoraSettings  # the rank, alpha and targets that `banks` are meant for
-    config: dict[str, Any] | None  # as in config.json; None, like the next two, for a foreign adapter
-    provenance: dict[str, Any] | None
-    update: int | None
-    notes: tuple[str, ...] = ()  # sentences for the user
 
 
 def read_banks(
@@ -131,7 +119,7 @@ def read_export(path: Path) -> tuple[Tensors, Origin]:
 
 def banks_of(tensors: Tensors, origin: Origin, path: Path) -> Arrays:
     """What `read_export(path)` returned as banks, if every tensor is there and has its shape."""
-    zeros = _zero_banks(origin.shape, origin.teams, origin.lora, head=not origin.writes)
+    zeros = zero_banks(origin.shape, origin.teams, origin.lora, head=not origin.writes)
     expected = to_tensors(origin.shape, origin.teams, zeros)
     for name in sorted(expected.keys() | tensors.keys(), key=lambda name: (name not in expected, name)):
         if name not in tensors:
@@ -139,52 +127,6 @@ def banks_of(tensors: Tensors, origin: Origin, path: Path) -> Arrays:
         if name not in expected or tensors[name].shape != expected[name].shape:
             raise InputError(f"The tensor {name} in {path} does not fit its base and rank. {AGAIN}")
     return from_tensors(origin.shape, origin.teams, tensors, origin.lora.share_experts)
-
-
-def fit_banks(
-    stored: StoredBanks,
-    shape: Shape,
-    teams: Sequence[str],
-    lora: LoraSettings,
-    *,
-    seed: int = 0,
-    head: bool = True,
-) -> Arrays:
-    """Banks with the rank, alpha and targets of `lora` that act just as the stored ones do.
-
-    Ranks and targets that the stored banks lack start fresh, with no effect yet. So does a `head`.
-    """
-    old, factors = stored.banks, _zero_banks(shape, teams, lora, head=False)["lora"]
-    count, source = len(jax.tree.leaves(old)[0]), stored.source
-    other_base = f"{source} was trained on a base of another shape. Give its base as --model.base."
-    if "head" in old and old["head"]["key"]["weight"].shape[-1] != shape.hidden:
-        raise InputError(other_base)
-    if count != len(teams):
-        raise InputError(f"{source} has {count} banks, and this world has {len(teams)} teams.")
-    if stored.lora.rank > lora.rank:
-        raise InputError(
-            f"{source} has rank {stored.lora.rank}. Give --lora.rank {stored.lora.rank} or more."
-        )
-    if lora.share_experts and not shares_experts(old["lora"]):
-        raise InputError(f"In {source} each expert has factors of its own. Give --lora.share-experts false.")
-    rescale = stored.lora.alpha / stored.lora.rank / (lora.alpha / lora.rank)
-    for path, factor in old["lora"].items():
-        if (target := path.rpartition(".")[2]) not in lora.targets:
-            raise InputError(f"{source} adapts {target}. Add it to --lora.targets.")
-        padded = _padded(factor, lora.rank)
-        if path in HIDDEN_SIDE and not lora.share_experts and padded[HIDDEN_SIDE[path]].shape[-3] == 1:
-            padded[HIDDEN_SIDE[path]] = padded[HIDDEN_SIDE[path]].repeat(shape.experts, axis=-3)
-        if path not in factors or any(padded[side].shape != factors[path][side].shape for side in "ab"):
-            raise InputError(other_base)
-        factors[path] = padded
-    generator = np.random.default_rng(seed)
-    for path, factor in factors.items():
-        a, b = factor["a"], factor["b"]
-        # A rank that is zero on both sides would never get a gradient, so its `a` starts as in a new run.
-        unused = ~a.any(axis=-1, keepdims=True) & _unread(b, a)
-        fresh = (2 * generator.random(a.shape, np.float32) - 1) * a.shape[-1] ** -0.5
-        factors[path] = {"a": np.where(unused, fresh, a), "b": b * np.float32(rescale)}
-    return {"lora": factors} | ({"head": old.get("head") or _fresh_heads(shape, teams, seed)} if head else {})
 
 
 def _read_foreign(folder: Path, shape: Shape, teams: Sequence[str], seed: int, head: bool) -> StoredBanks:
@@ -200,40 +142,16 @@ def _read_foreign(folder: Path, shape: Shape, teams: Sequence[str], seed: int, h
         )
     except InputError as error:
         raise InputError(f"The adapter in {folder} cannot be a bank: its {error}") from None
-    factors = {path: _padded(factor, rank) for path, factor in adapter.factors.items()}
+    factors = {path: padded_to_rank(factor, rank) for path, factor in adapter.factors.items()}
     banks = {"lora": jax.tree.map(lambda factor: np.stack([factor] * len(teams)), factors)}
     if not head:
         return StoredBanks(str(folder), banks, lora, None, None, None)
-    banks["head"] = _fresh_heads(shape, teams, seed)
+    banks["head"] = fresh_heads(shape, teams, seed)
     note = (
         f"{folder} has no pointer head. Every team gets its adapter (rank {rank}) and a fresh head, "
         "so it plays almost at random until it is trained."
     )
     return StoredBanks(str(folder), banks, lora, None, None, None, (note,))
-
-
-def _fresh_heads(shape: Shape, teams: Sequence[str], seed: int) -> Arrays:
-    keys = jax.random.split(jax.random.key(seed), len(teams))
-    return jax.device_get(jax.vmap(lambda key: init_head(key, shape.hidden))(keys))
-
-
-def _zero_banks(shape: Shape, teams: Sequence[str], lora: LoraSettings, head: bool) -> Arrays:
-    """Read-only, and taking no memory."""
-    like = bank_shapes(shape, lora, head)
-    return jax.tree.map(lambda leaf: np.broadcast_to(np.float32(0), (len(teams), *leaf.shape)), like)
-
-
-def _padded(factor: dict[str, Any], rank: int) -> dict[str, np.ndarray]:
-    a, b = (np.asarray(factor[side], np.float32) for side in "ab")
-    whole, more = [(0, 0)] * (a.ndim - 2), (0, rank - a.shape[-2])
-    return {"a": np.pad(a, [*whole, more, (0, 0)]), "b": np.pad(b, [*whole, (0, 0), more])}
-
-
-def _unread(b: np.ndarray, a: np.ndarray) -> np.ndarray:
-    """For each row of `a`, whether all of `b` that reads it is zero."""
-    unread = np.all(b.mT == 0, axis=-1, keepdims=True)
-    shared = tuple(n for n in range(a.ndim - 2) if a.shape[n] == 1)
-    return np.asarray(unread.all(axis=shared, keepdims=True))
 
 
 def _read_listed_bank(folder: Path) -> tuple[Tensors, Origin]:

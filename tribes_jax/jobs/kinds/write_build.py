@@ -20,8 +20,9 @@ from tribes_jax.jobs.seats import evaluation_mesh
 from tribes_jax.jobs.stored_base import check_origin
 from tribes_jax.rl.mesh import replicated
 from tribes_jax.rl.write.episodes import Stage
+from tribes_jax.runs.refit import fit_banks
 from tribes_jax.runs.tensor_files import agent_kind
-from tribes_jax.runs.weights import fit_banks, read_banks
+from tribes_jax.runs.weights import read_banks
 from tribes_models.base import Base
 from tribes_models.decoder import LanguageModel
 from tribes_models.lora import Lora

@@ -105,6 +105,9 @@ def known_fault(owners, chosen, results):
                 return "helps an attack on its own convoy"
             if moves.get(target) == mover:
                 return "helps its opponent head to head"
+        guards = words.get(target, [])[2:3] == ["S"] and words[target][-1] in convoying
+        if verb == "S" and guards and owners[mover] == owners[target]:
+            return "a convoy's supporter is attacked by its own side"
         implied = verb == "C" and words[mover][-1] != "VIA"
         if implied and "no convoy" in results[" ".join(words[mover][:2])]:
             return "an implied convoy is broken"

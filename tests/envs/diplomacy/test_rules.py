@@ -33,6 +33,15 @@ def test_support_for_an_attack_on_ones_own_convoy_does_not_break_it():
     assert units_after(ENGLAND=england, GERMANY="F HEL - NTH") == {"A BEL", "F NTH", "F EDI", "F HEL"}
 
 
+def test_nor_does_an_attack_on_its_supporter_by_that_ones_own_side():
+    units = units_after(
+        ENGLAND="F ION C A TUN - GRE; A SER S F TRI - ALB",
+        GERMANY="A TUN - GRE VIA; F ALB S F ION; F TRI - ALB",
+        TURKEY="F APU - ION; F ADR S F APU - ION; A BUD - SER; A GRE S A BUD - SER",
+    )
+    assert units == {"F ION", "A SER", "A TUN", "F ALB", "F TRI", "F APU", "F ADR", "A BUD", "A GRE"}
+
+
 @pytest.mark.parametrize("via", ["", " VIA"])
 def test_an_army_whose_convoy_to_a_neighbour_is_broken_stays(via):
     units = units_after(

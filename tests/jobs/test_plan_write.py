@@ -1,5 +1,8 @@
 """Plans for the agent that writes."""
 
+import math
+import re
+
 import jax
 import pytest
 
@@ -72,11 +75,14 @@ def test_episodes_that_are_too_long_are_told_to_shrink():
 
 @pytest.mark.slow
 def test_a_gradient_at_32000_tokens_is_near_what_xla_sets_aside():
-    """For a GPU's estimate, the CPU's compiler is told to order its work for memory, as a GPU's does."""
-    work = planned("babyai-9b", agent__max_episode_tokens=32_000, model__dtype="float32").workload
+    """The plan for a CPU, since no other compiler is at hand."""
+    changes = {"agent__max_episode_tokens": 32_000, "model__dtype": "float32"}
+    work = planned("babyai-9b", 1, this_cpu(), **changes).workload
     config, mesh = work.config, make_mesh(work.config.mesh, jax.devices()[:1])
     model = abstract_model(work.shape, "float32", mesh)
-    gradient = longest_gradient(WriteLearner(work.agent, model, mesh, config.loss, config.optim, 1))
-    options = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
-    memory = gradient.compile(options).memory_analysis()
-    assert_near(work.stages()["learning"][-1], memory.temp_size_in_bytes)
+    compiled = longest_gradient(WriteLearner(work.agent, model, mesh, config.loss, config.optim, 1)).compile()
+    assert_near(work.stages()["learning"][-1], compiled.memory_analysis().temp_size_in_bytes)
+    length = work.learner.lengths[-1]
+    shapes = {tuple(map(int, own.split(","))) for own in re.findall(r"f32\[([\d,]+)\]", compiled.as_text())}
+    assert not [shape for shape in shapes if sum(size >= length for size in shape) > 1]
+    assert max(map(math.prod, shapes)) < length * min(length * work.shape.heads, work.shape.vocabulary) / 4

@@ -44,6 +44,8 @@ WORKLOADS = {
         "filter.zero_advantage": False,
     },
 }
+# The peers get their best microbatch, and we get ours. It changes only padding, and the time to compile.
+TUNED = {"agent.row_lengths": 4} | ({} if ON_GPU else {"optim.microbatch": 2})
 PEER_MICROBATCHES = (2, 4, 8, 16) if ON_GPU else (2, 4, 8)
 
 
@@ -141,14 +143,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--json", type=Path, metavar="FILE", help="Write every figure to this file.")
+    parser.add_argument("--untuned", action="store_true", help="Pad our rows as the preset does.")
     options = parser.parse_args()
+    tuned = {} if options.untuned else TUNED
     results: dict[str, Any] = {"format_version": 1}
     dtype = {"model.dtype": "bfloat16" if ON_GPU else "float32"}
     for name in options.only:
         if options.json:  # first too, so that a bad path fails at once
             options.json.write_text(json.dumps(results, indent=2) + "\n")
         print(name, flush=True)
-        found = results[name] = compare(load_config("babyai-smol", PLAIN | dtype | WORKLOADS[name]))
+        found = results[name] = compare(load_config("babyai-smol", PLAIN | tuned | dtype | WORKLOADS[name]))
         for peer in ("generate", "generate_with_cache"):
             print(f"  => {peer.replace('_', ' ')}: {found[f'times_{peer}']:.2f}×", flush=True)
         if not found["same_episodes"]:

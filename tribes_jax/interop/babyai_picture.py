@@ -1,14 +1,10 @@
 """A BabyAI map in the shapes and colours of `tribes replay`."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from PIL import Image, ImageDraw
 
-from tribes_jax.envs.babyai.names import COLOURS, Door, Kind
-from tribes_jax.envs.babyai.state import NOWHERE, State, heading, unpack
-from tribes_jax.envs.babyai.view import VIEW
+from tribes_jax.envs.babyai.state import State
 from tribes_jax.envs.babyai.viewer import drawing
 from tribes_jax.envs.babyai.viewer.frame import describe_map
 
@@ -25,7 +21,3 @@ def picture(state: State, image: jax.Array) -> np.ndarray:
     for colour, points in (*drawing.ground(world), *drawing.figures(world)):
         pen.polygon([(scale * x, scale * y) for x, y in points], drawing.COLOURS[colour])
     return np.array(sheet.reduce(FINE))
-
-
-
-

@@ -145,11 +145,11 @@ def test_a_menu_gets_the_same_probabilities_in_pytorch(layout, tmp_path, monkeyp
         assert 1 < np.count_nonzero(expected) < len(expected) and expected[decision["answers"][name]] > 0
 
 
-def test_small_learners_have_nothing_to_export_or_to_plan(tmp_path, capsys):
+def test_small_learners_have_no_adapters_and_nothing_to_plan(tmp_path, capsys):
     writer = RunWriter(tmp_path / "run", new=True)
     writer.begin(load_config("babygrid-v0").to_json(), {"format_version": 1, "base": None})
     writer.close()
-    commands = [("export", tmp_path / "run"), ("train", "--warm-start", tmp_path / "run")]
+    commands = [("export", tmp_path / "run", "--format", "peft"), ("train", "--warm-start", tmp_path / "run")]
     for words in commands:
         assert main([*map(str, words), "--out", str(tmp_path / "out")]) == 2
         assert "small learners" in capsys.readouterr().err and not (tmp_path / "out").exists()

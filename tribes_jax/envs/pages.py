@@ -6,12 +6,12 @@ from typing import Any
 import jinja2
 
 
-def render(folder: Path, template: str = "page.html", **values: Any) -> str:
+def render(folder: Path, **values: Any) -> str:
     """All text is escaped. A template takes in a file beside it by `source(name)`."""
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(folder), autoescape=True, undefined=jinja2.StrictUndefined
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return templates.get_template(template).render(
+    return templates.get_template("page.html").render(
         source=lambda name: (folder / name).read_text(encoding="utf-8"), **values
     )

@@ -1,14 +1,13 @@
 """The lines that `verify` and `doctor` print: each check passes, fails, or says why it was skipped."""
 
 import contextlib
-import importlib.util
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from tribes_jax.errors import InputError, RunError
-from tribes_jax.extras import install_command
+from tribes_jax.extras import require
 from tribes_jax.jobs.hardware import GIB, host_memory
 from tribes_models.errors import ModelError
 
@@ -53,9 +52,10 @@ def tally(checks: list[Check]) -> str:
 
 
 def need_torch() -> None:
-    missing = [name for name in ("torch", "transformers", "peft") if importlib.util.find_spec(name) is None]
-    if missing:
-        raise Skipped(f"It needs {', '.join(missing)}. Install with: {install_command('torch')}")
+    try:
+        require("torch", "torch", "transformers", "peft", purpose="It")
+    except InputError as missing:
+        raise Skipped(str(missing)) from None
 
 
 @contextlib.contextmanager

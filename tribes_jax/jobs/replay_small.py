@@ -32,17 +32,19 @@ def record_learners(
     """Evaluation deals its episodes out over the learners' seeds, so the episode's number picks the seed."""
     training, state, source = seat_learners(config, seats, devices)
     trainer, (number, pupil) = training.trainer, divmod(episode, config.learner.seeds)
+    courses, starts = trainer.plan.courses, {}
+    for lane in dict.fromkeys(course.lane for course in courses.values()):
+        block = trainer.dealer.deal(lane, trainer.key(seed), HELD_OUT, [number], 1)
+        starts[lane] = jax.tree.map(lambda leaf: np.asarray(leaf)[pupil, 0], block)
     played = []
-    for name, course in trainer.plan.courses.items():
-        block = trainer.dealer.deal(course.lane, trainer.key(seed), HELD_OUT, [number], 1)
-        start, noise = jax.tree.map(lambda leaf: np.asarray(leaf)[pupil, 0], block)
+    for name, course in courses.items():
         memory = jax.tree.map(lambda leaf: leaf[pupil], Memory(*state.banks[name].memory[:2]))
-        played.append(_play(config.env.name, course, memory, start, noise))
+        played.append(_play(config.env.name, course, memory, *starts[course.lane]))
     rewards = [[decision["reward"] for decision in own] for own in played]
     return {
         "world_version": training.world.version,
         "legend": _SKETCHES[config.env.name][1],
-        "teams": [{"name": name, "source": f"{source}, learner {pupil}"} for name in trainer.plan.courses],
+        "teams": [{"name": name, "source": f"{source}, learner {pupil}"} for name in courses],
         "scores": {"success": [float(max(own) > 0) for own in rewards], "reward": list(map(sum, rewards))},
         "frames": [{"world": {}, "decisions": list(own)} for own in itertools.zip_longest(*played)],
     }

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tribes_jax.imports import is_import_path
 from tribes_jax.jobs.run_history import CALLING
 
 # World settings that say how agents learn or what a prompt lists. The game and its scores stay the same,
@@ -11,7 +12,9 @@ _NOT_RULES = {"tribes": ("env.individual_weights", "env.symbols_shown"), "diplom
 
 
 def world_title(name: str) -> str:
-    return {"babyai": "BabyAI", "babygrid": "BabyGrid"}.get(name, name if ":" in name else name.capitalize())
+    return {"babyai": "BabyAI", "babygrid": "BabyGrid"}.get(
+        name, name if is_import_path(name) else name.capitalize()
+    )
 
 
 def rules(settings: Mapping[str, Any]) -> dict[str, Any]:

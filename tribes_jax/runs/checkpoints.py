@@ -12,7 +12,7 @@ import logging
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,14 +33,19 @@ def state_to_arrays(state: Any) -> Arrays:
     """A host copy of a replicated training state."""
     import jax
 
+    found = jax.tree.leaves_with_path(state)
+    return jax.device_get(nested((_names(path), leaf.addressable_data(0)) for path, leaf in found))
+
+
+def nested(named: Iterable[tuple[list[str], Any]]) -> Arrays:
+    """From each array's path and the array."""
     arrays: Arrays = {}
-    for path, leaf in jax.tree.leaves_with_path(state):
-        *parents, name = _names(path)
+    for (*parents, name), array in named:
         node = arrays
         for parent in parents:
             node = node.setdefault(parent, {})
-        node[name] = leaf.addressable_data(0)
-    return jax.device_get(arrays)
+        node[name] = array
+    return arrays
 
 
 def arrays_to_state(arrays: Arrays, like: Any) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,18 +64,9 @@ def write_export(
     else:
         write_adapters(folder / ADAPTERS, tensors, origin, vllm=form == "vllm")
     check_read_back(read_export(folder)[0], tensors)
-    verification = {
-        "format_version": EXPORT_VERSION,
-        "format": form,
-        "update": origin.update,
-        "random_weights": origin.provenance["base"]["random_weights"],
-        "teams": list(origin.teams),
-        "tensors": len(tensors),
-        "parameters": sum(tensor.size for tensor in tensors.values()),
-        "all_finite": True,
-        "equal_to_checkpoint": True,
-        "tensors_sha256": digest(tensors),
-    }
+    random_weights = origin.provenance["base"]["random_weights"]
+    verification = describe_tensors(tensors, form, origin.update, origin.teams, random_weights=random_weights)
+    verification["all_finite"] = True
     records = {CONFIG: origin.config, PROVENANCE: origin.provenance, **records}
     for name, record in (records | {VERIFICATION: verification}).items():
         write_json(folder / name, record)
@@ -84,6 +75,23 @@ def write_export(
         write_bytes(folder / "README.md", model_card(origin, verification, records, licence).encode())
         write_manifest(folder)
     return verification
+
+
+def describe_tensors(
+    tensors: Tensors, form: str, update: int | None, teams: Sequence[str], *, random_weights: bool
+) -> dict[str, Any]:
+    """What every export-verification.json says, of tensors that have passed `check_read_back`."""
+    return {
+        "format_version": EXPORT_VERSION,
+        "format": form,
+        "update": update,
+        "random_weights": random_weights,
+        "teams": list(teams),
+        "tensors": len(tensors),
+        "parameters": sum(tensor.size for tensor in tensors.values()),
+        "equal_to_checkpoint": True,
+        "tensors_sha256": digest(tensors),
+    }
 
 
 def check_read_back(written: Tensors, tensors: Tensors) -> None:

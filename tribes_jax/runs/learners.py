@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from tribes_jax.errors import InputError
 from tribes_jax.files import check_version, write_bytes, write_json, writing
-from tribes_jax.runs.checkpoints import Arrays, digest, leaves
-from tribes_jax.runs.export import VERIFICATION, check_read_back
+from tribes_jax.runs.checkpoints import Arrays, digest, leaves, nested
+from tribes_jax.runs.export import VERIFICATION, check_read_back, describe_tensors
 from tribes_jax.runs.folder import CONFIG, PROVENANCE, Run, is_run, open_run
 from tribes_jax.runs.manifest import write_manifest
 from tribes_jax.runs.tensor_files import (
@@ -59,12 +59,7 @@ def read_learners(source: str | Path) -> StoredLearners:
     check_version(record.get("format_version"), EXPORT_VERSION, folder / VERIFICATION)
     if digest(tensors) != record.get("tensors_sha256"):
         raise InputError(f"{folder / LEARNERS} is damaged: its contents do not match their checksum. {AGAIN}")
-    banks: Arrays = {}
-    for name, tensor in tensors.items():
-        node, (*parents, leaf) = banks, name.split("/")
-        for parent in parents:
-            node = node.setdefault(parent, {})
-        node[leaf] = tensor
+    banks = nested((name.split("/"), tensor) for name, tensor in tensors.items())
     return StoredLearners(str(source), banks, record["update"])
 
 
@@ -74,23 +69,9 @@ def write_learners(folder: Path, run: Run, records: dict[str, Any]) -> dict[str,
     tensors: Tensors = dict(leaves(banks))
     write_tensors(folder / LEARNERS, tensors)
     check_read_back(read_tensors(folder / LEARNERS), tensors)
-    verification = {
-        "format_version": EXPORT_VERSION,
-        "format": "native",
-        "update": run.update,
-        "random_weights": False,
-        "teams": list(banks),
-        "tensors": len(tensors),
-        "parameters": sum(tensor.size for tensor in tensors.values()),
-        "equal_to_checkpoint": True,
-        "tensors_sha256": digest(tensors),
-    }
-    for name, record in {
-        CONFIG: config,
-        PROVENANCE: run.provenance(),
-        **records,
-        VERIFICATION: verification,
-    }.items():
+    verification = describe_tensors(tensors, "native", run.update, list(banks), random_weights=False)
+    records = {CONFIG: config, PROVENANCE: run.provenance(), **records, VERIFICATION: verification}
+    for name, record in records.items():
         write_json(folder / name, record)
     with writing(folder):
         card = _CARD.format(world=config["env"]["name"], update=run.update, file=LEARNERS)

@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constrain
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
 CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda || echo cuda12))
 
-.PHONY: train setup test test-slow test-newest test-gpu lint bench bench-worlds gpu-check
+.PHONY: train setup test test-slow test-newest test-gpu lint bench bench-worlds h100 gpu-check
 
 train: .venv/.product
 	$(BIN)/python train.py $(ARGS)
@@ -18,7 +18,7 @@ setup: .venv/.tests
 test: .venv/.tests
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
-test-slow: .venv/.peers
+test-slow: .venv/.peers $(if $(filter Linux,$(shell uname -s)),.cuda/.compiler)
 	$(BIN)/pytest -m slow $(ARGS)
 
 # Both agents from a world to an export, each engine, and the stored formats: with no pins and no torch.
@@ -51,6 +51,16 @@ gpu-check: test-gpu
 	$(BIN)/tribes doctor --config tribes-0.8b --model.random-weights
 	$(BIN)/tribes bench --config tribes-0.8b --model.random-weights --rollout.worlds 16 --json runs/gpu-bench.json
 	$(BIN)/python -m benchmarks.compare --only tokens-0.8b
+
+# XLA's CUDA compiler without the libraries that only a GPU needs: 650 MB, for Linux.
+h100: .cuda/.compiler
+	PYTHONPATH=.cuda $(BIN)/python -m benchmarks.h100 $(ARGS)
+
+.cuda/.compiler: .venv/.product
+	jax=$$($(BIN)/python -c 'import jax; print(jax.__version__)') && \
+	$(BIN)/python -m pip install --disable-pip-version-check -q --no-deps --upgrade --target .cuda \
+		jax-cuda13-plugin==$$jax jax-cuda13-pjrt==$$jax "nvidia-cuda-nvcc==13.0.*" "nvidia-nvvm==13.0.*"
+	touch $@
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'

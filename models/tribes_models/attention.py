@@ -1,5 +1,6 @@
 """Grouped-query attention: plain (Llama), with q/k norms (Qwen3), and also gated (Qwen3.5)."""
 
+import math
 from functools import reduce
 from typing import NamedTuple
 
@@ -8,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from tribes_models.blockwise import HIDDEN_SCORE, Softmax, blockwise_attention, multiply
-from tribes_models.cudnn import SHORTEST_CUDNN_ROW, cudnn_attention
-from tribes_models.layers import LayerLora, Linear, RmsNorm
-from tribes_models.loops import by_platform
+from tribes_models.kernels import Kernels
+from tribes_models.kernels.blockwise import HIDDEN_SCORE, Softmax, blockwise_attention, multiply
+from tribes_models.kernels.products import per_row_product
+from tribes_models.layers import LayerLora, Linear, RmsNorm, project_each
 from tribes_models.shape import Shape
 from tribes_models.slots import Scope
-from tribes_models.span import Span, append_tokens, per_row_product
+from tribes_models.span import Span, append_tokens
+from tribes_models.tree import sees
 
-LONGEST_PLAIN_ROW = 1024  # on an accelerator; a CPU is quicker in blocks well before that
+SHORTEST_FUSED_ROW = 257  # the scores of a shorter row are few, beside its projections
 
 
 class KeysValues(NamedTuple):
@@ -38,7 +40,7 @@ class SlotKeysValues(NamedTuple):
 
 class Attention(nnx.Module):
     def __init__(self, scope: Scope, shape: Shape) -> None:
-        self.shape = shape
+        self.shape, self.kernels = shape, scope.kernels
         self.gated = shape.family == "qwen3_5"
         hidden, heads, kv_heads, dim = shape.hidden, shape.heads, shape.kv_heads, shape.head_dim
         self.q_proj = Linear(scope / "q_proj", hidden, heads * dim * (1 + self.gated), split=(0, heads))
@@ -53,21 +55,23 @@ class Attention(nnx.Module):
         self, x: jax.Array, lora: LayerLora, past: KeysValues | SlotKeysValues | None, span: Span
     ) -> tuple[jax.Array, KeysValues | None]:
         shape, (batch, length, _) = self.shape, x.shape
-        queried = span.read(x)
-        reads = queried.shape[1]
-        q = self.q_proj(queried, lora).reshape(batch, reads, shape.heads, -1)
+        if span.read_at is None:
+            q, k, v = project_each([self.q_proj, self.k_proj, self.v_proj], x, lora)
+        else:
+            q, (k, v) = self.q_proj(span.read(x), lora), project_each([self.k_proj, self.v_proj], x, lora)
+        reads = q.shape[1]
+        q = q.reshape(batch, reads, shape.heads, -1)
         q, gate = q[..., : shape.head_dim], q[..., shape.head_dim :]
-        k = self.k_proj(x, lora).reshape(batch, length, shape.kv_heads, -1)
-        v = self.v_proj(x, lora).reshape(batch, length, shape.kv_heads, -1)
+        k, v = (part.reshape(batch, length, shape.kv_heads, -1) for part in (k, v))
         if shape.family != "llama":
             q, k = self.q_norm(q), self.k_norm(k)
         q = rotate(q, span.read(span.positions), shape)
         own = KeysValues(rotate(k, span.positions, shape), v)
 
         if isinstance(past, SlotKeysValues):
-            mixed, kept = attend_in_slots(q, own, past, span)
+            mixed, kept = attend_in_slots(self.kernels, q, own, past, span)
         else:
-            mixed, kept = attend_in_rows(q, own, past, span), extend(past, own)
+            mixed, kept = attend_in_rows(self.kernels, q, own, past, span), extend(past, own)
         if self.gated:
             mixed = mixed * jax.nn.sigmoid(gate)
         output = self.o_proj(mixed.reshape(batch, reads, -1), lora)
@@ -89,17 +93,20 @@ def rotate(x: jax.Array, positions: jax.Array, shape: Shape) -> jax.Array:
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
-def attend_in_rows(q: jax.Array, own: KeysValues, past: KeysValues | None, span: Span) -> jax.Array:
+def attend_in_rows(
+    kernels: Kernels, q: jax.Array, own: KeysValues, past: KeysValues | None, span: Span
+) -> jax.Array:
     """A long row never has all its scores in memory."""
     length = own.keys.shape[1]
-    fused = span.cudnn and span.read_at is None and span.cached is None and length >= SHORTEST_CUDNN_ROW
+    causal = span.read_at is None and span.cached is None
+    fused = kernels.fused_attention if causal and length >= SHORTEST_FUSED_ROW else None
     # The other ways want a copy of a shared cache for each row, which only a long row is worth.
-    if q.shape[1] <= by_platform(320, LONGEST_PLAIN_ROW) and not (fused and past is None):
+    if span.tree is not None or (q.shape[1] <= kernels.longest_plain_row and not (fused and past is None)):
         return attend(q, own, past, span)
     keys, values = extend(past, own)
     seen = keys.shape[1] - length
     if fused:  # its causal mask starts at the first key, so the cached tokens get queries too
-        return cudnn_attention(jnp.pad(q, [(0, 0), (seen, 0), (0, 0), (0, 0)]), keys, values)[:, seen:]
+        return fused(jnp.pad(q, [(0, 0), (seen, 0), (0, 0), (0, 0)]), keys, values)[:, seen:]
     real = jnp.ones((1, seen), bool) if span.cached is None else span.cached
     real = jnp.pad(real, [(0, 0), (0, length)], constant_values=True)
     if span.read_at is not None:  # each query goes back to its own place
@@ -108,7 +115,7 @@ def attend_in_rows(q: jax.Array, own: KeysValues, past: KeysValues | None, span:
             .at[jnp.arange(len(q))[:, None], span.read_at]
             .set(q)
         )
-    return span.read(blockwise_attention(q, keys, values, real))
+    return span.read(blockwise_attention(q, keys, values, real, kernels.attention_block))
 
 
 def attend(q: jax.Array, own: KeysValues, past: KeysValues | None, span: Span) -> jax.Array:
@@ -119,8 +126,9 @@ def attend(q: jax.Array, own: KeysValues, past: KeysValues | None, span: Span) -
     # With the KV head first and its group's queries in one axis, no product needs a transpose.
     q = jnp.moveaxis(q.reshape(batch, reads, kv_heads, -1), 2, 0).reshape(kv_heads, batch, -1, dim)
     places = jnp.arange(length)
-    causal = jnp.repeat(places[None] if span.read_at is None else span.read_at, group, axis=1)
-    parts: list[tuple[KeysValues, jax.Array | None]] = [(own, causal[:, :, None] >= places)]
+    asking = jnp.repeat(places[None] if span.read_at is None else span.read_at, group, axis=1)
+    seen = asking[:, :, None] >= places if span.tree is None else sees(asking, span.tree.ends)
+    parts: list[tuple[KeysValues, jax.Array | None]] = [(own, seen)]
     if past is not None:
         parts.append((past, None if span.cached is None else span.cached[:, None]))
 
@@ -138,13 +146,13 @@ def attend(q: jax.Array, own: KeysValues, past: KeysValues | None, span: Span) -
     return jnp.moveaxis(mixed, 0, 2).reshape(batch, reads, heads, dim)
 
 
-def slot_block(capacity: int) -> int:
+def slot_block(kernels: Kernels, capacity: int) -> int:
     """A slot's keys are read in blocks of this many, and only as far as the slots in a pass are filled."""
-    return min(by_platform(64, 1024), 1 << (capacity - 1).bit_length())
+    return math.gcd(kernels.attention_block, capacity)
 
 
 def attend_in_slots(
-    q: jax.Array, own: KeysValues, past: SlotKeysValues, span: Span
+    kernels: Kernels, q: jax.Array, own: KeysValues, past: SlotKeysValues, span: Span
 ) -> tuple[jax.Array, KeysValues]:
     """Write the packed keys and values into their slots, then attend to the opening and to the slots."""
     assert span.packing is not None
@@ -153,7 +161,7 @@ def attend_in_slots(
     where = past.repeat, slots[:, None], jnp.arange(kv_heads), span.pack(past.places).T
     store = jax.tree.map(lambda old, new: old.at[where].set(new[0], mode="drop"), past.store, own)
 
-    (rows, length), heads, size = past.places.shape, q.shape[2], slot_block(capacity)
+    (rows, length), heads, size = past.places.shape, q.shape[2], slot_block(kernels, capacity)
     q = jnp.moveaxis(span.unpack(q).reshape(rows, length, kv_heads, -1), 2, 0).reshape(
         kv_heads, rows, -1, dim
     )
@@ -174,7 +182,8 @@ def attend_in_slots(
         scores = multiply(q, keys.mT) * dim**-0.5
         return softmax.add(jnp.where(places >= n * size + jnp.arange(size), scores, HIDDEN_SCORE), values)
 
-    softmax = jax.lax.fori_loop(0, jnp.maximum(1, -(-past.filled // size)), add_block, softmax)
+    with jax.named_scope("key_blocks"):
+        softmax = jax.lax.fori_loop(0, jnp.maximum(1, -(-past.filled // size)), add_block, softmax)
     mixed = (softmax.mixed / softmax.total).astype(q.dtype).reshape(kv_heads, rows, length, -1)
     return span.pack(jnp.moveaxis(mixed, 0, 2)).reshape(1, -1, heads, dim), store
 

@@ -1,7 +1,7 @@
 """A base model that has been found and checked, but not yet loaded."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 
@@ -10,7 +10,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tribes_models.adapters import check_saved_tables, read_adapter
 from tribes_models.checkpoint import locate_tensors
-from tribes_models.cudnn import cudnn_works
 from tribes_models.decoder import LanguageModel
 from tribes_models.errors import ModelError
 from tribes_models.hub import locate, weight_files
@@ -31,17 +30,22 @@ class Base:
     random_weights: bool
 
     def load(
-        self, dtype: str, mesh: Mesh | None = None, *, adapter: str | PathLike[str] | None = None
+        self,
+        dtype: str,
+        mesh: Mesh | None = None,
+        *,
+        adapter: str | PathLike[str] | None = None,
+        unroll: bool = False,
     ) -> LanguageModel:
         """With a mesh, the weights are split over its `model` axis. `adapter` is a PEFT LoRA folder."""
         if dtype not in DTYPES:
             raise ModelError(f"The dtype {dtype!r} is not supported; choose from {', '.join(DTYPES)}.")
         lora = None if adapter is None else read_adapter(adapter, self.shape)  # refused before the long work
+        shape = replace(self.shape, unrolled=unroll)
         if self.folder is None or self.random_weights:
-            model = random_model(self.shape, dtype, mesh)
+            model = random_model(shape, dtype, mesh)
         else:
-            model = read_model(self.folder, self.shape, dtype, mesh)
-        model.cudnn = cudnn_works(self.shape, dtype, mesh)
+            model = read_model(self.folder, shape, dtype, mesh)
         if adapter is not None:
             check_saved_tables(adapter, model)
             model.adapter = jax.device_put(lora, mesh and NamedSharding(mesh, PartitionSpec()))

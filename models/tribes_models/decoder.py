@@ -10,13 +10,17 @@ from flax import nnx, struct
 
 from tribes_models.attention import Attention
 from tribes_models.deltanet import GatedDeltaNet
+from tribes_models.errors import ModelError
 from tribes_models.inputs import checked_inputs
-from tribes_models.layers import PROJECTED, LayerLora, Linear, Mlp, RmsNorm, project
+from tribes_models.kernels import XLA, Kernels
+from tribes_models.kernels.products import project
+from tribes_models.layers import PROJECTED, LayerLora, Linear, Mlp, RmsNorm
 from tribes_models.lora import HEAD, Lora
 from tribes_models.moe import EXPERT_PATHS, Experts, SparseMlp
 from tribes_models.shape import ATTENTION, Shape
 from tribes_models.slots import Scope
 from tribes_models.span import Span, append_tokens, take_tokens
+from tribes_models.tree import Tree
 
 
 @struct.dataclass
@@ -55,21 +59,34 @@ class Layer(nnx.Module):
         return {*self.projections(), *(EXPERT_PATHS if isinstance(self.mlp, SparseMlp) else ())}
 
 
+@partial(jax.jit, static_argnames="keep_cache")  # so that layers of one kind are traced once
+def _apply_layer(
+    layer: Layer,
+    x: jax.Array,
+    lora: LayerLora,
+    past: Any,
+    span: Span,
+    experts: tuple[Any, ...],
+    keep_cache: bool,
+) -> tuple[jax.Array, Any]:
+    return layer(x, lora, past, span._replace(keep_cache=keep_cache), experts)
+
+
 class LanguageModel(nnx.Module):
     """Built from a `Shape` it holds only `Slot`s; `tribes_models.weights` fills them.
 
     The layers of one period are stored stacked over its repeats and scanned, so that compile time
-    does not grow with depth.
+    does not grow with depth. An unrolled shape has one period: it compiles for longer, and copies
+    neither weights nor activations in and out of stacks.
     """
 
-    def __init__(self, shape: Shape) -> None:
-        self.shape = shape
-        self.cudnn = False
+    def __init__(self, shape: Shape, kernels: Kernels = XLA) -> None:
+        self.shape, self.kernels = shape, kernels
         self.adapter: Lora | None = nnx.data(None)
         table, by_token = (shape.vocabulary, shape.hidden), (0, shape.vocabulary)
-        self.embedding = Scope().param("embed_tokens.weight", table, "embedding", split=by_token)
+        self.embedding = Scope(kernels).param("embed_tokens.weight", table, "embedding", split=by_token)
         depth, period = len(shape.layer_types), shape.period
-        scopes = {place: Scope(layers=tuple(range(place, depth, period))) for place in range(period)}
+        scopes = {place: Scope(kernels, layers=tuple(range(place, depth, period))) for place in range(period)}
         self.layers = nnx.List(
             Layer(scope, shape, shape.layer_types[place], shape.is_sparse(place))
             for place, scope in scopes.items()
@@ -77,9 +94,9 @@ class LanguageModel(nnx.Module):
         self.experts = nnx.Dict(
             {str(place): Experts(scope, shape) for place, scope in scopes.items() if shape.is_sparse(place)}
         )
-        self.norm = RmsNorm(Scope("norm"), shape.hidden, shape)
+        self.norm = RmsNorm(Scope(kernels, "norm"), shape.hidden, shape)
         if not shape.tied_head:
-            self.head = Scope().param("lm_head.weight", table, "matrix", split=by_token)
+            self.head = Scope(kernels).param("lm_head.weight", table, "matrix", split=by_token)
 
     def logits(
         self, tokens: jax.Array, mask: jax.Array | None = None, *, lora: Lora | None = None
@@ -99,7 +116,7 @@ class LanguageModel(nnx.Module):
         """The output head: [batch, length, hidden] -> [batch, length, vocabulary] float32."""
         lora = self.adapter if lora is None else lora
         with self.precision():
-            logits = project(hidden, self.head_table)
+            logits = project(self.kernels, hidden, self.head_table)
             if lora is not None and HEAD in lora.factors:
                 a, b = (lora.factors[HEAD][side][0].astype(hidden.dtype) for side in "ab")
                 logits += (hidden @ a.mT * lora.scale) @ b.mT
@@ -115,12 +132,16 @@ class LanguageModel(nnx.Module):
         read_at: jax.Array | None = None,
         keep_cache: bool = False,
         remat: bool = False,
+        depths: jax.Array | None = None,
     ) -> tuple[jax.Array, Cache | None]:
         """The final hidden states, [batch, length, hidden], or only those at `read_at` [batch, reads].
 
         Padding may lie anywhere: the real tokens act as if it were not there, and its own outputs mean
-        nothing. `lora` replaces the adapter that the model was loaded with.
+        nothing. `lora` replaces the adapter that the model was loaded with. With `depths` [batch, length],
+        each row is a prefix tree of sequences (see `tree`), and has no mask and leaves no cache.
         """
+        if depths is not None and (mask is not None or keep_cache):
+            raise ModelError("Rows with depths can neither have a mask nor keep a cache.")
         tokens = jnp.asarray(tokens)
         batch, length = tokens.shape
         lengths = None
@@ -132,7 +153,9 @@ class LanguageModel(nnx.Module):
 
         cached, seen = (None, 0) if cache is None else (cache.real, cache.length)
         start = seen if cached is None else cached.sum(axis=1, keepdims=True)
-        span = Span(start + jnp.arange(length)[None], lengths, cached, read_at, keep_cache, self.cudnn)
+        tree = None if depths is None else Tree.of(depths, max(self.shape.conv_width - 1, 0))
+        positions = start + (jnp.arange(length)[None] if depths is None else depths)
+        span = Span(positions, lengths, cached, read_at, keep_cache, tree=tree)
         with self.precision():
             x = self.embedding[...][tokens]
             x, layers = self._run_layers(x, self.adapter if lora is None else lora, cache, span, remat)
@@ -159,7 +182,7 @@ class LanguageModel(nnx.Module):
             for place, (layer, layer_lora, past, repeat) in enumerate(period, start=1):
                 layer_span = last_span if place == len(period) else span._replace(read_at=None)
                 experts = () if repeat is None else (self.experts[str(place - 1)], repeat)
-                apply = partial(Layer.__call__, span=layer_span, experts=experts)
+                apply = partial(_apply_layer, span=layer_span, experts=experts, keep_cache=span.keep_cache)
                 x, kept = self._checkpointed(apply, remat)(layer, x, layer_lora, past)
                 caches.append(kept)
             return x, tuple(caches)
@@ -189,10 +212,15 @@ class LanguageModel(nnx.Module):
         """Deal each projection's factors out to the places in the period, as the weights are."""
         by_place: list[dict[str, Any]] = [{} for _ in self.layers]
         if lora is not None:
-            projections = [layer.adaptable_paths() for layer in self.layers]
+            projections, dtype = [layer.adaptable_paths() for layer in self.layers], self.embedding[...].dtype
             for path, factor in lora.factors.items():
                 places = [place for place, found in enumerate(projections) if path in found]
+                if not places:
+                    continue
+                a, b = (
+                    jnp.unstack(x.astype(dtype).reshape(-1, len(places), *x.shape[1:]), axis=1)
+                    for x in (jnp.asarray(factor["a"]), jnp.asarray(factor["b"]) * lora.scale)
+                )
                 for nth, place in enumerate(places):
-                    own = slice(nth, None, len(places))
-                    by_place[place][path] = {"a": factor["a"][own], "b": factor["b"][own] * lora.scale}
+                    by_place[place][path] = {"a": a[nth], "b": b[nth]}
         return by_place

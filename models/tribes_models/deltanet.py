@@ -1,13 +1,15 @@
 """Qwen3.5's Gated DeltaNet layer."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from tribes_models.delta_rule import delta_rule
-from tribes_models.layers import LayerLora, Linear, unit_rms
+from tribes_models.kernels.convolution import tree_convolution
+from tribes_models.kernels.delta_rule import Tokens, delta_rule
+from tribes_models.layers import LayerLora, Linear, project_each
 from tribes_models.shape import Shape
 from tribes_models.slots import Scope
 from tribes_models.span import Span, append_tokens, take_tokens
@@ -27,24 +29,41 @@ class ConvolvedProjection(nnx.Module):
             "conv1d.weight", (total, 1, shape.conv_width), "matrix", split=(0, heads), rows=rows
         )
 
-    def __call__(
-        self, x: jax.Array, lora: LayerLora, history: jax.Array | None, span: Span
+    def convolve(
+        self, inputs: jax.Array, history: jax.Array | None, span: Span
     ) -> tuple[jax.Array, jax.Array]:
+        """From the projection's result. Also the history that the next tokens need."""
         taps = self.taps[...][:, 0].T.astype(jnp.float32)  # [taps, width]; the last is the current token's
-        inputs = span.unpack(self.projection(x, lora))
+        inputs = span.unpack(inputs)
         length, reach = inputs.shape[1], len(taps) - 1
         if history is None:
             history = jnp.zeros((1, reach, inputs.shape[-1]), inputs.dtype)
-        inputs = append_tokens(history, inputs)
-        mixed = sum(inputs[:, n : n + length] * tap for n, tap in enumerate(taps))
+        if span.tree is not None:  # it leaves no cache
+            mixed = tree_convolution(self.projection.kernels, history, inputs, taps, span.tree.ancestors)
+            return _silu(mixed), history
+        joined = append_tokens(history, inputs)
+        mixed = sum(joined[:, n : n + length] * tap for n, tap in enumerate(taps))
+        mixed = jax.nn.silu(mixed).astype(inputs.dtype)
         if span.lengths is None:
-            return jax.nn.silu(mixed), inputs[:, length:]
-        return jax.nn.silu(mixed), take_tokens(inputs, span.lengths[:, None] + jnp.arange(reach))
+            return mixed, joined[:, length:]
+        return mixed, take_tokens(joined, span.lengths[:, None] + jnp.arange(reach))
+
+
+@partial(jax.checkpoint, prevent_cse=False)  # so that only its input is kept, and in that dtype
+def _silu(x: jax.Array) -> jax.Array:
+    return jax.nn.silu(x.astype(jnp.float32)).astype(x.dtype)
+
+
+def _gated_norm(x: jax.Array, gate: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
+    mean_square = jnp.square(x.astype(jnp.float32)).mean(axis=-1, keepdims=True)
+    # Or XLA makes one kernel of the norm alone, and passes it float32 copies.
+    scale = jax.lax.optimization_barrier(jax.lax.rsqrt(mean_square + eps))
+    return (x * scale * weight * jax.nn.silu(gate.astype(jnp.float32))).astype(gate.dtype)
 
 
 class GatedDeltaNet(nnx.Module):
     def __init__(self, scope: Scope, shape: Shape) -> None:
-        self.shape = shape
+        self.shape, self.kernels = shape, scope.kernels
         hidden, key_heads, heads = shape.hidden, shape.delta_key_heads, shape.delta_value_heads
         keys, values = key_heads * shape.delta_key_dim, heads * shape.delta_value_dim
         total = 2 * keys + values
@@ -68,31 +87,29 @@ class GatedDeltaNet(nnx.Module):
     ) -> tuple[jax.Array, Recurrence | None]:
         shape = self.shape
         state, earlier = past or (None, (None,) * 3)
-        (q, k, v), history = zip(
-            *(part(x, lora, old, span) for part, old in zip(self.qkv, earlier, strict=True)), strict=True
-        )
-        q, k = self._unit_heads(q) * shape.delta_key_dim**-0.5, self._unit_heads(k)
-        batch, length, _ = v.shape
-        v = v.reshape(batch, length, shape.delta_value_heads, -1)
-        beta = jax.nn.sigmoid(self.in_proj_b(x, lora)).astype(jnp.float32)
-        g = -jnp.exp(self.log_decay[...]) * jax.nn.softplus(self.in_proj_a(x, lora) + self.dt_bias[...])
-        g, beta = span.unpack(g), span.unpack(beta)
-        if span.lengths is not None:  # padding must neither decay the state nor write to it
-            real = (jnp.arange(length) < span.lengths[:, None])[..., None]
-            g, beta = g * real, beta * real
+        linears = [*(part.projection for part in self.qkv), self.in_proj_a, self.in_proj_b]
+        if span.read_at is None:
+            *thirds, a, b, gate = project_each([*linears, self.in_proj_z], x, lora)
+        else:
+            (*thirds, a, b), gate = project_each(linears, x, lora), self.in_proj_z(span.read(x), lora)
+        parts = zip(self.qkv, thirds, earlier, strict=True)
+        (q, k, v), history = zip(*(part.convolve(own, old, span) for part, own, old in parts), strict=True)
+        q, k, v = self._by_head(q), self._by_head(k), v.reshape(*v.shape[:2], shape.delta_value_heads, -1)
+        log_beta = jax.nn.log_sigmoid(b.astype(jnp.float32))
+        g = -jnp.exp(self.log_decay[...]) * jax.nn.softplus(a + self.dt_bias[...])
+        tokens = Tokens(q, k, v, span.unpack(g), span.unpack(log_beta))
+        ends = None if span.tree is None else span.tree.ends
+        mixed, state = delta_rule(self.kernels, tokens, state, span.keep_cache, span.lengths, ends)
+        mixed = span.read(span.pack(mixed))
 
-        q, k, v, g, beta = (jnp.moveaxis(part, 2, 0) for part in (q, k, v, g, beta))
-        mixed, state = delta_rule(q, k, v, g, beta, state, span.keep_cache)
-        mixed = span.read(span.pack(jnp.moveaxis(mixed, 0, 2)))
-
-        gate = self.in_proj_z(span.read(x), lora).reshape(mixed.shape).astype(jnp.float32)
-        gated = (unit_rms(mixed, shape.norm_eps) * self.norm[...] * jax.nn.silu(gate)).astype(x.dtype)
-        output = self.out_proj(gated.reshape(*gated.shape[:2], -1), lora)
+        # As a matrix, which leaves XLA no other layout to transpose it into.
+        mixed, by_head = (part.reshape(-1, shape.delta_value_dim) for part in (mixed, gate))
+        gated = _gated_norm(mixed, by_head, self.norm[...], shape.norm_eps)
+        output = self.out_proj(gated.reshape(gate.shape), lora)
         return output, None if state is None else Recurrence(state, history)
 
-    def _unit_heads(self, x: jax.Array) -> jax.Array:
-        """[batch, length, key heads x dim] -> [batch, length, value heads, dim], each of length 1."""
+    def _by_head(self, x: jax.Array) -> jax.Array:
+        """[batch, length, key heads x dim] -> [batch, length, value heads, dim]"""
         shape = self.shape
         x = x.reshape(*x.shape[:2], shape.delta_key_heads, -1)
-        x = x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)
         return jnp.repeat(x, shape.delta_value_heads // shape.delta_key_heads, axis=2)

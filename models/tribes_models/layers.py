@@ -1,6 +1,8 @@
 """The parts that every architecture shares: projections with LoRA, norms and the MLP."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import jax
@@ -8,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from tribes_models.kernels import products
 from tribes_models.shape import Shape
 from tribes_models.slots import Scope
 
@@ -17,8 +20,6 @@ from tribes_models.slots import Scope
 LayerLora = Mapping[str, Mapping[str, jax.Array]]
 
 PROJECTED = "projected"  # names the results that are costly to compute again in the backward pass
-FEW_ROWS = 128
-LARGE_MATRIX = 2**16
 
 
 class Linear(nnx.Module):
@@ -31,44 +32,52 @@ class Linear(nnx.Module):
         split: tuple[int, int] | None = None,
         rows: tuple[int, int] | None = None,
     ) -> None:
-        self.path = scope.path
+        self.path, self.kernels = scope.path, scope.kernels
         self.rows = rows or (0, outputs)
         self.weight = scope.param("weight", (outputs, inputs), "matrix", split=split, rows=rows)
 
     def __call__(self, x: jax.Array, lora: LayerLora) -> jax.Array:
         """[batch, length, in] -> [batch, length, out]"""
-        return checkpoint_name(self._apply(x, lora), PROJECTED)
+        return project_each([self], x, lora)[0]
 
-    def _apply(self, x: jax.Array, lora: LayerLora) -> jax.Array:
+    def adapts_apart(self, lora: LayerLora, dtype: Any) -> bool:
+        """Whether its adapter is the same for all tokens, and is applied in products of its own."""
+        own = lora.get(self.path)
+        if own is None or own["a"].ndim == 3 or "in_use" in own:
+            return False
+        # A narrow matrix is cheaper to merge than to pass over the activations three times.
+        # Not in bfloat16, where a small update would be rounded away.
         weight = self.weight[...]
+        return dtype != jnp.float32 or weight.size > 4 * len(own["a"]) * sum(weight.shape)
+
+    def apply(self, x: jax.Array, lora: LayerLora, low: jax.Array | None) -> jax.Array:
+        """`low` [tokens, rank] is x times the adapter's `a`, if it `adapts_apart`."""
+        weight, project = self.weight[...], partial(products.project, self.kernels)
         if self.path not in lora:
             return project(x, weight)
         a = lora[self.path]["a"].astype(x.dtype)
         b = lora[self.path]["b"][..., slice(*self.rows), :].astype(x.dtype)
+        if low is not None:
+            # With `b` stored rank first, its gradient is a product that a CPU does five times as fast.
+            return project(x, weight) + (low @ jax.lax.optimization_barrier(b.T)).reshape(*x.shape[:-1], -1)
         if a.ndim == 3:
             return project(x, weight) + jnp.einsum("btr,bor->bto", jnp.einsum("bti,bri->btr", x, a), b)
         if "in_use" in lora[self.path]:
             return project(x, weight) + project(project(x, a) * lora[self.path]["in_use"], b)
-        # A narrow matrix is cheaper to merge than to pass over the activations three times.
-        # Not in bfloat16, where a small update would be rounded away.
-        if x.dtype == jnp.float32 and weight.size <= 4 * (a.size + b.size):
-            return project(x, weight + b @ a)
-        # With `b` stored rank first, its gradient is a product that a CPU does five times as fast.
-        low = checkpoint_name(project(x, a), PROJECTED).reshape(-1, len(a))
-        return project(x, weight) + (low @ jax.lax.optimization_barrier(b.T)).reshape(*x.shape[:-1], -1)
+        return project(x, weight + b @ a)
 
 
-def project(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
-    """[..., in] x [out, in] -> [..., out], as one plain matrix product in both passes."""
-    flat = x.reshape(-1, x.shape[-1])
-    if len(flat) <= FEW_ROWS and weight.size >= LARGE_MATRIX and jax.default_backend() == "cpu":
-        # A CPU repacks the right operand at every call, which for few rows takes as long as the product.
-        # The barriers keep the compiler from swapping the two back.
-        columns = jnp.matmul(weight, jax.lax.optimization_barrier(flat.T), preferred_element_type=dtype)
-        flat = jax.lax.optimization_barrier(columns).T
-    else:
-        flat = jnp.einsum("ni,oi->no", flat, weight, preferred_element_type=dtype)
-    return flat.reshape(*x.shape[:-1], -1)
+def project_each(linears: Sequence[Linear], x: jax.Array, lora: LayerLora) -> list[jax.Array]:
+    """Projections of the same input. One product serves the `a` of all their adapters, in both passes."""
+    apart = [linear for linear in linears if linear.adapts_apart(lora, x.dtype)]
+    firsts = {linear.path: lora[linear.path]["a"].astype(x.dtype) for linear in apart}
+    lows = {}
+    if firsts:
+        joined = products.project(apart[0].kernels, x, jnp.concatenate(list(firsts.values())))
+        joined = checkpoint_name(joined, PROJECTED).reshape(-1, joined.shape[-1])
+        ends = list(accumulate(map(len, firsts.values())))
+        lows = dict(zip(firsts, jnp.split(joined, ends[:-1], axis=1), strict=True))
+    return [checkpoint_name(linear.apply(x, lora, lows.get(linear.path)), PROJECTED) for linear in linears]
 
 
 def unit_rms(x: jax.Array, eps: float) -> jax.Array:
@@ -97,4 +106,5 @@ class Mlp(nnx.Module):
         self.down_proj = Linear(scope / "down_proj", width, hidden, split=(1, width))
 
     def __call__(self, x: jax.Array, lora: LayerLora) -> jax.Array:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x, lora)) * self.up_proj(x, lora), lora)
+        gate, up = project_each([self.gate_proj, self.up_proj], x, lora)
+        return self.down_proj(jax.nn.silu(gate) * up, lora)

@@ -33,8 +33,3 @@ def in_step(count: jax.Array) -> jax.Array:
     mesh = jax.sharding.get_abstract_mesh()
     split_base = mesh.manual_axes and MODEL_AXIS in mesh.auto_axes
     return jax.lax.pmax(count, tuple(mesh.manual_axes)) if split_base else count
-
-
-def by_platform(cpu: int, accelerator: int) -> int:
-    """A block's size: a CPU wants it to stay in its caches, and an accelerator wants few launches."""
-    return cpu if jax.default_backend() == "cpu" else accelerator

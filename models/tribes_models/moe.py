@@ -15,14 +15,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec
 
-from tribes_models.layers import LayerLora, Linear, project
+from tribes_models.kernels import Kernels, products
+from tribes_models.layers import LayerLora, Linear
 from tribes_models.shape import Shape
 from tribes_models.slots import MODEL_AXIS, Scope
 
 EXPERT_PATHS = GATE, UP, DOWN = tuple(f"mlp.experts.{name}_proj" for name in ("gate", "up", "down"))
-
-# Reading an expert's weights takes about as long as multiplying this many rows by them.
-ROWS_PER_READ = {"cpu": 64, "accelerator": 512}
 
 
 class Experts(nnx.Module):
@@ -43,7 +41,7 @@ class Experts(nnx.Module):
 
 class SparseMlp(nnx.Module):
     def __init__(self, scope: Scope, shape: Shape) -> None:
-        self.shape = shape
+        self.shape, self.kernels = shape, scope.kernels
         self.router = Linear(scope / "gate", shape.hidden, shape.experts)
 
     def __call__(self, x: jax.Array, lora: LayerLora, experts: Experts, repeat: jax.Array) -> jax.Array:
@@ -61,7 +59,7 @@ class SparseMlp(nnx.Module):
         weights = {GATE: experts.gate_proj[...], UP: experts.up_proj[...], DOWN: experts.down_proj[...]}
         in_use = next((lora[path].get("in_use") for path in factors), None)
         inputs = Inputs(x.reshape(-1, x.shape[-1]), shares.ravel(), factors, in_use)
-        return mix(inputs, weights, jnp.asarray(repeat), chosen).reshape(x.shape)
+        return mix(self.kernels, inputs, weights, jnp.asarray(repeat), chosen).reshape(x.shape)
 
     def route(self, x: jax.Array, lora: LayerLora) -> tuple[jax.Array, jax.Array]:
         """Each token's experts' shares and numbers, [batch, length, active]."""
@@ -84,6 +82,7 @@ class Inputs(NamedTuple):
 class Block(NamedTuple):
     """Some of one expert's pairs. Places left over hold a pair and a token past the end."""
 
+    kernels: Kernels
     expert: jax.Array
     weights: dict[str, jax.Array]  # path -> [out, in]
     pairs: jax.Array  # [size]
@@ -114,6 +113,7 @@ class Block(NamedTuple):
 
     def apply(self, taken: Inputs) -> jax.Array:
         """[size, hidden] float32"""
+        project = partial(products.project, self.kernels)
 
         def linear(path: str, x: jax.Array) -> jax.Array:
             y = project(x, self.weights[path])
@@ -133,17 +133,21 @@ class Block(NamedTuple):
         return self.expert if factor.shape[1] > 1 else 0
 
 
-@jax.custom_vjp
-def mix(inputs: Inputs, weights: dict[str, jax.Array], repeat: jax.Array, chosen: jax.Array) -> jax.Array:
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def mix(
+    kernels: Kernels, inputs: Inputs, weights: dict[str, jax.Array], repeat: jax.Array, chosen: jax.Array
+) -> jax.Array:
     """Each token's sum over its experts, [tokens, hidden]. The frozen `weights` get no gradient."""
 
     def add_block(total: jax.Array, block: Block, inputs: Inputs) -> jax.Array:
         return total.at[block.tokens].add(block.apply(block.take(inputs)), mode="drop")
 
-    return _sum_over_blocks(add_block, inputs.x, inputs, weights, repeat, chosen)
+    return _sum_over_blocks(kernels, add_block, inputs.x, inputs, weights, repeat, chosen)
 
 
-def _mix_backward(kept: tuple[Any, ...], cotangent: jax.Array) -> tuple[Inputs, None, None, None]:
+def _mix_backward(
+    kernels: Kernels, kept: tuple[Any, ...], cotangent: jax.Array
+) -> tuple[Inputs, None, None, None]:
     """A loop of unknown length has no reverse mode, so this one computes each block again."""
 
     def add_block(totals: Inputs, block: Block, operands: tuple[Inputs, jax.Array]) -> Inputs:
@@ -153,19 +157,20 @@ def _mix_backward(kept: tuple[Any, ...], cotangent: jax.Array) -> tuple[Inputs, 
         return block.add(totals, *pull_back(own.astype(jnp.float32)))
 
     inputs, *routing = kept
-    return _sum_over_blocks(add_block, inputs, (inputs, cotangent), *routing), None, None, None
+    return _sum_over_blocks(kernels, add_block, inputs, (inputs, cotangent), *routing), None, None, None
 
 
-mix.defvjp(lambda *arguments: (mix.fun(*arguments), arguments), _mix_backward)
+mix.defvjp(lambda *arguments: (mix.fun(*arguments), arguments[1:]), _mix_backward)
 
 
-def block_size(tokens: int, active: int, experts: int) -> int:
+def block_size(kernels: Kernels, tokens: int, active: int, experts: int) -> int:
     """Each block reads the weights once, and half of an expert's last block is wasted: balance the two."""
-    rows_per_read = ROWS_PER_READ["cpu" if jax.default_backend() == "cpu" else "accelerator"]
+    rows_per_read = kernels.expert_rows_per_read
     return min(tokens, 16 * math.ceil(math.sqrt(2 * rows_per_read * tokens * active / experts) / 16))
 
 
 def _sum_over_blocks(
+    kernels: Kernels,
     add_block: Callable[[Any, Block, Any], Any],
     like: Any,
     operands: Any,
@@ -176,7 +181,7 @@ def _sum_over_blocks(
     """Fold `add_block(total, block, operands)` over all blocks, from float32 zeros shaped as `like`."""
     experts = weights[GATE].shape[1]
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)
-    fold = partial(_fold_own_blocks, add_block, shapes, experts)
+    fold = partial(_fold_own_blocks, kernels, add_block, shapes, experts)
     mesh = jax.typeof(weights[GATE]).sharding.mesh
     devices = mesh.shape.get(MODEL_AXIS, 1)
     if devices > 1 and experts % devices == 0:
@@ -195,6 +200,7 @@ def _sum_over_blocks(
 
 
 def _fold_own_blocks(
+    kernels: Kernels,
     add_block: Callable[[Any, Block, Any], Any],
     shapes: Any,
     experts: int,
@@ -205,7 +211,7 @@ def _fold_own_blocks(
 ) -> Any:
     """`weights` holds only this device's experts, which may be all of them."""
     (batch, length, active), own = chosen.shape, weights[GATE].shape[1]
-    size = block_size(batch * length, active, experts)
+    size = block_size(kernels, batch * length, active, experts)
     numbers = jnp.arange(own) + (0 if own == experts else jax.lax.axis_index(MODEL_AXIS) * own)
     order = jnp.argsort(chosen.ravel())
     counts = jnp.bincount(chosen.ravel(), length=experts)
@@ -219,8 +225,11 @@ def _fold_own_blocks(
         pairs = jnp.where(places < stops[n], order[jnp.minimum(places, order.size - 1)], order.size)
         own_weights = {path: weight[repeat, n] for path, weight in weights.items()}
         rows = jnp.minimum(pairs // (active * length), batch - 1)
-        return add_block(total, Block(numbers[n], own_weights, pairs, pairs // active, rows), operands)
+        return add_block(
+            total, Block(kernels, numbers[n], own_weights, pairs, pairs // active, rows), operands
+        )
 
     zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, jnp.float32), shapes)
-    total = jax.lax.fori_loop(0, blocks_so_far[-1], trip, zeros)
+    with jax.named_scope("expert_blocks"):
+        total = jax.lax.fori_loop(0, blocks_so_far[-1], trip, zeros)
     return total if own == experts else jax.lax.psum(total, MODEL_AXIS)

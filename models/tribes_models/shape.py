@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,8 @@ class Shape:
     expert_width: int = 0
     renormalise_routing: bool = False
     dense_layers: tuple[int, ...] = ()  # those with a plain MLP, in a model that has experts
+    # Each layer has arrays and code of its own, in place of a scan. Random weights' digest is of the repr.
+    unrolled: bool = field(default=False, repr=False)
 
     def is_sparse(self, layer: int) -> bool:
         return self.experts > 0 and layer not in self.dense_layers
@@ -48,6 +50,8 @@ class Shape:
     @property
     def period(self) -> int:
         """The length of the shortest run of layers that, repeated, gives the whole stack."""
+        if self.unrolled:
+            return len(self.layer_types)
         kinds = [(kind, self.is_sparse(layer)) for layer, kind in enumerate(self.layer_types)]
         return next(n for n in range(1, len(kinds) + 1) if kinds == kinds[:n] * (len(kinds) // n))
 

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 from tribes_models.attention import KeysValues, SlotKeysValues, slot_block
 from tribes_models.decoder import Cache, LanguageModel
 from tribes_models.deltanet import Recurrence
+from tribes_models.kernels import XLA, Kernels
 from tribes_models.loops import in_step
 from tribes_models.lora import Lora
 from tribes_models.shape import ATTENTION, Shape
@@ -40,9 +41,9 @@ class Feed(NamedTuple):
     voices: jax.Array  # [rows] which adapter, and so which of the opening's rows
 
 
-def empty_cache(shape: Shape, dtype: Any, slots: int, tokens: int) -> SlotCache:
+def empty_cache(shape: Shape, dtype: Any, slots: int, tokens: int, kernels: Kernels = XLA) -> SlotCache:
     """With room in each slot for so many `tokens` after the opening."""
-    lead, block = (shape.repeats, slots), slot_block(tokens)
+    lead, block = (shape.repeats, slots), min(kernels.attention_block, 1 << (tokens - 1).bit_length())
 
     def layer(kind: str) -> Any:
         if kind == ATTENTION:
@@ -80,7 +81,7 @@ def feed(
     packing = Packing.of(rows.counts, rows.tokens.shape[1], width)
     places = rows.starts[:, None] + jnp.arange(rows.tokens.shape[1])
     positions = packing.pack(places) + (0 if opening is None else opening.length)
-    span = Span(positions, rows.counts, None, None, True, False, packing)
+    span = Span(positions, rows.counts, None, None, True, packing)
     lora = model.adapter if lora is None else lora
     in_use = None if lora is None else lora.speaking(rows.voices[packing.rows]).in_use
     filled = in_step(jnp.where(rows.counts > 0, rows.starts + rows.counts, 0).max())
@@ -110,7 +111,7 @@ def feed(
     return SlotCache(layers, cache.last.at[slots].set(last, mode="drop"))
 
 
-def copy_slots(cache: SlotCache, copies: jax.Array, count: jax.Array) -> SlotCache:
+def copy_slots(cache: SlotCache, copies: jax.Array, count: jax.Array, kernels: Kernels = XLA) -> SlotCache:
     """The first `count` rows of `copies` are (from, to, first token, end). The slots agree before that."""
 
     def copy(leaf: jax.Array, source: jax.Array, target: jax.Array, at: Any = 0, size: int = 0) -> jax.Array:
@@ -125,7 +126,7 @@ def copy_slots(cache: SlotCache, copies: jax.Array, count: jax.Array) -> SlotCac
         def copy_layer(store: Any) -> Any:
             if not isinstance(store, KeysValues):
                 return jax.tree.map(lambda leaf: copy(leaf, source, target), store)
-            size = slot_block(store.keys.shape[3])
+            size = slot_block(kernels, store.keys.shape[3])
 
             def copy_block(block: jax.Array, store: KeysValues) -> KeysValues:
                 return jax.tree.map(

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from flax import nnx
 
+from tribes_models.kernels import Kernels
+
 MODEL_AXIS = "model"  # the mesh axis over which weights are split
 
 
@@ -41,8 +43,9 @@ class Slot:
 
 @dataclass(frozen=True)
 class Scope:
-    """A module's place in the published checkpoint."""
+    """A module's place in the published checkpoint, and the kernels that it computes with."""
 
+    kernels: Kernels
     path: str = ""
     layers: tuple[int, ...] | None = None
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from tribes_models.tree import Tree
+
 
 class Packing(NamedTuple):
     """Between padded rows [rows, length, ...] and their real tokens end to end, [1, width, ...]."""
@@ -37,8 +39,8 @@ class Span(NamedTuple):
     cached: jax.Array | None  # [1 or batch, cached length] bool, True on real tokens; None if all are real
     read_at: jax.Array | None  # [batch, reads]: the only places whose output is wanted; None for all
     keep_cache: bool
-    cudnn: bool
     packing: Packing | None = None  # the layers' inputs and `positions` are packed, and `lengths` is not
+    tree: Tree | None = None  # each row holds several sequences
 
     def pack(self, x: jax.Array) -> jax.Array:
         return x if self.packing is None else self.packing.pack(x)
@@ -60,15 +62,3 @@ def take_tokens(x: jax.Array, index: jax.Array) -> jax.Array:
 def append_tokens(old: jax.Array, new: jax.Array) -> jax.Array:
     """[1 or batch, m, ...] and [batch, n, ...] -> [batch, m + n, ...]"""
     return jnp.concatenate([jnp.broadcast_to(old, (len(new), *old.shape[1:])), new], axis=1)
-
-
-def per_row_product(x: jax.Array, y: jax.Array) -> jax.Array:
-    """[heads, batch, m, k] x [heads, 1 or batch, k, n] -> [heads, batch, m, n], in float32.
-
-    A `y` that all rows share meets them in one product, so neither it nor its gradient exists per row.
-    """
-    if y.shape[1] > 1:
-        return jnp.matmul(x, y, preferred_element_type=jnp.float32)
-    heads, batch, m, k = x.shape
-    product = jnp.matmul(x.reshape(heads, batch * m, k), y[:, 0], preferred_element_type=jnp.float32)
-    return product.reshape(heads, batch, m, -1)

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from tribes_models.decoder import LanguageModel
-from tribes_models.layers import project
-from tribes_models.loops import by_platform, in_step
+from tribes_models.kernels import Kernels
+from tribes_models.kernels.products import project
+from tribes_models.loops import in_step
 from tribes_models.lora import HEAD, Lora
 
 NO_TOKEN = -1  # fills up a list of allowed ids
@@ -34,10 +35,10 @@ def head_terms(model: LanguageModel, lora: Lora | None, hidden: jax.Array) -> tu
     return (hidden, low.astype(hidden.dtype)), (model.head_table, b)
 
 
-def all_logits(inputs: Terms, tables: Terms) -> jax.Array:
+def all_logits(kernels: Kernels, inputs: Terms, tables: Terms) -> jax.Array:
     """[places, vocabulary] float32"""
     with jax.default_matmul_precision("highest" if inputs[0].dtype == jnp.float32 else None):
-        return jnp.asarray(sum(map(partial(project, dtype=jnp.float32), inputs, tables)))
+        return jnp.asarray(sum(map(partial(project, kernels, dtype=jnp.float32), inputs, tables)))
 
 
 def logits_among(inputs: Terms, tables: Terms, allowed: jax.Array) -> jax.Array:
@@ -79,8 +80,14 @@ def score_tokens(
     temperature: float,
 ) -> Scores:
     """`tokens` [...] after `hidden` [..., hidden]. The work follows the count of `wanted`; the rest are 0."""
-    scores = _scores(temperature, *head_terms(model, lora, hidden), jnp.ravel(tokens), jnp.ravel(wanted))
+    operands = *head_terms(model, lora, hidden), jnp.ravel(tokens), jnp.ravel(wanted)
+    scores = _scores(_Head(model.kernels, temperature), *operands)
     return jax.tree.map(lambda leaf: leaf.reshape(tokens.shape), scores)
+
+
+class _Head(NamedTuple):
+    kernels: Kernels
+    temperature: float
 
 
 class _Slice(NamedTuple):
@@ -90,24 +97,25 @@ class _Slice(NamedTuple):
     slope: jax.Array  # [size, vocabulary]: of each log-probability, by each logit
 
 
-def _fold_slices(add: Callable[[Any, _Slice], Any], total: Any, temperature: float, *operands: Any) -> Any:
-    all_inputs, tables, tokens, wanted = operands
-    size = min(len(tokens), by_platform(64, 512))
+def _fold_slices(add: Callable[[Any, _Slice], Any], total: Any, head: _Head, *operands: Any) -> Any:
+    (all_inputs, tables, tokens, wanted), (kernels, temperature) = operands, head
+    size = min(len(tokens), kernels.logit_block)
     (order,) = jnp.nonzero(wanted, size=-(-len(tokens) // size) * size, fill_value=len(tokens))
 
     def trip(number: jax.Array, total: Any) -> Any:
         places = jax.lax.dynamic_slice_in_dim(order, number * size, size)
         inputs, token = jax.tree.map(lambda leaf: leaf.at[places].get(mode="clip"), (all_inputs, tokens))
-        logprobs = jax.nn.log_softmax(all_logits(inputs, tables) / temperature)
+        logprobs = jax.nn.log_softmax(all_logits(kernels, inputs, tables) / temperature)
         chosen, probabilities = token[:, None] == jnp.arange(len(tables[0])), jnp.exp(logprobs)
         scores = Scores(jnp.where(chosen, logprobs, 0).sum(axis=1), -(probabilities * logprobs).sum(axis=1))
         slope = ((chosen - probabilities) / temperature).astype(tables[0].dtype)
         return add(total, _Slice(places, inputs, scores, slope))
 
-    return jax.lax.fori_loop(0, in_step(-(-wanted.sum() // size)), trip, total)
+    with jax.named_scope("logit_blocks"):
+        return jax.lax.fori_loop(0, in_step(-(-wanted.sum() // size)), trip, total)
 
 
-def _scores_and_slopes(temperature: float, operands: tuple, keep_slopes: bool) -> tuple[Scores, Terms]:
+def _scores_and_slopes(head: _Head, operands: tuple, keep_slopes: bool) -> tuple[Scores, Terms]:
     inputs, tables = operands[:2]
 
     def add(totals: Any, own: _Slice) -> Any:
@@ -118,21 +126,21 @@ def _scores_and_slopes(temperature: float, operands: tuple, keep_slopes: bool) -
 
     zeros = jnp.zeros(len(inputs[0]))
     slopes = tuple(jnp.zeros(x.shape) for x in inputs if keep_slopes)
-    return _fold_slices(add, (Scores(zeros, zeros), slopes), temperature, *operands)
+    return _fold_slices(add, (Scores(zeros, zeros), slopes), head, *operands)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _scores(temperature: float, inputs: Terms, tables: Terms, tokens: jax.Array, wanted: jax.Array) -> Scores:
-    return _scores_and_slopes(temperature, (inputs, tables, tokens, wanted), False)[0]
+def _scores(head: _Head, inputs: Terms, tables: Terms, tokens: jax.Array, wanted: jax.Array) -> Scores:
+    return _scores_and_slopes(head, (inputs, tables, tokens, wanted), False)[0]
 
 
-def _forward(temperature: float, *operands: Any) -> tuple[Scores, Any]:
+def _forward(head: _Head, *operands: Any) -> tuple[Scores, Any]:
     """A score depends on its own input alone, so its slope is kept and no logit is computed twice."""
-    scores, slopes = _scores_and_slopes(temperature, operands, True)
+    scores, slopes = _scores_and_slopes(head, operands, True)
     return scores, (slopes, operands)
 
 
-def _backward(temperature: float, kept: Any, cotangent: Scores) -> tuple[Any, ...]:
+def _backward(head: _Head, kept: Any, cotangent: Scores) -> tuple[Any, ...]:
     """Only an adapter's table has a gradient, and only that needs the logits again."""
     slopes, operands = kept
     tables, weights = operands[1], cotangent.logprobs[:, None]
@@ -144,7 +152,7 @@ def _backward(temperature: float, kept: Any, cotangent: Scores) -> tuple[Any, ..
         weighted = own.inputs[1] * weights.at[own.places].get(mode="fill", fill_value=0)
         return total + _product("nv,nr->vr", own.slope, weighted.astype(own.slope.dtype))
 
-    by_table = _fold_slices(add, jnp.zeros(tables[1].shape), temperature, *operands)
+    by_table = _fold_slices(add, jnp.zeros(tables[1].shape), head, *operands)
     return by_input, (None, by_table.astype(tables[1].dtype)), None, None
 
 

@@ -17,6 +17,8 @@ from rich.progress import DownloadColumn, Progress
 
 from tribes_models.checkpoint import check_tied_copy, locate_tensors
 from tribes_models.decoder import LanguageModel
+from tribes_models.kernels import Kernels, plain_kernels
+from tribes_models.kernels.choice import kernels_for, target_device
 from tribes_models.shape import Shape
 from tribes_models.slots import MODEL_AXIS, Slot
 
@@ -25,9 +27,15 @@ HOST_BYTES = 2**27  # a stack of layers larger than this goes to its devices a l
 Read = Callable[[Slot, str], np.ndarray]
 
 
-def abstract_model(shape: Shape, dtype: str, mesh: Any = None) -> LanguageModel:
-    """A model of `jax.ShapeDtypeStruct`s, which is enough to lower a program or count bytes."""
-    return jax.tree.map(partial(_describe, dtype=dtype, mesh=mesh), LanguageModel(shape))
+def abstract_model(
+    shape: Shape, dtype: str, mesh: Any = None, kernels: Kernels | None = None
+) -> LanguageModel:
+    """A model of `jax.ShapeDtypeStruct`s, which is enough to lower a program or count bytes.
+
+    Nothing runs, so no fused kernel can be tried: it has only those that `kernels` names.
+    """
+    kernels = kernels or plain_kernels(target_device(mesh).platform)
+    return jax.tree.map(partial(_describe, dtype=dtype, mesh=mesh), LanguageModel(shape, kernels))
 
 
 def random_model(shape: Shape, dtype: str, mesh: Mesh | None = None, seed: int = 0) -> LanguageModel:
@@ -80,7 +88,7 @@ def _partition(slot: Slot, devices: int) -> PartitionSpec:
 
 
 def _fill(shape: Shape, dtype: str, mesh: Mesh | None, read: Read, title: str) -> LanguageModel:
-    slots, structure = jax.tree.flatten(LanguageModel(shape))
+    slots, structure = jax.tree.flatten(LanguageModel(shape, kernels_for(shape, dtype, mesh)))
     describe = partial(_describe, dtype=dtype, mesh=mesh)
     total, console = sum(_bytes(describe(slot)) for slot in slots), Console(stderr=True)
     quiet = total <= HOST_BYTES or not console.is_terminal or jax.process_index() > 0

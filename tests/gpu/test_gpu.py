@@ -5,6 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+from tribes_models.cudnn import cudnn_works
 
 from tests.agents.write.bases import SHAPES, random_bank
 from tests.rl.write.guessing import SETTINGS, GuessingSettings
@@ -13,7 +14,6 @@ from tribes_jax import envs
 from tribes_jax.jobs.kinds.write import WriteTraining
 from tribes_jax.jobs.presets import load_config
 from tribes_models.base import find_base
-from tribes_models.cudnn import cudnn_works
 from tribes_models.lora import Lora
 from tribes_models.vocabulary import score_tokens
 from tribes_models.weights import abstract_model

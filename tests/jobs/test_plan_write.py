@@ -7,7 +7,6 @@ import jax
 import pytest
 
 from tests.jobs.test_plan import assert_near
-from tests.rl.write.lowering import longest_gradient
 from tribes_jax.jobs import hardware
 from tribes_jax.jobs.hardware import GIB, GPUS, MEMORY_SHARE, this_cpu
 from tribes_jax.jobs.plan import advice, make_plan, remedy
@@ -80,7 +79,12 @@ def test_a_gradient_at_32000_tokens_is_near_what_xla_sets_aside():
     work = planned("babyai-9b", 1, this_cpu(), **changes).workload
     config, mesh = work.config, make_mesh(work.config.mesh, jax.devices()[:1])
     model = abstract_model(work.shape, "float32", mesh)
-    compiled = longest_gradient(WriteLearner(work.agent, model, mesh, config.loss, config.optim, 1)).compile()
+    compiled = (
+        WriteLearner(work.agent, model, mesh, config.loss, config.optim, 1)
+        .traced_gradient()
+        .lower()
+        .compile()
+    )
     assert_near(work.stages()["learning"][-1], compiled.memory_analysis().temp_size_in_bytes)
     length = work.learner.lengths[-1]
     shapes = {tuple(map(int, own.split(","))) for own in re.findall(r"f32\[([\d,]+)\]", compiled.as_text())}

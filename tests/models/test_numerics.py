@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from tribes_models.delta_rule import delta_rule
 
 import tribes_models
 from tests.models import reference
 from tests.models.reference import assert_close, gap, jax_logits, random_tokens, torch_logits
 from tribes_models import ModelError
-from tribes_models.delta_rule import delta_rule
 from tribes_models.lora import Lora
 from tribes_models.shape import DELTANET, shape_from_config
 from tribes_models.targets import init_factors

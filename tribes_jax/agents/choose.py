@@ -11,11 +11,14 @@ import numpy as np
 from tribes_jax.agents.banks import Bank, adapter_of
 from tribes_jax.agents.prompts import Prompt
 from tribes_jax.agents.settings import LoraSettings
+from tribes_jax.agents.tiles import Tiles, TileSize, pack
 from tribes_models.decoder import Cache, LanguageModel
 from tribes_models.pointer import option_readouts, pointer_logits, row_logits
 
 NO_SUCH_OPTION = -1e30  # finite, so that probability x log-probability is 0 there and not NaN
 LENGTH_STEP = 0.86  # from one padded length to the next shorter
+LONGEST_TILE = 256  # a tile's tokens all meet each other, at a cost that grows with its square
+SORT_WORDS = 2
 
 
 class Prefix(NamedTuple):
@@ -27,17 +30,30 @@ class Prefix(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ChooseAgent:
-    """Pure functions of a model and one bank. Acting and learning share `log_probabilities`."""
+    """Pure functions of a model and one bank. Acting and learning compute the same probabilities."""
 
     prompt: Prompt
     lora: LoraSettings
     temperature: float
     row_lengths: int = 1
+    packed: bool = False  # microbatches are tiles, not padded rows
+    remat: bool = False
 
     @property
     def tokens_per_decision(self) -> int:
         """The most that the model computes for one decision, padding included."""
         return self.prompt.rows_per_decision * self.prompt.rows.longest_row
+
+    @property
+    def longest_tree(self) -> int:
+        """The most tokens of one decision, when its rows share all but their tails."""
+        *facts, tails = self.prompt.rows.slots
+        return sum(max(map(len, slot)) for slot in facts) + sum(map(len, tails))
+
+    @property
+    def shortest_tree(self) -> int:
+        *facts, tails = self.prompt.rows.slots
+        return sum(min(map(len, slot)) for slot in facts) + sum(map(len, tails))
 
     @property
     def padded_lengths(self) -> list[int]:
@@ -53,7 +69,30 @@ class ChooseAgent:
         longest = self.prompt.rows.lengths(choices).reshape(*facts.shape[:-1], -1).max(axis=-1)
         return (longest[..., None] > np.array(self.padded_lengths)).sum(axis=-1)
 
-    def prefix(self, model: LanguageModel, bank: Bank, remat: bool = False) -> Prefix | None:
+    def sort_keys(self, facts: jax.Array) -> list[jax.Array]:
+        """[..., facts] -> keys [...] uint32. Sorted by them, rows that begin alike lie side by side."""
+        slots = self.prompt.rows.slots[0 if self.prompt.prefix else 1 : -1]
+        keys: list[jax.Array] = []
+        room = 0
+        for column, slot in zip(jnp.unstack(facts.astype(jnp.uint32), axis=-1), slots, strict=True):
+            if len(slot) <= room:
+                keys[-1], room = keys[-1] * len(slot) + column, room // len(slot)
+            elif len(keys) < SORT_WORDS:
+                keys, room = [*keys, column], 2**32 // len(slot)
+            else:
+                break
+        return keys
+
+    def pack(self, facts: jax.Array, banks: jax.Array, size: TileSize) -> Tiles:
+        """As many of [decisions, facts] as fit, from the first on."""
+        rows, choices = self.prompt.rows, self._row_choices(facts)
+        parts = jax.lax.optimization_barrier(
+            (rows.assemble(choices), rows.lengths(choices), self._places(choices))
+        )
+        tokens, lengths, places = (part.reshape(len(facts), -1, *part.shape[1:]) for part in parts)
+        return pack(tokens, lengths, places, banks, size)
+
+    def prefix(self, model: LanguageModel, bank: Bank) -> Prefix | None:
         prompt = self.prompt
         if not prompt.prefix:
             return None
@@ -64,7 +103,7 @@ class ChooseAgent:
             if prompt.menu
             else jnp.asarray(prompt.option_places.reshape(1, -1)),
             keep_cache=True,
-            remat=remat,
+            remat=self.remat,
         )
         assert cache is not None
         if prompt.menu:
@@ -78,7 +117,6 @@ class ChooseAgent:
         prefix: Prefix | None,
         facts: jax.Array,
         length: int | None = None,
-        remat: bool = False,
     ) -> jax.Array:
         """[decisions, facts] -> [decisions, questions, most options]"""
         prompt, choices = self.prompt, self._row_choices(facts)
@@ -91,8 +129,28 @@ class ChooseAgent:
             lora=adapter_of(bank, self.lora),
             cache=None if prefix is None else prefix.cache,
             read_at=places,
-            remat=remat,
+            remat=self.remat,
         )
+        return self._read_out(bank, prefix, facts, hidden)
+
+    def packed_log_probabilities(
+        self, model: LanguageModel, bank: Bank, prefix: Prefix | None, tiles: Tiles, facts: jax.Array
+    ) -> jax.Array:
+        """`facts` [tiles, decisions, facts] -> [tiles x decisions, questions, most options]"""
+        hidden, _ = model.hidden(
+            tiles.tokens,
+            lora=adapter_of(bank, self.lora),
+            cache=None if prefix is None else prefix.cache,
+            read_at=tiles.read_at.reshape(len(facts), -1),
+            remat=self.remat,
+            depths=tiles.depths,
+        )
+        hidden = hidden.reshape(-1, tiles.read_at.shape[-1], hidden.shape[-1])
+        return self._read_out(bank, prefix, facts.reshape(-1, facts.shape[-1]), hidden)
+
+    def _read_out(self, bank: Bank, prefix: Prefix | None, facts: jax.Array, hidden: jax.Array) -> jax.Array:
+        """From the hidden states [rows, reads, hidden] at `_places`."""
+        prompt = self.prompt
         if prefix is None or prompt.menu:
             hidden = hidden.reshape(len(facts), len(prompt.option_counts), *hidden.shape[1:])
             logits = row_logits(bank["head"], hidden[:, :, :-1], hidden[:, :, -1])

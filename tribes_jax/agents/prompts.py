@@ -33,6 +33,7 @@ class Prompt:
     `shared` has a prefix and one tail for all questions. `kev` has no prefix, and a row for each question.
     """
 
+    wording: Wording
     prefix: tuple[int, ...]
     rows: PhraseTable  # slots: an opening if there is no prefix, each fact, the tail
     option_counts: tuple[int, ...]  # [questions]
@@ -80,7 +81,9 @@ def build_prompt(layout: str, wording: Wording, tokenizer: Tokenizer) -> Prompt:
         tail = [token for cue in cues for token in cue]
         decisions = np.cumsum([len(cue) for cue in cues]) - len(tail) - 1
         rows = PhraseTable([*facts, [tail]])
-        return Prompt(tuple(prefix + encode(STATE)), rows, counts, np.array(places, int), decisions, menu)
+        return Prompt(
+            wording, tuple(prefix + encode(STATE)), rows, counts, np.array(places, int), decisions, menu
+        )
 
     state_mark, question_mark, option_start, option_end, decide_mark = (
         [cast(int, tokenizer.token_to_id(marker))] if has_markers(tokenizer) else encode(text)
@@ -95,7 +98,7 @@ def build_prompt(layout: str, wording: Wording, tokenizer: Tokenizer) -> Prompt:
             facts[first][1:] = [option_start + phrase for phrase in facts[first][1:]]
             facts[last][1:] = [phrase + option_end for phrase in facts[last][1:]]
         rows = PhraseTable([[start + state_mark], *facts, [decide_mark]])
-        return Prompt((), rows, counts, np.zeros((1, 0), int), np.array([-1]), menu)
+        return Prompt(wording, (), rows, counts, np.zeros((1, 0), int), np.array([-1]), menu)
     tails, places = [], []
     for question in wording.questions:
         tail = question_mark + encode(question.text)
@@ -103,4 +106,4 @@ def build_prompt(layout: str, wording: Wording, tokenizer: Tokenizer) -> Prompt:
         tails.append(tail + decide_mark)
         places.append([end - len(tails[-1]) for end in ends])
     rows = PhraseTable([[start + state_mark], *facts, tails])
-    return Prompt((), rows, counts, np.array(places), np.full(len(tails), -1))
+    return Prompt(wording, (), rows, counts, np.array(places), np.full(len(tails), -1))

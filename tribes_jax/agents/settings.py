@@ -34,6 +34,11 @@ class ModelSettings(Settings):
         "auto", "`auto` is bfloat16 on a GPU and float32 on a CPU.", choices=("auto", "float32", "bfloat16")
     )
     random_weights: bool = setting(False, "Build the base's real shape with random weights; no download.")
+    unroll: bool | None = setting(
+        None,
+        "Compile each layer apart, in place of a scan over them: quicker updates, for a longer compile. By "
+        "default `choose` does, for a dense base at least 256 wide and at most 32 deep.",
+    )
 
     def dtype_on(self, platform: str) -> str:
         # XLA's CPU backend widens bfloat16 for every product, so there it only costs time.
@@ -78,9 +83,18 @@ class AgentSettings(Settings):
         low=0,
         high=100,
     )
+    punctuation: bool | None = setting(
+        None,
+        "`choose`: write states as sentences, if the world can; by default for all but the embedded base.",
+    )
+    packed: bool | None = setting(
+        None,
+        "`choose`: pack rows end to end, and compute the tokens that they begin with in common once. By "
+        "default for a base at least 256 wide, if a decision takes at most 256 tokens.",
+    )
     row_lengths: int = setting(
         1,
-        "Padded row lengths to compile. More of them waste less on padding, and take longer to compile.",
+        "Lengths to compile for rows that are padded. More of them waste less, and take longer to compile.",
         low=1,
         high=8,
     )

@@ -72,7 +72,7 @@ class Arena:
         policies = [
             scripted_policy(world, kind)
             if isinstance(kind, str)
-            else model_policy(world, kind.player.agent, own[0], own[1], kind.player.microbatch())
+            else model_policy(world, kind.player.agent, own[0], own[1], kind.player.max_in_flight)
             for kind, own in zip(self.kinds, weights, strict=True)
         ]
         kind_of_unit = jnp.repeat(seating, world.team_size)

@@ -14,11 +14,12 @@ from tribes_jax.analysis.statistics import ANY, SHARE, Interval, mean_interval
 from tribes_jax.envs.protocol import HasTasks, World
 from tribes_jax.rl.keys import EpisodeKeys, held_out_keys
 from tribes_jax.rl.mesh import BY_WORLD, DATA_AXIS, WHOLE, make_mesh, replicated
-from tribes_jax.rl.microbatches import default_microbatch
+from tribes_jax.rl.microbatch_sizes import default_microbatch
 from tribes_jax.rl.rollout import Decisions, Policy, model_policy, play, scripted_policy, start_episodes
 from tribes_jax.rl.settings import MeshSettings
 from tribes_jax.runs.folder import EVALUATION_VERSION
 from tribes_models.decoder import LanguageModel
+from tribes_models.kernels.choice import compiler_options
 from tribes_models.loops import on_own_worlds
 
 UNITS_AT_ONCE = 16_384  # on one device; more episodes than that are played in chunks
@@ -31,8 +32,9 @@ class ModelPlayer(NamedTuple):
     max_in_flight: int | None = None
 
     def microbatch(self) -> int:
+        """Padded rows to take at once."""
         return self.max_in_flight or default_microbatch(
-            self.model.shape, self.agent.tokens_per_decision, jax.default_backend(), learning=False
+            self.model, self.agent.tokens_per_decision, learning=False
         )
 
 
@@ -52,7 +54,8 @@ class HeldOut:
 
     def compile(self, shared: Any, own: Any = None) -> None:
         if self._program is None:
-            program = jax.jit(self._play_chunk, out_shardings=replicated(self.mesh))
+            options = compiler_options(self.mesh)
+            program = jax.jit(self._play_chunk, out_shardings=replicated(self.mesh), compiler_options=options)
             self._program = program.lower(*self._arguments(shared, 0, own, 0)).compile()
 
     def run(self, shared: Any, seed: int, own: Any = None) -> Any:
@@ -119,7 +122,7 @@ class Match:
             return scripted_policy(self.world, seat)
         player = self.players[seat]
         teams = [team for team, taken_by in enumerate(self.seats) if taken_by == seat]
-        return model_policy(self.world, player.agent, models[seat], banks[seat], player.microbatch(), teams)
+        return model_policy(self.world, player.agent, models[seat], banks[seat], player.max_in_flight, teams)
 
 
 class Evaluator:

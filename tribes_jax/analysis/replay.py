@@ -129,7 +129,10 @@ def record_episode(
 
 
 def prompt_text(prompt: Prompt, tokenizer: Tokenizer) -> dict[str, Any]:
-    """The text around a unit's state: what comes `before` it, and `after` it in each row that it gets."""
+    """The text around a unit's state: what comes `before` it, and `after` it in each row that it gets.
+
+    `phrases` are those of the state itself, as this seat reads them.
+    """
 
     def text(*parts: Sequence[int]) -> str:
         return tokenizer.decode([token for part in parts for token in part])
@@ -137,7 +140,8 @@ def prompt_text(prompt: Prompt, tokenizer: Tokenizer) -> dict[str, Any]:
     opening = prompt.prefix or prompt.rows.slots[0][0]
     before = text(opening)
     # Decoded on its own, a tail would lose its leading space under some tokenizers.
-    return {"before": before, "after": [text(opening, tail)[len(before) :] for tail in prompt.rows.slots[-1]]}
+    after = [text(opening, tail)[len(before) :] for tail in prompt.rows.slots[-1]]
+    return {"before": before, "phrases": prompt.wording.phrases, "after": after}
 
 
 def _answer(

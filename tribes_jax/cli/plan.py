@@ -45,7 +45,7 @@ def main(argv: Sequence[str]) -> int:
 
     plan = make_plan(config, device, count)
     print(describe(plan))
-    return 0 if plan.fits else 1
+    return 0 if plan.may_fit else 1
 
 
 def _gibibytes(text: str) -> float:

@@ -90,6 +90,14 @@ class World(Protocol):
 
 
 @runtime_checkable
+class HasPunctuation(Protocol):
+    """A `World` that can also write its states as sentences, which a pretrained base is used to."""
+
+    def punctuated_wording(self) -> Wording:
+        """The facts, values and questions of `wording()`, in other phrases."""
+
+
+@runtime_checkable
 class HasTasks(Protocol):
     """A `World` whose episodes are of named kinds, which an evaluation reports apart."""
 

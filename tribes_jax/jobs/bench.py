@@ -94,6 +94,7 @@ def measure(config: Config, world_only: bool, repeats: int) -> Point:
     from tribes_jax import envs
     from tribes_jax.analysis import timing
     from tribes_jax.jobs import bench_kinds, build
+    from tribes_jax.jobs.worlds import for_a_trial
     from tribes_jax.rl.mesh import make_mesh
 
     mesh = make_mesh(config.mesh)
@@ -101,7 +102,7 @@ def measure(config: Config, world_only: bool, repeats: int) -> Point:
     if config.agent.kind != "choose":
         return point | bench_kinds.measure(config, world_only, repeats) | _peak_memory()
     build.check_rollout(config, mesh)
-    config, base = (config, None) if world_only else build.resolve_base(config)
+    config, base = (config, None) if world_only else build.resolve_base(for_a_trial(config))
     point |= timing.time_world(envs.build(config.env), config.rollout.worlds, mesh, repeats)
     if base is not None:
         peak = timing.matmul_peak(config.model.dtype) * (1 if jax.default_backend() == "cpu" else mesh.size)

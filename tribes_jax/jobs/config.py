@@ -20,7 +20,7 @@ from tribes_jax.rl.settings import (
 )
 from tribes_jax.settings import MAX_UPDATES, Settings, setting
 
-CONFIG_VERSION = 1
+CONFIG_VERSION = 2
 DEFAULT_WORLD = "tribes"
 
 

@@ -62,7 +62,14 @@ def flatten(tree: Mapping[str, Any], source: str) -> dict[str, Any]:
             f"{source} has format_version {version!r}, and this tribes-jax reads up to {CONFIG_VERSION}. "
             "Upgrade tribes-jax."
         )
-    return values
+    return _from_version_1(values) if float(version) == 1 else values
+
+
+def _from_version_1(values: dict[str, Any]) -> dict[str, Any]:
+    """There `choose` read no punctuation, and ignored the settings of imitation."""
+    if values.get("agent.kind") != "choose":
+        return values
+    return {"agent.punctuation": False} | values | {"schedule.imitate_updates": 0, "loss.teacher": None}
 
 
 class _Pairs(dict):

@@ -140,7 +140,7 @@ class _Doctor:
     def check_memory(self) -> str:
         """Of the real run, and before any weights are fetched."""
         plan = make_plan(self.config, local_device(), jax.device_count())
-        if not plan.fits:
+        if not plan.may_fit:
             raise Failed(" ".join([verdict(plan), *advice(plan)]))
         return verdict(plan)
 
@@ -152,7 +152,8 @@ class _Doctor:
 
     def check_phrases(self) -> str:
         states = np.concatenate(probe_facts(self.world))
-        return doctor_text.check_phrases(self.base, self.world.wording(), list(states))
+        wording = build.build_agent(self.config, self.base).prompt.wording
+        return doctor_text.check_phrases(self.base, wording, list(states))
 
     def check_parity(self) -> str:
         need_torch()

@@ -21,12 +21,15 @@ from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.hardware import GIB
 from tribes_jax.rl.mesh import DATA_AXIS
 from tribes_models.decoder import LanguageModel
-from tribes_models.delta_rule import CHUNK, LONGEST_SINGLE_CHUNK
+from tribes_models.kernels import plain_kernels
+from tribes_models.kernels.delta_rule import CHUNK, LONGEST_SINGLE_CHUNK
 from tribes_models.shape import ATTENTION, DELTANET, Shape
 from tribes_models.weights import MODEL_AXIS, abstract_model
 
 CACHE_COPIES = 4  # of one prefix while learning: itself, its cotangent, their sum, and the pull-back
 ACTING_COPIES, LEARNING_COPIES = 1.5, 4.0  # of a layer's float32 intermediates
+# A scan keeps only the projections' results. Unrolled layers keep what lies between them too.
+_UNROLLED_COPIES = {"cpu": 2.5, "gpu": 2.0}
 _RUNTIME = {"cpu": 1.0 * GIB, "gpu": 0.5 * GIB}  # Python, JAX and the compiler; or the kernels' work space
 
 
@@ -43,6 +46,11 @@ class Footprint(NamedTuple):
     @property
     def total(self) -> int:
         return sum(self)
+
+    @property
+    def counted(self) -> int:
+        """What follows from shapes, whatever the compiler does."""
+        return self.weights + self.optimizer + self.rollout + self.caches
 
 
 @dataclass(frozen=True)
@@ -70,7 +78,7 @@ class Workload(ABC):
 
     @property
     def model(self) -> LanguageModel:
-        return _abstract(self.shape, self.config.model.dtype, self.mesh)
+        return _abstract(self.shape, self.config.model.dtype, self.mesh, self.platform)
 
     @property
     def weight_bytes(self) -> int:
@@ -91,6 +99,11 @@ class Workload(ABC):
     def kept_bytes(self) -> float:
         """What one token leaves in all layers for the backward pass."""
         return sum(map(self._kept_values, self.shape.layer_types)) * self._value_bytes
+
+    @property
+    def projected_bytes(self) -> float:
+        """What all layers' projections give for one token, on one device."""
+        return sum(map(self._projected, self.shape.layer_types)) * self._value_bytes / self.config.mesh.model
 
     def peak(self, stages: Sequence[Sequence[float]], local_devices: int) -> Footprint:
         """From the parts, all but the runtime, in each stage of an update."""
@@ -120,7 +133,8 @@ class Workload(ABC):
         """What one token leaves in one layer for the backward pass."""
         if self.config.optim.remat:
             return self.shape.hidden
-        return 2 * self.shape.hidden + self._projected(kind) / self.config.mesh.model
+        kept = 2 * self.shape.hidden + self._projected(kind) / self.config.mesh.model
+        return kept * (_UNROLLED_COPIES[self.platform] if self.shape.unrolled else 1)
 
     def _projected(self, kind: str) -> int:
         """The widths of a layer's projections out of the hidden state."""
@@ -152,8 +166,8 @@ def weight_bytes(shape: Shape, dtype: str, mesh: Any = None) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _abstract(shape: Shape, dtype: str, mesh: AbstractMesh) -> LanguageModel:
-    return abstract_model(shape, dtype, mesh)
+def _abstract(shape: Shape, dtype: str, mesh: AbstractMesh, platform: str) -> LanguageModel:
+    return abstract_model(shape, dtype, mesh, plain_kernels(platform))
 
 
 @functools.lru_cache(maxsize=16)

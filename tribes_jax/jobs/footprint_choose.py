@@ -10,6 +10,7 @@ import jax
 
 from tribes_jax import envs
 from tribes_jax.agents.choose import ChooseAgent
+from tribes_jax.jobs.build import trainer_on
 from tribes_jax.jobs.footprint import (
     ACTING_COPIES,
     CACHE_COPIES,
@@ -36,11 +37,7 @@ class ChooseWorkload(Workload):
     @functools.cached_property
     def trainer(self) -> Trainer:
         """With no weights and no devices. Its programs can be lowered, but not run."""
-        config = self.config
-        settings = (config.rollout, config.loss, config.optim, config.critic)
-        return Trainer(
-            envs.build(config.env), self.agent, self.model, self.mesh, *settings, platform=self.platform
-        )
+        return trainer_on(self.config, self.agent, self.model, self.mesh)
 
     @property
     def own_worlds(self) -> int:
@@ -49,7 +46,7 @@ class ChooseWorkload(Workload):
     @property
     def in_flight(self) -> int:
         """Decisions in the model at once while acting."""
-        return min(self.trainer.max_in_flight, self.own_worlds * self.trainer.world.team_size)
+        return self.trainer.max_in_flight
 
     def savings(self, fewest: float) -> Iterator[dict[str, Any]]:
         sizes = {"optim.microbatch": self.trainer.learner.microbatch, "rollout.max_in_flight": self.in_flight}

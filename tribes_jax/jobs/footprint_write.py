@@ -4,10 +4,10 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from tribes_jax.agents.write.agent import WriteAgent
-from tribes_jax.agents.write.passes import ACCELERATOR_SIZES, CPU_SIZES
+from tribes_jax.agents.write.passes import ACCELERATOR_SIZES, CPU_SIZES, pass_sizes
 from tribes_jax.agents.write.sampler import DEFAULT_SLOTS
 from tribes_jax.jobs.footprint import (
     ACTING_COPIES,
@@ -28,18 +28,6 @@ _HIDDEN_COPIES = 4  # of a row's last hidden states and their slopes, in float32
 _TRANSCRIPT_BYTES = 32  # for each token of an episode, on the host: ids, masks, log-probabilities and text
 
 
-class _Blocks(NamedTuple):
-    """The sizes, in tokens, that the model's own loops take on a platform."""
-
-    plain_row: int  # the longest whose attention is not blockwise
-    attention: int
-    slot: int
-    vocabulary: int  # places whose logits exist at once
-
-
-_BLOCKS = {"cpu": _Blocks(320, 64, 64, 64), "gpu": _Blocks(1024, 1024, 1024, 512)}
-
-
 @dataclass(frozen=True)
 class WriteWorkload(Workload):
     agent: WriteAgent  # its settings may be older than `config`
@@ -51,7 +39,7 @@ class WriteWorkload(Workload):
         config = self.config
         agent = WriteAgent(self.agent.chat, config.agent, config.lora)
         settings = (config.loss, config.optim, config.rollout.worlds)
-        return WriteLearner(agent, self.model, self.mesh, *settings, platform=self.platform)
+        return WriteLearner(agent, self.model, self.mesh, *settings)
 
     @property
     def slots(self) -> int:
@@ -62,9 +50,14 @@ class WriteWorkload(Workload):
         return len(self.agent.chat.opening.ids)
 
     @property
+    def widest_pass(self) -> int:
+        """The most tokens that a device reads at once."""
+        return pass_sizes(self.model, self.slots)[0].width
+
+    @property
     def slot_bytes(self) -> float:
         """All of one device's slots, each as long as an episode may get."""
-        room, block = self.config.agent.max_episode_tokens - self.opening, self._blocks.slot
+        room, block = self.config.agent.max_episode_tokens - self.opening, self.model.kernels.attention_block
         block = min(block, 1 << (room - 1).bit_length())
         return self.slots * self.prefix_bytes(math.ceil(room / block) * block)
 
@@ -123,13 +116,9 @@ class WriteWorkload(Workload):
         tokens = self.config.agent.max_episode_tokens // 2
         return {"agent.max_episode_tokens": tokens} if tokens >= max(2 * self.opening, 256) else {}
 
-    @property
-    def _blocks(self) -> _Blocks:
-        return _BLOCKS["cpu" if self.platform == "cpu" else "gpu"]
-
     def _acting(self) -> float:
         """The largest pass that reads tokens. It sees the opening, and its slots a block at a time."""
-        kinds, keys = set(self.shape.layer_types), self.opening + self._blocks.slot
+        kinds, keys = set(self.shape.layer_types), self.opening + self.model.kernels.attention_block
         working = max(
             min(size.rows, self.slots)
             * size.length
@@ -149,16 +138,16 @@ class WriteWorkload(Workload):
         def gradient(rows: int, length: int, cached: int) -> float:
             working = max(self._row_bytes(kind, rows, length, cached) for kind in set(self.shape.layer_types))
             kept = self.kept_bytes + 4 * _HIDDEN_COPIES * self.shape.hidden
-            return rows * length * kept + max(copies * working, self._logits(self._blocks.vocabulary))
+            return rows * length * kept + max(copies * working, self._logits(self.model.kernels.logit_block))
 
         rows = gradient(self.learner.microbatch, self.learner.lengths[-1], self.opening)
         return max(rows, gradient(1, self.opening, 0)) + self.sliced_bytes
 
     def _row_bytes(self, kind: str, rows: int, length: int, cached: int) -> float:
         """One layer's intermediates. A long row has the scores of only one block of queries at a time."""
-        if kind != ATTENTION or length <= self._blocks.plain_row:
+        if kind != ATTENTION or length <= self.model.kernels.longest_plain_row:
             return rows * length * self.working_bytes(kind, length, cached)
-        block = self._blocks.attention
+        block = self.model.kernels.attention_block
         return rows * (
             (length - block) * self.working_bytes(kind, 0) + block * self.working_bytes(kind, block)
         )

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import jax
 from tribes_jax.agents.write import agent as writer
 from tribes_jax.agents.write.sampler import check_slots
 from tribes_jax.errors import InputError
-from tribes_jax.jobs.build import build_agent, check_rollout
+from tribes_jax.jobs.build import build_agent, check_rollout, unrolls
 from tribes_jax.jobs.config import Config, flag
 from tribes_jax.jobs.footprint import Footprint, Workload
 from tribes_jax.jobs.footprint_choose import ChooseWorkload
@@ -31,7 +31,6 @@ from tribes_models.base import Base, find_base
 from tribes_models.targets import targeted
 
 SKIP_CHECK = "TRIBES_SKIP_MEMORY_CHECK"
-MARGIN = 0.25  # how far a measured peak may lie from the estimate
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 _COUNTS = (1, 2, 4, 8, 16, 32, 64)
 
@@ -57,6 +56,11 @@ class Plan:
     def fits(self) -> bool:
         return self.footprint.total <= self.limit
 
+    @property
+    def may_fit(self) -> bool:
+        """Activations are only estimated, so they alone never rule a run out."""
+        return self.footprint.counted <= self.limit
+
     def changed(self, settings: dict[str, Any]) -> "Plan":
         return replace(self, workload=replace(self.workload, config=override(self.workload.config, settings)))
 
@@ -77,28 +81,50 @@ def make_plan(config: Config, device: Device, count: int, processes: int = 1) ->
 
 
 def _workload(config: Config, base: Base, platform: str) -> Workload:
+    shape = replace(base.shape, unrolled=unrolls(config, base.shape))
     if config.agent.kind == "write":
         world = offline_world(config)
         check_slots(config.rollout.max_in_flight, len(world.voices))
         agent = writer.build_agent(base, world.opening, config.agent, config.lora)
-        return WriteWorkload(config, base.shape, platform, agent, tuple(world.voices))
-    workload = ChooseWorkload(config, base.shape, platform, build_agent(config, base))
+        return WriteWorkload(config, shape, platform, agent, tuple(world.voices))
+    workload = ChooseWorkload(config, shape, platform, build_agent(config, base))
     check_rollout(config, workload.mesh)
     return workload
 
 
 def check_memory(config: Config, warn: Callable[[str], None]) -> None:
-    """Refuse a run that clearly cannot fit the devices that JAX has started, and warn of a close one."""
-    if os.environ.get(SKIP_CHECK, "").strip().lower() not in ("", "0", "false", "no"):
+    """Refuse a run whose counted bytes exceed the devices that JAX has started, and warn of a close one."""
+    if _is_skipped():
         return
     plan = make_plan(config, local_device(), jax.device_count(), jax.process_count())
     if plan.fits:
         return
-    footprint, problem = plan.footprint, " ".join([verdict(plan), *advice(plan)])
-    if max(footprint.weights, footprint.total / (1 + MARGIN)) <= plan.limit:
-        warn(f"{problem} The estimate may be too high, so training goes ahead.")
+    problem = " ".join([verdict(plan), *advice(plan)])
+    if not plan.may_fit:
+        raise InputError(f"{problem} `tribes plan` has the detail. To try all the same, set {SKIP_CHECK}=1.")
+    warn(f"{problem} The activations are only estimated, so training goes ahead.")
+
+
+def check_compiled(programs: Iterable[Any]) -> None:
+    """By the compiler's own figure. A GPU reports a lack of memory itself, but a host kills the process."""
+    device = local_device()
+    if device.platform != "cpu" or device.memory is None or _is_skipped():
         return
-    raise InputError(f"{problem} `tribes plan` has the detail. To try all the same, set {SKIP_CHECK}=1.")
+    compiled = (program for program in programs if isinstance(program, jax.stages.Compiled))
+    needed = max(map(compiled_bytes, compiled), default=0) * jax.local_device_count()
+    if needed > device.memory:
+        raise MemoryError(f"XLA needs {needed / GIB:,.1f} GiB of the host's {device.memory / GIB:,.1f} GiB.")
+
+
+def compiled_bytes(program: Any) -> int:
+    """What XLA sets aside on one device to run it."""
+    memory = program.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return held + memory.temp_size_in_bytes
+
+
+def _is_skipped() -> bool:
+    return os.environ.get(SKIP_CHECK, "").strip().lower() not in ("", "0", "false", "no")
 
 
 def verdict(plan: Plan) -> str:
@@ -106,7 +132,7 @@ def verdict(plan: Plan) -> str:
     if plan.device.memory is None:
         return f"This needs {needs}; how much memory there is could not be read."
     room = f"{plan.limit / GIB:,.1f} GiB"
-    outcome = "fits" if plan.fits else "does not fit"
+    outcome = "fits" if plan.fits else "may not fit" if plan.may_fit else "does not fit"
     if plan.device.platform == "cpu":
         return f"This {outcome}: it needs {needs} of the host's {room}."
     return (

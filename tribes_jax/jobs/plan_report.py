@@ -1,18 +1,14 @@
 """A plan in words, with an estimate of the time that an update takes and the arithmetic behind it."""
 
-import math
-from typing import NamedTuple
-
-from tribes_jax.analysis.timing import layer_parameters
+from tribes_jax.jobs import plan_time
 from tribes_jax.jobs.footprint import Workload
 from tribes_jax.jobs.footprint_choose import ChooseWorkload
 from tribes_jax.jobs.footprint_write import WriteWorkload
 from tribes_jax.jobs.hardware import GIB
 from tribes_jax.jobs.plan import Plan, advice, verdict
-from tribes_jax.rl.mesh import DATA_AXIS
+from tribes_jax.jobs.plan_time import BANDWIDTH_SHARE, PRODUCT_SHARE, WRITTEN_SHARE, Work
 from tribes_jax.terminal import duration
 
-EFFICIENCY = 0.4  # the share of a device's peak that its matrix products are assumed to reach
 _PARTS = {
     "weights": "the frozen base",
     "optimizer": "banks, Adam's moments and gradients",
@@ -26,46 +22,6 @@ _WRITERS_PARTS = _PARTS | {
     "caches": "the opening, and the slots while they are held",
     "activations": "one pass, with one slice of the logits",
 }
-
-
-class Timing(NamedTuple):
-    """For one update on one device, if no unit dies."""
-
-    decisions: int  # over all devices
-    parameters: int  # that each token passes through
-    acted: int  # tokens, prefixes and padding included
-    learned: int
-    passes: int  # over the weights in learning: forward and backward, and forward again with remat
-    flops: float
-    traffic: float  # bytes
-    computing: float  # seconds
-    moving: float
-
-
-def estimate_time(plan: Plan) -> Timing:
-    work, device = plan.workload, plan.device
-    assert isinstance(work, ChooseWorkload)
-    config, trainer, prompt = work.config, work.trainer, work.agent.prompt
-    world, learner, teams = trainer.world, trainer.learner, len(trainer.world.teams)
-    units = work.own_worlds * world.team_size  # of one team
-    steps = teams * learner.minibatches * config.optim.epochs
-    acting = teams * world.ticks * math.ceil(units / work.in_flight)  # microbatches
-    learning = steps * math.ceil(units * world.ticks / learner.minibatches / learner.microbatch)
-    row, prefix = work.agent.tokens_per_decision, len(prompt.prefix)
-    acted = acting * work.in_flight * row + teams * prefix
-    learned = learning * learner.microbatch * row + steps * prefix
-    passes, parameters = 2 + config.optim.remat, layer_parameters(work.shape)
-    flops = 2 * parameters * (acted + passes * learned) / config.mesh.model
-    working = sum(
-        work.working_bytes(kind, prompt.rows.longest_row, prefix) for kind in work.shape.layer_types
-    )
-    traffic = acting * work.read_bytes(work.in_flight * row)
-    traffic += passes * (learning + steps * bool(prefix)) * work.read_bytes(learner.microbatch * row)
-    traffic += 2 * working * (acted + (passes + 1) * learned)  # each value is written, and read
-    sharing = plan.count // plan.processes if device.platform == "cpu" else 1
-    seconds = (sharing * flops / (EFFICIENCY * device.flops), sharing * traffic / device.bandwidth)
-    decisions = config.rollout.worlds * teams * world.team_size * world.ticks
-    return Timing(decisions, parameters, acted, learned, passes, sharing * flops, sharing * traffic, *seconds)
 
 
 def describe(plan: Plan) -> str:
@@ -85,7 +41,8 @@ def describe(plan: Plan) -> str:
         "",
         verdict(plan),
     ]
-    return "\n".join(lines + (["", *timing(plan)] if plan.fits else advice(plan)))
+    lines += [] if plan.fits else advice(plan)
+    return "\n".join(lines + (["", *timing(plan)] if plan.may_fit else []))
 
 
 def _sizes(work: Workload) -> str:
@@ -115,44 +72,45 @@ def _size(size: float) -> str:
 
 
 def _timing_lines(plan: Plan) -> list[str]:
-    time, device, config = estimate_time(plan), plan.device, plan.workload.config
-    seconds = time.computing + time.moving
-    split = f" / {config.mesh.model} devices" if config.mesh.model > 1 else ""
-    shared = f" × {plan.count} simulated devices" if device.platform == "cpu" and plan.count > 1 else ""
+    work = plan.workload
+    assert isinstance(work, ChooseWorkload)
+    sampled = plan_time.random_play(work)
+    longest = plan_time.longest_play(work, sampled.tokens if sampled else work.agent.tokens_per_decision)
+    played, how = (sampled, "in random play") if sampled else (longest, "if no unit dies")
+    what = f"{played.decisions:,.0f} decisions of {played.tokens:.0f} tokens, {how}"
+    seconds, updates = _seconds(plan, plan_time.choosing(work, longest)), work.config.updates
     return [
-        f"Time for an update of {time.decisions:,} decisions (an estimate, not a measurement): "
-        f"{duration(seconds)}",
-        f"  work      2 × {time.parameters:,} parameters × ({time.acted:,} tokens acted on + {time.passes} × "
-        f"{time.learned:,} learned from){split}{shared} = {time.flops / 1e12:,.1f} TFLOP",
-        f"  products  that work / ({EFFICIENCY:.0%} of {device.flops / 1e12:,.4g} TFLOP/s) = "
-        f"{duration(time.computing)}",
-        f"  memory    {time.traffic / 1e9:,.1f} GB of weights and activations / "
-        f"{device.bandwidth / 1e9:,.0f} GB/s = {duration(time.moving)}",
-        f"A run to update {config.updates:,} would take {duration(config.updates * seconds)}. "
-        "This takes every unit to live to the end and every row to be of full length,",
-        "and leaves out compiling, evaluation, the world and traffic between devices.",
+        *_arithmetic(plan, what, plan_time.choosing(work, played)),
+        f"If no unit dies, an update has {longest.decisions:,} decisions and takes {duration(seconds)}, "
+        f"and a run to update {updates:,} takes {duration(updates * seconds)}.",
     ]
 
 
 def _writers_lines(plan: Plan) -> list[str]:
-    """How long episodes get is up to the model, so these are rates."""
-    work, device, config = plan.workload, plan.device, plan.workload.config
+    work = plan.workload
     assert isinstance(work, WriteWorkload)
-    hosts = plan.processes if device.platform == "cpu" else plan.count  # simulated devices share one CPU
-    parameters, passes = layer_parameters(work.shape), 2 + config.optim.remat
-    reading = hosts * EFFICIENCY * device.flops / (2 * parameters)
-    slots = work.slots * work.mesh.shape[DATA_AXIS]
-    traffic = work.read_bytes(work.slots) + work.slot_bytes / 2
-    step = max(traffic * plan.count / hosts / device.bandwidth, slots / reading)
-    tokens = config.rollout.worlds * (config.agent.max_episode_tokens - work.opening) * config.optim.epochs
+    what = f"{work.config.rollout.worlds:,} episodes of full length, {WRITTEN_SHARE:.0%} of it written"
     return [
-        "Tokens a second over all devices (an estimate, not a measurement):",
-        f"  reading   {reading:>9,.0f} = {hosts} × {EFFICIENCY:.0%} of {device.flops / 1e12:,.4g} TFLOP/s / "
-        f"(2 × {parameters:,} parameters)",
-        f"  writing   {slots / step:>9,.0f} with every slot busy and half full, "
-        f"at {traffic / 1e9:,.1f} GB a step and {device.bandwidth / 1e9:,.0f} GB/s",
-        f"  learning  {reading / passes:>9,.0f} = reading / {passes} passes",
-        f"Learning from {config.rollout.worlds:,} episodes of full length would take "
-        f"{duration(tokens * passes / reading)}. This leaves out attention over long rows,",
-        "compiling, evaluation, the world and traffic between devices.",
+        *_arithmetic(plan, what, plan_time.writing(work)),
+        "Shorter episodes take less, and refills more.",
+    ]
+
+
+def _seconds(plan: Plan, parts: dict[str, Work]) -> float:
+    return sum(sum(own.seconds(plan)) for own in parts.values())
+
+
+def _arithmetic(plan: Plan, what: str, parts: dict[str, Work]) -> list[str]:
+    device, lines = plan.device, []
+    for name, own in parts.items():
+        products, traffic = map(duration, own.seconds(plan))
+        lines.append(
+            f"  {name:<12}{own.flops / 1e12:>10,.1f} TFLOP in {products}, "
+            f"and {own.traffic / 1e9:,.1f} GB through memory in {traffic}"
+        )
+    return [
+        f"Time for an update of {what} (an estimate, not a measurement): {duration(_seconds(plan, parts))}",
+        *lines,
+        f"That is on each device, at {PRODUCT_SHARE:.0%} of {device.flops / 1e12:,.4g} TFLOP/s and "
+        f"{BANDWIDTH_SHARE:.0%} of {device.bandwidth / 1e9:,.0f} GB/s. It leaves out compiling, evaluation and the world.",
     ]

@@ -24,6 +24,7 @@ LOCKED = (
     "lora.share_experts",
     "agent.kind",
     "agent.layout",
+    "agent.punctuation",
     "critic.enabled",
     "critic.width",
 )

@@ -22,6 +22,8 @@ _MECHANICS = (
     "optim.microbatch",
     "optim.remat",
     "agent.row_lengths",
+    "agent.packed",
+    "model.unroll",
     *CALLING,
 )
 

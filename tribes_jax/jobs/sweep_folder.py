@@ -157,6 +157,7 @@ def _changes(stored: Config, wanted: Config) -> dict[str, Any]:
     base = Path(os.path.expanduser(model.base))  # noqa: PTH111 (Path's raises for an unknown user)
     pinned = {
         "model.dtype": model.dtype == "auto",
+        "agent.punctuation": wanted.agent.punctuation is None,
         "model.base": os.path.isdir(base) and str(base.resolve()) == stored.model.base,  # noqa: PTH112
         "model.revision": names_a_branch(wanted)
         or (stored.model.revision or "").startswith((model.revision or "").lower()),

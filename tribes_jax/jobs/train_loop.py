@@ -50,6 +50,7 @@ class Loop:
         if first < config.updates:
             with self._compiling("the update"), naming_memory_settings("training", config, self.trainer):
                 self.trainer.compile(state)
+                self.training.check_compiled()
         self.display.start(first, config.updates)
         for update in range(first + 1, config.updates + 1):
             with self._profiling() if profile and update == first + 1 else contextlib.nullcontext():

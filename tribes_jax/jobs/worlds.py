@@ -1,11 +1,14 @@
 """A configuration's world, for the jobs that look at it or try it, and make no run."""
 
 import functools
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 from tribes_jax.envs.settings import WorldSettings
+from tribes_jax.errors import InputError
 from tribes_jax.jobs.config import Config
+from tribes_jax.jobs.config_values import nearest
 from tribes_jax.jobs.kinds import kind_of
 from tribes_jax.rl.settings import POLICY_GRADIENTS, FilterSettings, ScheduleSettings
 
@@ -27,11 +30,21 @@ def for_a_trial(config: Config) -> Config:
 
     An untrained writer may earn the same in every episode, and the filters would then leave nothing.
     """
-    config = replace(config, env=config.env.offline())
+    config = replace(config, env=config.env.offline(), schedule=ScheduleSettings())
     if config.agent.kind != "write":
         return config
     objective = config.loss.objective if config.loss.objective in POLICY_GRADIENTS else POLICY_GRADIENTS[0]
     everything = FilterSettings(zero_advantage=False, refill=False)
-    return replace(
-        config, loss=replace(config.loss, objective=objective), filter=everything, schedule=ScheduleSettings()
-    )
+    return replace(config, loss=replace(config.loss, objective=objective), filter=everything)
+
+
+def player_name(name: str, players: Collection[str], flag: str) -> str:
+    spelt = name.strip().lower()
+    if spelt not in players:
+        known = (
+            f"The nearest is {nearest(spelt, players)}; all are: {', '.join(players)}"
+            if players
+            else "It has none"
+        )
+        raise InputError(f"{flag} is {name!r}, which is no scripted player of this world. {known}.")
+    return spelt

@@ -87,7 +87,8 @@ class Critic:
                     return jax.tree.map(jnp.add, totals, found)
 
                 zeros = (jax.tree.map(jnp.zeros_like, own.weights), 0)
-                totals = jax.lax.fori_loop(0, (ticks - first + steps - 1) // steps, add_tick, zeros)
+                with jax.named_scope("critic_ticks"):
+                    totals = jax.lax.fori_loop(0, (ticks - first + steps - 1) // steps, add_tick, zeros)
                 return self._apply(own, *across_worlds(jax.lax.psum, totals, self.mesh))
 
             return jax.lax.fori_loop(0, steps, step, own)

@@ -1,4 +1,4 @@
-"""The `choose` agent's loss: the clipped ratio with an entropy bonus."""
+"""The `choose` agent's loss: PPO's clipped ratio with an entropy bonus, or imitation."""
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ def decision_loss(
     if advantages.ndim == 1:
         actions = Actions(*(part.sum(axis=-1, keepdims=True) for part in actions))
     log_ratio, own = actions.log_ratio, own_loss(settings)
-    entropy = -(jnp.exp(log_probabilities) * log_probabilities).sum(axis=(-2, -1))
+    entropy = _entropy(log_probabilities)
     loss = own(actions) if own else clipped_ratio(actions, settings.clip)[0]
     return {
         "loss": loss.sum(axis=-1) - settings.entropy * entropy,
@@ -36,3 +36,13 @@ def decision_loss(
         "clipped": (jnp.abs(jnp.expm1(log_ratio)) > settings.clip).any(axis=-1).astype(jnp.float32),
         "log_ratio_size": jnp.abs(log_ratio.sum(axis=-1)),
     }
+
+
+def imitation_loss(log_probabilities: jax.Array, decisions: Decisions) -> dict[str, jax.Array]:
+    """The cross-entropy of a teacher's answers. Nothing was sampled, so the ratio's terms are 0."""
+    loss = -chosen_log_probabilities(log_probabilities, decisions.actions).sum(axis=-1)
+    return dict.fromkeys(TERMS, jnp.zeros_like(loss)) | {"loss": loss, "entropy": _entropy(log_probabilities)}
+
+
+def _entropy(log_probabilities: jax.Array) -> jax.Array:
+    return -(jnp.exp(log_probabilities) * log_probabilities).sum(axis=(-2, -1))

@@ -26,6 +26,12 @@ def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, WHOLE)
 
 
+def placed(tree: Any, mesh: Any, spec: PartitionSpec = WHOLE) -> Any:
+    """Shapes that stand for these arrays on the mesh, which may be abstract."""
+    sharding = NamedSharding(mesh, spec)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
 def across_worlds(reduce: Callable, tree: Any, mesh: Mesh) -> Any:
     """`jax.lax.psum` or the like over `data`, inside `on_own_worlds`."""
     return tree if mesh.shape[DATA_AXIS] == 1 else reduce(tree, DATA_AXIS)

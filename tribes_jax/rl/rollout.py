@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.choose import ChooseAgent, chosen_log_probabilities
 from tribes_jax.envs.protocol import World
 from tribes_jax.rl.keys import EpisodeKeys, fold_each
-from tribes_jax.rl.microbatches import at_fitting_length, fold_microbatches
+from tribes_jax.rl.microbatch_sizes import microbatching
+from tribes_jax.rl.microbatches import Microbatch, Microbatching, Queue, for_each_team, in_groups
 from tribes_models.decoder import LanguageModel
 
 
@@ -70,7 +72,7 @@ def model_policy(
     agent: ChooseAgent,
     model: LanguageModel,
     banks: Bank,
-    microbatch: int,
+    max_in_flight: int | None = None,
     teams: Sequence[int] | None = None,
     shared_noise: float | None = None,
 ) -> Policy:
@@ -78,48 +80,63 @@ def model_policy(
 
     `shared_noise` is the chance that, for one question in one tick, all units of a world draw the same noise.
     """
-    prefixes = jax.lax.map(lambda bank: agent.prefix(model, bank), banks)
     team_count, questions = len(world.teams), len(agent.prompt.option_counts)
-    seated = jnp.array([teams is None or team in teams for team in range(team_count)])
+    seated = np.repeat([teams is None or team in teams for team in range(team_count)], world.team_size)
     sample = agent.sample if shared_noise is None else agent.sample_by_noise
+    batching = partial(acting_microbatches, world, agent, model, max_in_flight)
+    banks = in_groups(banks, batching(1).teams_at_once)
+    with jax.named_scope("prefix"):
+        prefixes = jax.lax.map(partial(for_each_team, partial(agent.prefix, model)), banks)
 
     def policy(keys: jax.Array, obs: Any) -> Decisions:
         worlds, units = obs.alive.shape
-        facts = jax.vmap(world.facts)(obs)
+        facts, microbatches = jax.vmap(world.facts)(obs), batching(worlds)
         if shared_noise is None:
             noise = jax.vmap(lambda key: jax.random.uniform(key, (units, questions)))(keys)
         else:
             shape = (units, questions, max(agent.prompt.option_counts))
             noise = jax.vmap(lambda key: partly_shared_gumbels(key, shape, shared_noise))(keys)
         flat_facts, noise = facts.reshape(worlds * units, -1), noise.reshape(-1, *noise.shape[2:])
+        order, starts, counts = acting_queues(microbatches, obs.alive & seated, facts, team_count)
 
-        def answer_team(answers: Any, team: Any) -> tuple[Any, None]:
-            bank, prefix, rows, deciding = team
+        def answer_group(answers: Any, group: Any) -> tuple[Any, None]:
+            banks, prefixes, start, count = group
 
-            def answer(answers: Any, rows: jax.Array, real: jax.Array) -> Any:
-                own = flat_facts[rows]
-                score = partial(agent.log_probabilities, model, bank, prefix, own)
-                log_probabilities = at_fitting_length(agent, own, score)
-                actions = sample(log_probabilities, noise[rows])
+            def answer(answers: Any, own: Microbatch) -> Any:
+                log_probabilities = own.log_probabilities(model, banks, prefixes)
+                actions = sample(log_probabilities, noise[own.decisions])
                 new = (actions.astype(jnp.uint8), chosen_log_probabilities(log_probabilities, actions))
-                rows = jnp.where(real, rows, worlds * units)
+                rows = jnp.where(own.real, own.decisions, worlds * units)
                 return jax.tree.map(lambda all_, some: all_.at[rows].set(some, mode="drop"), answers, new)
 
-            # The living come first, and rows of like length share a microbatch.
-            rank = jnp.where(deciding, agent.length_classes(flat_facts[rows]), agent.row_lengths)
-            size = min(microbatch, len(rows))
-            return fold_microbatches(answer, answers, rows[jnp.argsort(rank)], 0, deciding.sum(), size), None
+            queue = Queue(order, start, count, flat_facts, world.team_size)
+            with jax.named_scope("microbatches"):
+                return microbatches.fold(answer, answers, queue), None
 
-        rows = (
-            jnp.arange(worlds * units).reshape(worlds, team_count, -1).swapaxes(0, 1).reshape(team_count, -1)
-        )
-        deciding = obs.alive.reshape(-1)[rows] & seated[:, None]
         blank = (jnp.zeros((worlds * units, questions), jnp.uint8), jnp.zeros((worlds * units, questions)))
-        (actions, log_probabilities), _ = jax.lax.scan(answer_team, blank, (banks, prefixes, rows, deciding))
+        (actions, log_probabilities), _ = jax.lax.scan(answer_group, blank, (banks, prefixes, starts, counts))
         by_unit = (worlds, units, questions)
         return Decisions(actions.reshape(by_unit), facts, log_probabilities.reshape(by_unit))
 
     return policy
+
+
+def acting_microbatches(
+    world: World, agent: ChooseAgent, model: LanguageModel, max_in_flight: int | None, worlds: int
+) -> Microbatching:
+    """For so many worlds on a device."""
+    most = worlds * world.team_size
+    return microbatching(agent, model, max_in_flight, most, len(world.teams), learning=False)
+
+
+def acting_queues(
+    microbatches: Microbatching, deciding: jax.Array, facts: jax.Array, teams: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """One tick's decisions [worlds, units] in order, and the start and count of each group of teams."""
+    units = deciding.shape[1]
+    piles = jnp.where(deciding, jnp.arange(units) // (units // teams), teams)
+    counts = deciding.sum(axis=0).reshape(teams // microbatches.teams_at_once, -1).sum(axis=1)
+    return microbatches.order(piles[None], facts[None]), jnp.cumsum(counts) - counts, counts
 
 
 def partly_shared_gumbels(key: jax.Array, shape: tuple[int, int, int], chance: float) -> jax.Array:
@@ -135,3 +152,13 @@ def partly_shared_gumbels(key: jax.Array, shape: tuple[int, int, int], chance: f
 
 def scripted_policy(world: World, name: str) -> Policy:
     return lambda keys, obs: Decisions(jax.vmap(world.players[name])(keys, obs).astype(jnp.uint8))
+
+
+def teacher_policy(world: World, name: str) -> Policy:
+    """A scripted player whose decisions can be learned from."""
+
+    def policy(keys: jax.Array, obs: Any) -> Decisions:
+        actions = scripted_policy(world, name)(keys, obs).actions
+        return Decisions(actions, jax.vmap(world.facts)(obs), jnp.zeros(actions.shape))
+
+    return policy

@@ -20,8 +20,8 @@ class RolloutSettings(Settings):
     )
     max_in_flight: int | None = setting(
         None,
-        "Decisions in the model at once on a device while acting; by default sized to the base. With "
-        "`write` it counts chats, by default 32.",
+        "Room in the model on a device while acting, in decisions of the longest kind; by default sized to "
+        "the base. With `write` it counts chats, by default 32.",
         low=1,
         high=65_536,
     )
@@ -47,7 +47,7 @@ class RolloutSettings(Settings):
 
 @dataclass(frozen=True)
 class LossSettings(Settings):
-    """What is minimised. `choose` reads the first four settings, and `write` all but the first two."""
+    """What is minimised. `choose` reads the first four settings and `teacher`, and `write` all but the first two."""
 
     section = "loss"
     discount: float = setting(0.7, "Weight of a reward one tick later.", low=0, high=1)
@@ -77,7 +77,9 @@ class LossSettings(Settings):
     echo_roles: tuple[str, ...] = setting(
         ("user",), "The roles whose messages ECHO predicts.", choices=("user", "system")
     )
-    teacher: str | None = setting(None, "The scripted player that is imitated; by default the world's best.")
+    teacher: str | None = setting(
+        None, "The scripted player that is imitated; with `write`, by default the world's best."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -110,7 +112,7 @@ class FilterSettings(Settings):
 
 @dataclass(frozen=True)
 class ScheduleSettings(Settings):
-    """How the `write` agent's loss changes on the way: observe, imitate, follow `loss`, then switch."""
+    """How the loss changes on the way: observe, imitate, follow `loss`, switch. `choose` only imitates."""
 
     section = "schedule"
     observe_updates: int = setting(
@@ -211,8 +213,8 @@ class OptimSettings(Settings):
     epochs: int = setting(1, "Passes over each rollout.", low=1, high=64)
     microbatch: int | None = setting(
         None,
-        "Decisions (with `write`: episodes) in the model at once on a device while learning; by default "
-        "sized to the base.",
+        "Room in the model on a device while learning, in decisions of the longest kind (with `write`: "
+        "episodes); by default sized to the base.",
         low=1,
         high=65_536,
     )

@@ -14,13 +14,14 @@ from tribes_jax.envs.protocol import World
 from tribes_jax.rl.credit import question_advantages, value_targets
 from tribes_jax.rl.critic import Critic, CriticState
 from tribes_jax.rl.keys import EpisodeKeys, numbered_keys, training_keys
-from tribes_jax.rl.mesh import BY_TICK_AND_WORLD, BY_WORLD, DATA_AXIS, WHOLE, replicated
-from tribes_jax.rl.microbatches import default_microbatch
+from tribes_jax.rl.mesh import BY_TICK_AND_WORLD, BY_WORLD, DATA_AXIS, WHOLE, placed, replicated
+from tribes_jax.rl.microbatch_sizes import microbatching
 from tribes_jax.rl.returns import discounted_returns, mixed_advantages, standardise
-from tribes_jax.rl.rollout import Rollout, model_policy, play
+from tribes_jax.rl.rollout import Rollout, acting_microbatches, model_policy, play, teacher_policy
 from tribes_jax.rl.settings import CriticSettings, LossSettings, OptimSettings, RolloutSettings
-from tribes_jax.rl.update import Learner
+from tribes_jax.rl.update import Batch, Learner
 from tribes_models.decoder import LanguageModel
+from tribes_models.kernels.choice import compiler_options
 from tribes_models.loops import on_own_worlds
 
 Scores = dict[str, jax.Array]  # [worlds, teams]
@@ -49,40 +50,52 @@ class Trainer:
         loss: LossSettings,
         optim: OptimSettings,
         critic: CriticSettings | None = None,
-        platform: str | None = None,
+        imitate_updates: int = 0,
     ) -> None:
-        """`platform` picks the default microbatches when a program is only lowered, for other devices."""
+        """In the first `imitate_updates` the scripted player `loss.teacher` plays, and is imitated."""
         self.world, self.agent, self.model, self.mesh, self.rollout = world, agent, model, mesh, rollout
-        default = partial(
-            default_microbatch, model.shape, agent.tokens_per_decision, platform or jax.default_backend()
+        self.imitate_updates, devices = imitate_updates, mesh.shape[DATA_AXIS]
+        self.acting = acting_microbatches(
+            world, agent, model, rollout.max_in_flight, rollout.worlds // devices
         )
-        self.max_in_flight = rollout.max_in_flight or default(learning=False)
+        self.max_in_flight = self.acting.decisions
         most_decisions = rollout.worlds * world.team_size * world.ticks  # of one team
         minibatches = optim.minibatch_count(most_decisions)
-        own_share = -(-most_decisions // (minibatches * mesh.shape[DATA_AXIS]))
-        microbatch = min(optim.microbatch or default(learning=True), own_share)
-        self.learner = Learner(agent, loss, optim, mesh, minibatches, microbatch)
+        own_share = -(-most_decisions // (minibatches * devices))
+        learning = microbatching(agent, model, optim.microbatch, own_share, len(world.teams), learning=True)
+        self.learner = Learner(agent, loss, optim, mesh, minibatches, learning)
         self.critic = Critic(world, critic, mesh) if critic and critic.enabled else None
-        self.collect: Any = jax.jit(self._collect)
-        self.learn: Any = jax.jit(self._learn, out_shardings=replicated(mesh))
+        self.collect, self.learn = self._programs()
 
     def init(self, seed: int) -> TrainState:
         return jax.jit(self._init, out_shardings=replicated(self.mesh))(jnp.uint32(seed))
 
     def compile(self, state: TrainState) -> None:
         """Do now what the first update would otherwise do."""
-        self.collect = jax.jit(self._collect).lower(self.model, state).compile()
+        collect, learn = self._programs()
+        self.collect = collect.lower(self.model, state).compile()
         played = jax.tree.map(
             lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
             self.collect.out_info,
             self.collect.output_shardings,
         )
-        learn = jax.jit(self._learn, out_shardings=replicated(self.mesh))
         self.learn = learn.lower(self.model, state, *played).compile()
+
+    def traced(self) -> tuple[Any, Any]:
+        """The programs that collect and learn, from shapes alone. The model may be abstract."""
+        state = placed(jax.eval_shape(self._init, 0), self.mesh)
+        collect, learn = self._programs()
+        collect = collect.trace(self.model, state)
+        played = map(placed, collect.out_info, [self.mesh] * 2, (BY_TICK_AND_WORLD, BY_WORLD))
+        return collect, learn.trace(self.model, state, *played)
 
     def update(self, state: TrainState) -> tuple[TrainState, Metrics]:
         """`state` is not donated, so it can still be saved while the update runs."""
         return self.learn(self.model, state, *self.collect(self.model, state))
+
+    def _programs(self) -> tuple[Any, Any]:
+        jit = partial(jax.jit, compiler_options=compiler_options(self.mesh))
+        return jit(self._collect), jit(self._learn, out_shardings=replicated(self.mesh))
 
     def _init(self, seed: jax.Array) -> TrainState:
         bank_key, run_key = jax.random.split(jax.random.key(seed))
@@ -95,16 +108,26 @@ class Trainer:
         return TrainState(banks, optimizer, jax.random.key_data(run_key), jnp.int32(0), critic)
 
     def _collect(self, model: LanguageModel, state: TrainState) -> tuple[Rollout, Scores]:
-        def collect_own(model: LanguageModel, banks: Bank, keys: EpisodeKeys) -> tuple[Rollout, Scores]:
-            shared = self.rollout.shared_noise or None
-            policy = model_policy(self.world, self.agent, model, banks, self.max_in_flight, None, shared)
-            return play(self.world, policy, keys, with_hindsight=self.critic is not None)
+        world, teacher = self.world, self.learner.loss.teacher or ""
+
+        def collect_own(
+            model: LanguageModel, banks: Bank, imitating: jax.Array | None, keys: EpisodeKeys
+        ) -> tuple[Rollout, Scores]:
+            play_own = partial(play, world, keys=keys, with_hindsight=self.critic is not None)
+
+            def by_model() -> tuple[Rollout, Scores]:
+                room, shared = self.rollout.max_in_flight, self.rollout.shared_noise or None
+                return play_own(model_policy(world, self.agent, model, banks, room, None, shared))
+
+            if imitating is None:
+                return by_model()
+            return jax.lax.cond(imitating, lambda: play_own(teacher_policy(world, teacher)), by_model)
 
         keys = training_keys(_update_keys(state)[0], self.rollout.worlds, self.rollout.group_size)
         collect = on_own_worlds(
-            collect_own, self.mesh, (WHOLE, WHOLE, BY_WORLD), (BY_TICK_AND_WORLD, BY_WORLD)
+            collect_own, self.mesh, (WHOLE, WHOLE, WHOLE, BY_WORLD), (BY_TICK_AND_WORLD, BY_WORLD)
         )
-        return collect(model, state.banks, keys)
+        return collect(model, state.banks, self._imitating(state), keys)
 
     def _learn(
         self, model: LanguageModel, state: TrainState, rollout: Rollout, scores: Scores
@@ -113,27 +136,35 @@ class Trainer:
         if state.critic is None:
             (advantages, spread), critic = self._against_group(rollout), None
         else:
-            advantages, spread, critic = self._against_critic(rollout, state.critic)
+            with jax.named_scope("critic"):
+                advantages, spread, critic = self._against_critic(rollout, state.critic)
 
         rate = learner.optimizer.learning_rate(state.update)
         keys = numbered_keys(_update_keys(state)[1], jnp.arange(self.rollout.worlds))
         learn = on_own_worlds(
-            learner.learn, self.mesh, (WHOLE, WHOLE, WHOLE, BY_TICK_AND_WORLD, BY_WORLD), WHOLE
+            learner.learn, self.mesh, (WHOLE, WHOLE, WHOLE, WHOLE, BY_TICK_AND_WORLD, BY_WORLD), WHOLE
         )
         (banks, optimizer), steps = learn(
             model,
             (state.banks, state.optimizer),
             rate,
-            (rollout.alive, rollout.decisions, advantages),
+            self._imitating(state),
+            Batch(rollout.alive, rollout.decisions, advantages),
             keys,
         )
 
         by_team = {name: score.mean(axis=0) for name, score in scores.items()} | {"advantage_spread": spread}
-        metrics = _step_metrics(steps) | {"lr": rate, "env_steps": rollout.alive.any(axis=-1).sum()}
+        metrics = _step_metrics(steps, self._imitating(state)) | {
+            "lr": rate,
+            "env_steps": rollout.alive.any(axis=-1).sum(),
+        }
         for name, values in by_team.items():
             metrics[name] = values.mean()
             metrics |= {f"{team}/{name}": value for team, value in zip(world.teams, values, strict=True)}
         return TrainState(banks, optimizer, state.key, state.update + 1, critic), metrics
+
+    def _imitating(self, state: TrainState) -> jax.Array | None:
+        return state.update < self.imitate_updates if self.imitate_updates else None
 
     def _against_group(self, rollout: Rollout) -> tuple[jax.Array, jax.Array]:
         world, returns = self.world, discounted_returns(rollout.rewards, self.learner.loss.discount)
@@ -169,9 +200,10 @@ def _update_keys(state: TrainState) -> jax.Array:
     return jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(state.key), state.update))
 
 
-def _step_metrics(steps: dict[str, jax.Array]) -> Metrics:
+def _step_metrics(steps: dict[str, jax.Array], imitating: jax.Array | None) -> Metrics:
     """From statistics [epochs, teams, minibatches]. Skipped steps are left out of the means."""
     taken, decisions = steps["taken"], steps["decisions"]
+    acted = steps["tokens"][0].sum() * (1 if imitating is None else ~imitating)
 
     def mean(name: str, weights: jax.Array, where: Any = ...) -> jax.Array:
         return jnp.where(taken, steps[name], 0)[where].sum() / jnp.maximum((weights * taken)[where].sum(), 1)
@@ -181,7 +213,7 @@ def _step_metrics(steps: dict[str, jax.Array]) -> Metrics:
         # Before a team's first step its weights are those that acted, so any gap is numerical.
         "sampler_drift": mean("log_ratio_size", decisions, (0, ..., 0)),
         "decisions": decisions[0].sum(),
-        "tokens": steps["tokens"][0].sum() + steps["tokens"].sum(),  # acted on once, learned from each epoch
+        "tokens": acted + steps["tokens"].sum(),  # acted on once, learned from each epoch
         "steps": (decisions > 0).sum(),
         "skipped_steps": ((decisions > 0) & ~taken).sum(),
     }

@@ -52,7 +52,7 @@ def probabilities(agent: ChooseAgent, model: LanguageModel, banks: Bank, facts: 
 def describe_probes(
     world: World, agent: ChooseAgent, model: LanguageModel, banks: Bank, dtype: str
 ) -> dict[str, Any]:
-    wording, facts = world.wording(), probe_facts(world)
+    wording, facts = agent.prompt.wording, probe_facts(world)
 
     def describe(row: np.ndarray, answers: np.ndarray) -> dict[str, Any]:
         return {

@@ -21,7 +21,7 @@ def describe_prompt(world: World, agent: ChooseAgent) -> dict[str, Any]:
     Places index a row's tokens as Python does, so the negative ones count from its end. A question
     with a `menu` has no fixed options: each entry is read where the phrase of that fact ends.
     """
-    prompt, wording = agent.prompt, world.wording()
+    prompt, wording = agent.prompt, agent.prompt.wording
     *facts, tails = prompt.rows.slots
     opening = prompt.prefix or facts.pop(0)[0]
     questions = [

@@ -31,7 +31,7 @@ def inherited_settings(source: str, *, unless_in: str | None = None) -> dict[str
     if unless_in not in (None, config["env"]["name"]):
         sections = {name: own for name, own in config.items() if name not in ("seed", "mesh")} | sections
     sections["model"].pop("dtype", None)  # that suited the devices of the time
-    return sections
+    return sections | {"format_version": config["format_version"]}
 
 
 def read_warm_start(

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from tests.rl.write.guessing import SETTINGS, GuessingSettings
-from tests.rl.write.lowering import longest_gradient
 from tests.small import assert_trees_close, first_gradients, lively_state
 from tests.text_world import Guessing
 from tribes_jax import envs
@@ -243,4 +242,4 @@ def test_a_mesh_changes_only_rounding(first_update, data, model):
     for name in ("loss", "entropy", "base_kl", "grad_norm", "reward"):
         assert metrics[name] == pytest.approx(expected_metrics[name], rel=1e-3)
     if model == 1:  # a microbatch sends nothing between devices
-        assert "all-reduce" not in longest_gradient(other.learner).compile().as_text()
+        assert "all-reduce" not in other.learner.traced_gradient().lower().compile().as_text()

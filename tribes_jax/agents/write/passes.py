@@ -10,7 +10,7 @@ import numpy as np
 from tribes_jax.agents.write.agent import padded_choices
 from tribes_jax.agents.write.programs import Decode, Pick, Programs, Weights
 from tribes_jax.agents.write.speaker import Speaker
-from tribes_models.loops import by_platform
+from tribes_models.decoder import LanguageModel
 from tribes_models.shape import Shape
 from tribes_models.slot_cache import Feed, SlotCache
 from tribes_models.vocabulary import NO_TOKEN
@@ -29,10 +29,10 @@ MIXING_COST = 0.2  # of a padded place in a row, in tokens
 DECODE_STEPS = 64  # the most in one call
 
 
-def pass_sizes(shape: Shape, slots: int) -> list[PassSize]:
-    sizes = CPU_SIZES if jax.default_backend() == "cpu" else ACCELERATOR_SIZES
+def pass_sizes(model: LanguageModel, slots: int) -> list[PassSize]:
+    sizes = CPU_SIZES if model.kernels.platform == "cpu" else ACCELERATOR_SIZES
     fitted = []
-    for width, rows, length in sizes[:1] if shape.hidden < NARROW_BASE else sizes:
+    for width, rows, length in sizes[:1] if model.shape.hidden < NARROW_BASE else sizes:
         fitted.append(PassSize(min(width, min(rows, slots) * length), min(rows, slots), length))
     return fitted
 
@@ -96,10 +96,10 @@ class Passes:
             return counts
 
         def worth(size: PassSize) -> float:
-            reading_weights = by_platform(24, 256)  # in tokens
+            reading_weights = 24 if self.weights.model.kernels.platform == "cpu" else 256  # in tokens
             return deal(size).sum() / (reading_weights + size.width + MIXING_COST * size.rows * size.length)
 
-        size = max(pass_sizes(self.weights.model.shape, self.slots), key=worth)
+        size = max(pass_sizes(self.weights.model, self.slots), key=worth)
         counts = deal(size)
         self._run(self.programs.feed, self._rows(by_shard, counts, size.length), width=size.width)
         for queue, own_counts in zip(by_shard, counts.tolist(), strict=True):

@@ -13,6 +13,7 @@ from tribes_jax.agents.write.agent import WriteAgent, opening_cache
 from tribes_models import slot_cache
 from tribes_models.decoder import Cache, LanguageModel
 from tribes_models.deltanet import Recurrence
+from tribes_models.kernels.choice import compiler_options
 from tribes_models.loops import in_step, on_own_worlds
 from tribes_models.lora import Lora, join_voices
 from tribes_models.slot_cache import Feed, SlotCache
@@ -59,11 +60,15 @@ class Programs:
         self.whole = NamedSharding(mesh, PartitionSpec())
         self.cache_sharding = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
         size = model.head_table.dtype, self.shards * slots, agent.settings.max_episode_tokens - len(ids)
-        self.empty = jax.jit(partial(slot_cache.empty_cache, shape, *size), out_shardings=self.cache_sharding)
+        self.empty = jax.jit(
+            partial(slot_cache.empty_cache, shape, *size, model.kernels), out_shardings=self.cache_sharding
+        )
         self.opening = jax.jit(lambda model, lora: opening_cache(model, lora, ids))
         self.join = jax.jit(_join)
         self.feed = self._compile(_feed, static_argnames="width")
-        self.copy = self._compile(lambda _, cache, copies: (slot_cache.copy_slots(cache, *copies), ()))
+        self.copy = self._compile(
+            lambda _, cache, copies: (slot_cache.copy_slots(cache, *copies, model.kernels), ())
+        )
         self.pick = self._compile(_pick)
         self.decode = self._compile(partial(_decode, np.array(sorted(agent.chat.stop))))
 
@@ -79,6 +84,7 @@ class Programs:
             return on_own_worlds(on_own_slots, self.mesh, *specs)(weights, cache, inputs)
 
         # The results are whole on every device, since every process plays all the worlds.
+        options["compiler_options"] = compiler_options(self.mesh)
         return jax.jit(program, donate_argnums=1, out_shardings=(self.cache_sharding, self.whole), **options)
 
 
@@ -119,7 +125,8 @@ def _decode(stop: np.ndarray, weights: Weights, cache: SlotCache, job: Decode) -
         return step + 1, cache, rows, tokens, logprobs.at[:, step].set(logprob)
 
     start = 0, cache, job.rows, jnp.full((count, steps), NO_TOKEN, jnp.int32), jnp.zeros((count, steps))
-    taken, cache, _, tokens, logprobs = jax.lax.while_loop(goes_on, write_one, start)
+    with jax.named_scope("decoding_steps"):
+        taken, cache, _, tokens, logprobs = jax.lax.while_loop(goes_on, write_one, start)
     return cache, (tokens, logprobs, taken)
 
 
@@ -127,7 +134,11 @@ def _sample(weights: Weights, hidden: jax.Array, pick: Pick) -> tuple[jax.Array,
     """At temperature 0 the likeliest token, with its log-probability at temperature 1."""
     lora = None if weights.lora is None else weights.lora.speaking(pick.voices)
     terms = head_terms(weights.model, lora, hidden)
-    logits = all_logits(*terms) if pick.allowed is None else logits_among(*terms, pick.allowed)
+    logits = (
+        all_logits(weights.model.kernels, *terms)
+        if pick.allowed is None
+        else logits_among(*terms, pick.allowed)
+    )
     greedy = pick.temperature == 0
     logprobs = jax.nn.log_softmax(logits / jnp.where(greedy, 1, pick.temperature))
     place = jax.lax.cond(greedy, lambda: jnp.argmax(logits, axis=1), lambda: draw(logprobs, pick.uniforms))

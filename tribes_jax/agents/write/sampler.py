@@ -132,7 +132,7 @@ class Sampler:
                 for game in ready:
                     game.cued.clear()
         # An accelerator's memory goes back to the learner. A CPU's would be slow to get again.
-        if passes is not None and jax.default_backend() == "cpu":
+        if passes is not None and passes.weights.model.kernels.platform == "cpu":
             self._cache = passes.cache
         return [played[number] for number in range(len(tasks))]
 

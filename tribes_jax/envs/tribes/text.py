@@ -44,7 +44,8 @@ RULES = (
 )
 
 
-def wording(settings: TribesSettings) -> Wording:
+def wording(settings: TribesSettings, stop: str = "") -> Wording:
+    """`stop` ends each sentence of a state. A phrase brings the one before it, since its own may go on."""
     symbols = [_symbol_name(n) for n in range(settings.symbols)]
     berries = [_number(count) for count in range(settings.max_berries + 1)]
     company = [
@@ -55,22 +56,22 @@ def wording(settings: TribesSettings) -> Wording:
     phrases = [[f"Energy {_number(energy)}" for energy in range(settings.max_energy + 1)]]
     for way in DIRECTIONS:
         phrases += [
-            [f" {way}", *(f" {way} {count} red" for count in berries[1:]), f" {way} edge"],
+            [f"{stop} {way}{seen}" for seen in ("", *(f" {count} red" for count in berries[1:]), " edge")],
             ["", *(f" {count} blue" for count in berries[1:])],
             company,
         ]
-    phrases += [["", *(f" Note {symbol}" for symbol in symbols)]]
+    phrases += [["", *(f"{stop} Note {symbol}" for symbol in symbols)]]
     for speakers in (STRANGERS, KIN):
-        said = [f"{voices.format(**speakers)} {symbol}" for symbol, voices in product(symbols, VOICES)]
+        said = [f"{stop}{voices.format(**speakers)} {symbol}" for symbol, voices in product(symbols, VOICES)]
         phrases += [["", *said]] * settings.symbols_shown
-    meals = product(("Red", "Blue"), ("hurt", "fed"), MEAL_AGES)
+    meals = ["No meal", *map(" ".join, product(("Red", "Blue"), ("hurt", "fed"), MEAL_AGES))]
     phrases += [
-        [" Here", " Here stag"],
+        [f"{stop} Here", f"{stop} Here stag"],
         [count.format(**KIN) for count in UNITS_HERE],
         [count.format(**STRANGERS) for count in UNITS_HERE],
         [f" {count} red" for count in berries],
         [f" {count} blue" for count in berries],
-        [" No meal", *(f" {colour} {effect} {age}" for colour, effect, age in meals)],
+        [f"{stop} {meal}{stop}" for meal in meals],
     ]
     questions = (
         Question("act", "What do you do?", ACTS),

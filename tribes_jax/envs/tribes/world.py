@@ -63,6 +63,9 @@ class Tribes:
     def wording(self) -> Wording:
         return text.wording(self.settings)
 
+    def punctuated_wording(self) -> Wording:
+        return text.wording(self.settings, stop=".")
+
     def facts(self, obs: Observation) -> jax.Array:
         return text.facts(self.settings, obs)
 

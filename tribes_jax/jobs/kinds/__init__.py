@@ -43,6 +43,10 @@ class Training(ABC):
     @abstractmethod
     def load(self) -> Trainer: ...
 
+    def check_compiled(self) -> None:
+        """Once the trainer has compiled: raise a MemoryError if its programs cannot fit."""
+        return
+
     def begin(self, folder: Path) -> None:
         """On the leader, once `folder` is a run."""
         return

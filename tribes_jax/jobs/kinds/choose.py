@@ -1,15 +1,18 @@
 """The jobs' side of the `choose` agent."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from tribes_jax import envs
 from tribes_jax.analysis import evaluate as evaluation
+from tribes_jax.errors import InputError
 from tribes_jax.jobs import build, plan
 from tribes_jax.jobs.config import Config, flag
 from tribes_jax.jobs.evaluate import evaluate
 from tribes_jax.jobs.kinds import Training
 from tribes_jax.jobs.resume import changes
+from tribes_jax.jobs.worlds import player_name
 from tribes_jax.rl.losses import own_loss
 from tribes_jax.rl.trainer import Trainer, TrainState
 from tribes_models.base import Base
@@ -21,18 +24,27 @@ def prepare(config: Config, warn: Callable[[str], None]) -> "ChooseTraining":
     own_loss(config.loss)
     for name in _written_only(config):
         warn(f"{flag(name)} has no effect with --agent.kind choose.")
+    config = _with_exact_teacher(config)
     plan.check_memory(config, warn)
     return ChooseTraining(*build.resolve(config))
 
 
+def _with_exact_teacher(config: Config) -> Config:
+    players, teacher = envs.build(config.env).players, config.loss.teacher
+    if config.schedule.imitate_updates and not teacher:
+        cure = f"Give --loss.teacher, one of: {', '.join(players)}" if players else "This world has none"
+        raise InputError(f"--schedule.imitate-updates needs a scripted player to imitate. {cure}.")
+    teacher = teacher and player_name(teacher, players, "--loss.teacher")
+    return replace(config, loss=replace(config.loss, teacher=teacher))
+
+
 def _written_only(config: Config) -> list[str]:
     """The settings of the `write` agent's loss that are not at their defaults."""
-    sections, read = (
-        ("loss.", "filter.", "schedule.", "intrinsic."),
-        ("discount", "entropy", "clip", "custom"),
-    )
+    sections = ("loss.", "filter.", "schedule.", "intrinsic.")
+    read = ["discount", "entropy", "clip", "custom", "imitate_updates"]
+    read += ["teacher"] if config.schedule.imitate_updates else []
     changed = (name for name in changes(Config(), config) if name.startswith(sections))
-    return [name for name in changed if name.removeprefix("loss.") not in read]
+    return [name for name in changed if name.partition(".")[2] not in read]
 
 
 class ChooseTraining(Training):
@@ -49,6 +61,9 @@ class ChooseTraining(Training):
     def load(self) -> Trainer:
         self._trainer = build.build_trainer(self.config, self.base)
         return self._trainer
+
+    def check_compiled(self) -> None:
+        plan.check_compiled([self._trainer.collect, self._trainer.learn])
 
     def compile_evaluation(self, state: TrainState) -> None:
         trainer = self._trainer

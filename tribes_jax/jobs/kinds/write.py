@@ -16,7 +16,7 @@ from tribes_jax.jobs import plan
 from tribes_jax.jobs.build import pin_base
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.kinds import Training
-from tribes_jax.jobs.kinds.write_build import Adapters, build_stage, player_name
+from tribes_jax.jobs.kinds.write_build import Adapters, build_stage
 from tribes_jax.jobs.kinds.write_evaluate import (
     evaluate,
     evaluate_snapshots,
@@ -25,6 +25,7 @@ from tribes_jax.jobs.kinds.write_evaluate import (
     scripted_scores,
 )
 from tribes_jax.jobs.recorder import due
+from tribes_jax.jobs.worlds import player_name
 from tribes_jax.rl.losses import own_loss
 from tribes_jax.rl.mesh import make_mesh
 from tribes_jax.rl.settings import LossSettings
@@ -91,7 +92,7 @@ class WriteTraining(Training):
 
     def load(self) -> WriteTrainer:
         config, mesh = self.config, self._mesh
-        model = self.base.load(config.model.dtype, mesh)
+        model = self.base.load(config.model.dtype, mesh, unroll=bool(config.model.unroll))
         self._trainer = WriteTrainer(
             build_stage(config, self.world, self._agent, model, mesh, self._voices),
             WriteLearner(self._agent, model, mesh, config.loss, config.optim, config.rollout.worlds),

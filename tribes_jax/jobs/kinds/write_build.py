@@ -1,7 +1,7 @@
 """From a configuration to a writer that can play: its base, its adapter and the world's other voices."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,6 @@ from tribes_jax.envs.text_protocol import TextWorld
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.build import pin_base
 from tribes_jax.jobs.config import Config
-from tribes_jax.jobs.config_values import nearest
 from tribes_jax.jobs.seats import evaluation_mesh
 from tribes_jax.jobs.stored_base import check_origin
 from tribes_jax.rl.mesh import replicated
@@ -79,16 +78,6 @@ def build_stage(
     speakers = [placed[source] for source in world.voices]
     sampler = Sampler(agent, model, mesh, slots=config.rollout.max_in_flight, voices=speakers)
     return Stage(world, sampler, config.rollout.retries)
-
-
-def player_name(name: str, players: Sequence[str], flag: str) -> str:
-    spelt = name.strip().lower()
-    if spelt not in players:
-        raise InputError(
-            f"{flag} is {name!r}, which is no scripted writer of this world. The nearest is "
-            f"{nearest(spelt, players)}; all are: {', '.join(players)}."
-        )
-    return spelt
 
 
 class Seated(NamedTuple):

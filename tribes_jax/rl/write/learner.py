@@ -1,6 +1,7 @@
 """The compiled side of learning from written episodes: scores, gradients and the optimizer step."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,16 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from tribes_jax.agents.banks import Bank
+from tribes_jax.agents.banks import Bank, bank_shapes
 from tribes_jax.agents.write.agent import Rows, WriteAgent
-from tribes_jax.rl.mesh import BY_WORLD, DATA_AXIS, WHOLE, replicated
-from tribes_jax.rl.microbatches import default_microbatch
+from tribes_jax.rl.mesh import BY_WORLD, DATA_AXIS, WHOLE, placed, replicated
+from tribes_jax.rl.microbatch_sizes import default_microbatch
 from tribes_jax.rl.optimizer import Optimizer
 from tribes_jax.rl.settings import LossSettings, OptimSettings
-from tribes_jax.rl.write.batches import Example, Microbatch, microbatches, padded_lengths
+from tribes_jax.rl.write.batches import Example, Microbatch, microbatches, padded, padded_lengths
 from tribes_jax.rl.write.objectives import SUMS, Targets, Weights, token_loss, weigh
 from tribes_jax.rl.write.schedule import Phase
 from tribes_models.decoder import Cache, LanguageModel
+from tribes_models.kernels.choice import compiler_options
 from tribes_models.loops import on_own_worlds
 
 # The gradients of the bank and of the opening's cache, and the loss's sums. Leaves lead with [data devices],
@@ -36,26 +38,25 @@ class WriteLearner:
         loss: LossSettings,
         optim: OptimSettings,
         episodes: int,
-        platform: str | None = None,
     ) -> None:
-        """An update has at most `episodes`. `platform` picks the default microbatch for other devices."""
+        """An update has at most `episodes`."""
         self.agent, self.model, self.mesh, self.loss, self.optim = agent, model, mesh, loss, optim
         self.optimizer = Optimizer(optim)
         self.tokens = 0  # real tokens that have gone through the model, the opening aside
         room = agent.settings.max_episode_tokens - len(agent.chat.opening.ids)
         self.lengths = padded_lengths(room, agent.settings.row_lengths)
-        self._platform = platform or jax.default_backend()
         self._own_share = -(-episodes // ((optim.minibatches or 1) * mesh.shape[DATA_AXIS]))
         self.microbatch = self._rows_at(self.lengths[-1]) // mesh.shape[DATA_AXIS]
 
         whole, self._by_row = replicated(mesh), NamedSharding(mesh, BY_WORLD)
         by_row = (WHOLE, WHOLE, WHOLE, BY_WORLD, BY_WORLD)  # model, bank, opening; rows, targets
         add = on_own_worlds(self._add_own, mesh, (*by_row, BY_WORLD, WHOLE), BY_WORLD)
-        self._add = jax.jit(add, out_shardings=self._by_row, donate_argnums=5)
-        self._score = jax.jit(on_own_worlds(self._score_own, mesh, by_row, BY_WORLD), out_shardings=whole)
-        self._opening = jax.jit(on_own_worlds(agent.prefix, mesh, WHOLE, WHOLE), out_shardings=whole)
+        jit = partial(jax.jit, compiler_options=compiler_options(mesh))
+        self._add = jit(add, out_shardings=self._by_row, donate_argnums=5)
+        self._score = jit(on_own_worlds(self._score_own, mesh, by_row, BY_WORLD), out_shardings=whole)
+        self._opening = jit(on_own_worlds(agent.prefix, mesh, WHOLE, WHOLE), out_shardings=whole)
         self._no_totals = jax.jit(self._zero_totals, out_shardings=self._by_row)
-        self._finish = jax.jit(self._sum_and_pull_back, out_shardings=whole)
+        self._finish = jit(self._sum_and_pull_back, out_shardings=whole)
         self.step = jax.jit(self.optimizer.step, out_shardings=whole)
         self.fresh_optimizer = jax.jit(self.optimizer.init, out_shardings=whole)
         # A bank of zeros is the bare base, and needs no programs of its own.
@@ -89,9 +90,19 @@ class WriteLearner:
                     found[number][start : start + length] = row[:length]
         return found
 
+    def traced_gradient(self) -> Any:
+        """The program for one microbatch of the longest rows, from shapes alone. The model may be abstract."""
+        agent, mesh, length = self.agent, self.mesh, self.lengths[-1]
+        bank = bank_shapes(self.model.shape, agent.lora, head=False)
+        opening = jax.eval_shape(agent.prefix, self.model, bank)
+        batch = padded(agent, [], [], (self._rows_at(length), length, agent.menu_width([])))
+        by_row = placed((*batch, jax.eval_shape(self._zero_totals, bank, opening)), mesh, BY_WORLD)
+        weights = placed(weigh(Phase("dppo", 0.0), self.loss, 1, 1), mesh)
+        return self._add.trace(self.model, *placed((bank, opening), mesh), *by_row, weights)
+
     def _rows_at(self, length: int) -> int:
         """Over all devices."""
-        rows = self.optim.microbatch or default_microbatch(self.model.shape, length, self._platform, True)
+        rows = self.optim.microbatch or default_microbatch(self.model, length, learning=True)
         return min(rows, self._own_share) * self.mesh.shape[DATA_AXIS]
 
     def _microbatches(self, examples: Sequence[Example]) -> Iterator[Microbatch]:

@@ -61,7 +61,7 @@ class Inspector {
   }
 
   showDecision({ facts, answers, probabilities }, prompt) {
-    const state = facts.map((value, fact) => this.record.phrases[fact][value]).join("");
+    const state = facts.map((value, fact) => (prompt?.phrases ?? this.record.phrases)[fact][value]).join("");
     byId("state").textContent = state;
     byId("whole").hidden = !prompt;
     byId("scripted").hidden = Boolean(prompt);

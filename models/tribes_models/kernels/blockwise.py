@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tribes_models.loops import by_platform
-
 HIDDEN_SCORE = -1e30  # finite, so that a row with nothing to see gives no NaN
 
 
@@ -38,13 +36,12 @@ def multiply(x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.matmul(x, y, precision=precision, preferred_element_type=jnp.float32)
 
 
-def blockwise_attention(q: jax.Array, k: jax.Array, v: jax.Array, real: jax.Array) -> jax.Array:
+def blockwise_attention(q: jax.Array, k: jax.Array, v: jax.Array, real: jax.Array, size: int) -> jax.Array:
     """`q` [batch, length, heads, dim] belongs to the last tokens of `k`, `v` [batch, keys, kv heads, dim].
 
-    `real` [1 or batch, keys] is False on keys that nobody sees.
+    `real` [1 or batch, keys] is False on keys that nobody sees. A block has `size` tokens.
     """
     (batch, length, heads, dim), (keys, kv_heads) = q.shape, k.shape[1:3]
-    size = by_platform(64, 1024)
     front = -(keys - length) % size  # hidden keys, so that the blocks of queries and of keys line up
 
     def blocks(x: jax.Array, front: int) -> jax.Array:
@@ -77,7 +74,8 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, real: jax.Array) -> tuple
         def add(n: jax.Array, softmax: Softmax) -> Softmax:
             return softmax.add(_scores(own, k[n], real[n], last - n), v[n])
 
-        top, total, mixed = jax.lax.fori_loop(0, last + 1, add, Softmax.empty(own))
+        with jax.named_scope("key_blocks"):
+            top, total, mixed = jax.lax.fori_loop(0, last + 1, add, Softmax.empty(own))
         return (mixed / total).astype(q.dtype), top + jnp.log(total)
 
     mixed, log_totals = jax.lax.map(attend_block, (q, jnp.arange(len(k) - len(q), len(k))))
@@ -101,7 +99,8 @@ def _backward(kept: tuple, cotangent: jax.Array) -> tuple[Any, ...]:
                 _add_at(by_v, n, multiply(weights.astype(q.dtype).mT, pulled)),
             )
 
-        by_q, by_k, by_v = jax.lax.fori_loop(0, last + 1, add, (jnp.zeros(own.shape), *by_key))
+        with jax.named_scope("key_blocks"):
+            by_q, by_k, by_v = jax.lax.fori_loop(0, last + 1, add, (jnp.zeros(own.shape), *by_key))
         return (by_k, by_v), by_q.astype(q.dtype)
 
     blocks = q, cotangent, means, log_totals, jnp.arange(len(k) - len(q), len(k))

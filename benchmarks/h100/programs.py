@@ -1,0 +1,117 @@
+"""A configuration's programs, traced for H100s, and how often an update runs each of them and their loops."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+
+from benchmarks.h100.devices import CAPABILITY, h100s
+from tribes_jax.agents.banks import bank_shapes
+from tribes_jax.agents.write.passes import blank_decode, blank_feed, pass_sizes
+from tribes_jax.agents.write.programs import Programs, Weights
+from tribes_jax.jobs.build import trainer_on
+from tribes_jax.jobs.footprint_choose import ChooseWorkload
+from tribes_jax.jobs.footprint_write import WriteWorkload
+from tribes_jax.jobs.plan import Plan
+from tribes_jax.jobs.plan_time import WRITTEN_SHARE
+from tribes_jax.rl.critic import STEPS
+from tribes_jax.rl.mesh import BY_WORLD, DATA_AXIS, make_mesh, placed
+from tribes_jax.rl.workload import count_workload
+from tribes_jax.rl.write.learner import WriteLearner
+from tribes_models.decoder import LanguageModel
+from tribes_models.kernels.choice import suitable_kernels
+from tribes_models.moe import block_size
+from tribes_models.weights import abstract_model
+
+
+class Program(NamedTuple):
+    traced: Any
+    calls: float  # in an update
+    # For the loops that follow the data, by their `named_scope`: the trips each time that one is entered.
+    trips: dict[str, float]
+
+
+class Update(NamedTuple):
+    programs: dict[str, Program]
+    facts: dict[str, Any]  # the work that it stands for
+
+
+def trace_update(plan: Plan, player: str) -> Update:
+    work = plan.workload
+    config = work.config
+    mesh = make_mesh(config.mesh, h100s(plan.count))
+    kernels = suitable_kernels(work.shape, config.model.dtype, CAPABILITY, config.mesh.model > 1)
+    # cuDNN builds its kernels on a device, so long rows attend in plain XLA here.
+    model = abstract_model(work.shape, config.model.dtype, mesh, replace(kernels, fused_attention=None))
+    if isinstance(work, WriteWorkload):
+        return _writing(work, model, mesh)
+    assert isinstance(work, ChooseWorkload)
+    return _choosing(work, model, mesh, player)
+
+
+def _choosing(work: ChooseWorkload, model: LanguageModel, mesh: Any, player: str) -> Update:
+    trainer, epochs = trainer_on(work.config, work.agent, model, mesh), work.config.optim.epochs
+    world, counted = trainer.world, count_workload(trainer, player)
+    queues = len(world.teams) // trainer.acting.teams_at_once
+    acting = {"microbatches": counted.acting.microbatches / (queues * world.ticks)}
+    learning = {
+        "microbatches": counted.learning.microbatches / (queues * trainer.learner.minibatches),
+        "critic_ticks": world.ticks / min(STEPS, world.ticks),
+    }
+    collect, learn = trainer.traced()
+    programs = {
+        "collect": Program(collect, 1, acting | _expert_trips(model, trainer.acting.tokens)),
+        "learn": Program(learn, 1, learning | _expert_trips(model, trainer.learner.microbatches.tokens)),
+    }
+    facts = {"player": player, "decisions": counted.decisions, "tokens": counted.tokens, "epochs": epochs}
+    for name, own in (("acting", counted.acting), ("learning", counted.learning)):
+        facts |= {f"{name}_computed_tokens": own.computed, f"{name}_real_share": own.distinct / own.computed}
+    return Update(programs, facts)
+
+
+def _writing(work: WriteWorkload, model: LanguageModel, mesh: Any) -> Update:
+    """Every episode is of full length, all passes are full, and no episode is filtered out."""
+    config, agent, shards, kernels = work.config, work.agent, mesh.shape[DATA_AXIS], model.kernels
+    learner = WriteLearner(agent, model, mesh, config.loss, config.optim, config.rollout.worlds)
+    sampler, length = Programs(agent, model, mesh, work.slots), learner.lengths[-1]
+    bank = bank_shapes(model.shape, config.lora, head=False)
+    own = agent.adapter(bank), jax.eval_shape(agent.prefix, model, bank)
+    shared = Weights(model, *placed(own, mesh)), sampler.empty.eval_shape()
+    size = pass_sizes(model, work.slots)[0]
+    feed = sampler.feed.trace(
+        *shared, placed(blank_feed(shards, size.rows, size.length), mesh, BY_WORLD), width=size.width
+    )
+    decode = sampler.decode.trace(*shared, placed(blank_decode(shards, work.slots), mesh, BY_WORLD))
+
+    tokens = config.rollout.worlds * (config.agent.max_episode_tokens - work.opening)
+    written, row_tokens = tokens * WRITTEN_SHARE, learner.microbatch * length
+    keys = {"key_blocks": (1 + math.ceil(length / kernels.attention_block)) / 2}  # of a half-full slot or row
+    steps = keys | {"decoding_steps": 1} | _expert_trips(model, work.slots)
+    logits = {"logit_blocks": math.ceil(row_tokens * WRITTEN_SHARE / kernels.logit_block)}
+    gradients = config.optim.epochs * math.ceil(config.rollout.worlds / shards / learner.microbatch)
+    programs = {
+        "feed": Program(
+            feed, (tokens - written) / shards / size.width, keys | _expert_trips(model, size.width)
+        ),
+        "decode": Program(decode, written / shards / work.slots, steps),
+        "gradient": Program(
+            learner.traced_gradient(), gradients, keys | logits | _expert_trips(model, row_tokens)
+        ),
+    }
+    return Update(programs, {"episodes": config.rollout.worlds, "tokens": tokens, "written_tokens": written})
+
+
+def _expert_trips(model: LanguageModel, tokens: int) -> dict[str, float]:
+    """On one device, if the router spreads the tokens evenly."""
+    shape = model.shape
+    if not shape.experts:
+        return {}
+    pairs, size = (
+        tokens * shape.active_experts,
+        block_size(model.kernels, tokens, shape.active_experts, shape.experts),
+    )
+    busy = min(pairs, shape.experts)
+    own = jax.tree.leaves(model.experts)[0]
+    share = own.sharding.shard_shape(own.shape)[1] / shape.experts
+    return {"expert_blocks": share * busy * math.ceil(pairs / busy / size)}

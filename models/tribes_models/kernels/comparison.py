@@ -1,0 +1,96 @@
+"""A fused kernel beside plain XLA, in both passes, on random bfloat16 inputs of a model's own head sizes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+from tribes_models.kernels import XLA, Kernels
+from tribes_models.kernels.convolution import tree_convolution
+from tribes_models.kernels.delta_rule import Tokens, delta_rule
+from tribes_models.shape import Shape
+from tribes_models.tree import Tree
+
+TOLERANCE = 0.03  # rounding to bfloat16 gives about 0.005
+# A prefix tree with branches that are longer than a kernel's block.
+_DEPTHS = np.concatenate([np.arange(90), np.arange(3, 40), np.arange(70), np.arange(30, 89)])[None]
+
+Draw = Callable[..., np.ndarray]
+
+
+def error_against_xla(name: str, kernels: Kernels, shape: Shape, device: Any) -> float:
+    """The largest |found - expected| / |expected| among the results and gradients. NaN if any is."""
+    generator = np.random.default_rng(0)
+
+    def draw(*size: int, dtype: Any = jnp.bfloat16) -> np.ndarray:
+        """With two more leading axes, for the loop and the `vmap` that training puts round a kernel."""
+        return generator.standard_normal((1, 2, *size), np.float32).astype(dtype)
+
+    function, inputs = TRIALS[name](shape, draw)
+    found, expected = (_both_passes(partial(function, own), inputs, device) for own in (kernels, XLA))
+    errors = [np.linalg.norm(x - y) / np.linalg.norm(y) for x, y in zip(found, expected, strict=True)]
+    return float(np.max(errors))
+
+
+def _attention(shape: Shape, draw: Draw) -> tuple[Callable, Any]:
+    def attend(kernels: Kernels, inputs: Any) -> jax.Array:
+        return (kernels.fused_attention or partial(jax.nn.dot_product_attention, is_causal=True))(*inputs)
+
+    odd = 259
+    return attend, [draw(2, odd, n, shape.head_dim) for n in (shape.heads, shape.kv_heads, shape.kv_heads)]
+
+
+def _delta_rule(shape: Shape, draw: Draw) -> tuple[Callable, Any]:
+    """A prefix, and then a tree that goes on from its state."""
+
+    def mix(kernels: Kernels, inputs: Any) -> Any:
+        prefix, rows = (Tokens(*own[:3], -jnp.exp(own[3] - 3), jax.nn.log_sigmoid(own[4])) for own in inputs)
+        first, state = delta_rule(kernels, prefix, None, True)
+        return first, state, delta_rule(kernels, rows, state, False, ends=Tree.of(_DEPTHS, 0).ends)[0]
+
+    def tokens(length: int) -> list[np.ndarray]:
+        size = 1, length, shape.delta_value_heads
+        dims = shape.delta_key_dim, shape.delta_key_dim, shape.delta_value_dim
+        # A common direction, so that keys overlap as real ones do.
+        vectors = [draw(*size, dim) + draw(1, 1, 1, dim) for dim in dims]
+        return [*vectors, draw(*size, dtype=np.float32), draw(*size, dtype=np.float32)]
+
+    return mix, (tokens(248), tokens(_DEPTHS.size))
+
+
+def _convolution(shape: Shape, draw: Draw) -> tuple[Callable, Any]:
+    reach, width = shape.conv_width - 1, shape.delta_key_heads * shape.delta_key_dim
+    taps = draw(reach + 1, width, dtype=np.float32)[0, 0]
+
+    def mix(kernels: Kernels, inputs: Any) -> jax.Array:
+        history, tokens = inputs
+        return tree_convolution(
+            kernels, history, tokens, jnp.asarray(taps), Tree.of(_DEPTHS, reach).ancestors
+        )
+
+    return mix, (draw(1, reach, width), draw(1, _DEPTHS.size, width))
+
+
+# By the field of `Kernels` that each tries.
+TRIALS = {"fused_attention": _attention, "fused_delta_rule": _delta_rule, "fused_convolution": _convolution}
+
+
+def _both_passes(function: Callable, inputs: Any, device: Any) -> list[np.ndarray]:
+    def results_and_gradients(inputs: Any) -> Any:
+        results, pull_back = jax.vjp(jax.vmap(function), inputs)
+        generator = np.random.default_rng(1)
+        cotangents = jax.tree.map(lambda x: jnp.asarray(generator.standard_normal(x.shape), x.dtype), results)
+        return results, pull_back(cotangents)
+
+    mapped = jax.shard_map(
+        partial(jax.lax.map, results_and_gradients),
+        mesh=Mesh(np.array([device]), "trial"),
+        in_specs=PartitionSpec(),
+        out_specs=PartitionSpec(),
+        check_vma=False,
+    )
+    return [np.asarray(leaf, np.float32) for leaf in jax.tree.leaves(jax.jit(mapped)(inputs))]

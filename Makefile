@@ -23,7 +23,7 @@ test-slow: .venv/.peers $(if $(filter Linux,$(shell uname -s)),.cuda/.compiler)
 
 # Both agents from a world to an export, each engine, and the stored formats: with no pins and no torch.
 QUICK := tests/examples/test_signalling.py tests/jobs/test_small.py tests/jobs/test_fixtures.py tests/test_api.py \
-	tests/models/test_tokenizer.py tests/envs/test_contract.py tests/envs/babyai/test_engine.py tests/envs/diplomacy/test_rules.py
+	tests/models/test_tokenizer.py tests/models/test_kernels.py tests/envs/test_contract.py tests/envs/babyai/test_engine.py tests/envs/diplomacy/test_rules.py
 
 test-newest:
 	$(NEWEST_PYTHON) -m venv --clear .venv-newest
@@ -47,10 +47,8 @@ bench-worlds: .venv/.peers
 	for name in babyai diplomacy babygrid writing; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # All that only a GPU can show, at the real 0.8B shape and with no download.
-gpu-check: test-gpu
-	$(BIN)/tribes doctor --config tribes-0.8b --model.random-weights
-	$(BIN)/tribes bench --config tribes-0.8b --model.random-weights --rollout.worlds 16 --json runs/gpu-bench.json
-	$(BIN)/python -m benchmarks.compare --only tokens-0.8b
+gpu-check: .venv/.tests
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 # XLA's CUDA compiler without the libraries that only a GPU needs: 650 MB, for Linux.
 h100: .cuda/.compiler

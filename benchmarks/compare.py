@@ -22,8 +22,10 @@ RANDOM = {"model.random_weights": True}
 NOBODY_DIES = {
     f"env.{name}": 0 for name in ("living_cost", "toxic_loss", "attack_damage", "attack_loss", "gift")
 }
-# A CPU needs seconds for one decision at the 0.8B shape. This world is small, and as crowded as the default.
-SMALL_JOB = {} if ON_GPU else {"env.size": 3, "env.units": 2, "env.ticks": 4}
+# A CPU needs a second for one decision at the 0.8B shape. This world is small, and as crowded as the default.
+SMALL_JOB = (
+    {"rollout.worlds": 32} if ON_GPU else {"rollout.worlds": 4, "env.size": 3, "env.units": 2, "env.ticks": 4}
+)
 
 
 def alone(function: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
@@ -40,6 +42,8 @@ def beside(ours: dict[str, Any], **peers: dict[str, Any]) -> dict[str, Any]:
             raise SystemExit(
                 f"We ran on {ours['device']} and {name} on {peer['device']}: that compares nothing."
             )
+        if peer.get("lacks"):
+            print(f"  {name} lacks {' and '.join(peer['lacks'])}, so the ratio flatters us.")
     ratios = {f"times_{name}": ours["rate"] / peer["rate"] for name, peer in peers.items()}
     return ratios | {"ours": ours, **peers}
 
@@ -51,29 +55,15 @@ def same_tokens(preset: str, overrides: dict[str, Any], batches: list[int]) -> d
     )
 
 
-def tiny_job() -> dict[str, Any]:
-    def peer(layout: str, microbatches: list[int]) -> dict[str, Any]:
-        return alone(measures.torch_job, load_config(None, {"agent.layout": layout}), microbatches, True)
-
-    ours = alone(measures.jax_job, load_config())
-    return beside(ours, torch_kev=peer("kev", [32, 128]), torch_shared=peer("shared", [128, 512]))
-
-
-def large_job() -> dict[str, Any]:
-    """On a CPU one trial of the peer takes minutes, so it gets one microbatch size and runs eagerly."""
-    job = RANDOM | SMALL_JOB | {"rollout.worlds": 4}
-    # With no prefix to spread over its decisions, one world keeps a CPU as busy as four.
-    kev = {"agent.layout": "kev"} | ({} if ON_GPU else {"rollout.worlds": 1, "rollout.group_size": 1})
-    shared, kev_config = load_config("tribes-0.8b", job), load_config("tribes-0.8b", job | kev)
-    return beside(
-        alone(measures.jax_job, shared),
-        torch_kev=alone(measures.torch_job, kev_config, [16, 32] if ON_GPU else [4], ON_GPU),
-        torch_shared=alone(measures.torch_job, shared, [64, 128] if ON_GPU else [16], ON_GPU),
-    )
+def whole_job(preset: str, overrides: dict[str, Any], microbatches: list[int]) -> dict[str, Any]:
+    """Both sides have the same rows. If the preset has a critic, only we pay for it."""
+    config = load_config(preset, overrides)
+    peer = alone(measures.torch_job, config, microbatches, True)
+    return beside(alone(measures.jax_job, config), torch=peer)
 
 
-def world(overrides: dict[str, Any]) -> dict[str, Any]:
-    config = load_config(None, {"rollout.worlds": 4096} | overrides)
+def world(worlds: int) -> dict[str, Any]:
+    config = load_config(None, {"rollout.worlds": worlds})
     return beside(alone(measures.jax_world, config), python=alone(measures.python_world, config))
 
 
@@ -102,12 +92,14 @@ def start_up() -> dict[str, Any]:
 
 
 COMPARISONS: dict[str, Callable[[], dict[str, Any]]] = {
-    "world-alive": lambda: world(NOBODY_DIES),
-    "world-random": lambda: world({}),
+    "world-16": lambda: world(16),
+    "world-4096": lambda: world(4096),
     "tokens-tiny": lambda: same_tokens("tribes-tiny", {}, [8, 32, 128]),
-    "tokens-0.8b": lambda: same_tokens("tribes-0.8b", RANDOM, [64, 128] if ON_GPU else [16]),
-    "job-tiny": tiny_job,
-    "job-0.8b": large_job,
+    "tokens-0.8b": lambda: same_tokens("tribes-0.8b", RANDOM, [64, 128] if ON_GPU else [4, 16]),
+    "job-tiny": lambda: whole_job("tribes-tiny", {}, [128, 512]),
+    "job-tiny-kev": lambda: whole_job("tribes-tiny", {"agent.layout": "kev"}, [32, 128]),
+    "job-smol": lambda: whole_job("tribes-smol", {}, [16]),
+    "job-0.8b": lambda: whole_job("tribes-0.8b", RANDOM | SMALL_JOB, [128, 256] if ON_GPU else [16]),
     "growth": growth,
     "start-up": start_up,
 }

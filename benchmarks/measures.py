@@ -1,5 +1,6 @@
 """One function for each side of each comparison. `compare` runs every one in a process of its own."""
 
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -7,7 +8,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +20,15 @@ from tribes_jax import envs
 from tribes_jax.jobs.config import Config
 
 ROW_LENGTH = 64
+TIMINGS = 3
 
 
 def rate(work: Callable[[], float], warm_up: bool = True, seconds: float = 15) -> float:
-    """The median of `work()` for each second. It is repeated for about `seconds`, and at least once."""
+    """The median of `work()` for each second. It is repeated for about `seconds`, and at least thrice."""
     if warm_up:
         work()
     rates, started = [], time.perf_counter()
-    while not rates or (time.perf_counter() - started < seconds and len(rates) < 100):
+    while len(rates) < TIMINGS or (time.perf_counter() - started < seconds and len(rates) < 100):
         before = time.perf_counter()
         rates.append(work() / (time.perf_counter() - before))
     return statistics.median(rates)
@@ -46,16 +50,17 @@ def jax_tokens(config: Config, batches: list[int]) -> dict[str, Any]:
     import jax
 
     from tribes_jax.analysis.timing import layer_parameters, matmul_peak
-    from tribes_jax.jobs.build import resolve_base
+    from tribes_jax.jobs.build import resolve_base, unrolls
+    from tribes_models.kernels.choice import compiler_options
     from tribes_models.lora import Lora
     from tribes_models.targets import init_factors
 
     device = _one_device()
     config, base = resolve_base(config)
-    model, lora = base.load(config.model.dtype), config.lora
+    model, lora = base.load(config.model.dtype, unroll=unrolls(config, base.shape)), config.lora
     factors = jax.jit(lambda key: init_factors(key, base.shape, lora.targets, lora.rank))(jax.random.key(0))
 
-    @jax.jit
+    @partial(jax.jit, compiler_options=compiler_options(None))
     @jax.grad
     def gradient(factors, model, tokens):
         return model.hidden(tokens, lora=Lora(factors, lora.alpha / lora.rank))[0].astype("float32").sum()
@@ -89,7 +94,7 @@ def torch_tokens(config: Config, batches: list[int]) -> dict[str, Any]:
 
         def work() -> int:
             policy.zero_grad()
-            policy.hidden(tokens).float().sum().backward()
+            policy.hidden(tokens)[0].float().sum().backward()
             if DEVICE == "cuda":
                 torch.cuda.synchronize()
             return tokens.numel()
@@ -101,53 +106,46 @@ def torch_tokens(config: Config, batches: list[int]) -> dict[str, Any]:
     tried = {f"{dtype}, {rows} rows": value for rows, value in speeds.items()}
     eager.compile_layers(dynamic=False)
     tried[f"{dtype}, {best} rows, compiled"] = speed(eager, best)
-    return {"rate": max(tried.values()), "tried": tried, "device": DEVICE}
+    return {"rate": max(tried.values()), "tried": tried, "device": DEVICE, "lacks": _lacks(config)}
 
 
 def jax_job(config: Config) -> dict[str, Any]:
     from tribes_jax.analysis.timing import matmul_peak, time_updates
     from tribes_jax.jobs.build import build_trainer, resolve
+    from tribes_jax.jobs.worlds import for_a_trial
 
     device = _one_device()
-    config, base = resolve(config)
-    repeats = 1 if base.random_weights else 3
-    figures = time_updates(build_trainer(config, base), config.seed, repeats, matmul_peak(config.model.dtype))
+    config, base = resolve(for_a_trial(config))
+    figures = time_updates(build_trainer(config, base), config.seed, TIMINGS, matmul_peak(config.model.dtype))
     return {"rate": figures["decisions_per_s"]["median"], "device": device, **figures}
 
 
-def torch_job(config: Config, microbatches: list[int], try_compiling: bool) -> dict[str, Any]:
-    """Short trials choose the microbatch and whether to compile. The whole job is then timed that way."""
-    from torch._dynamo.exc import BackendCompilerFailed
+def torch_job(config: Config, microbatches: list[int], compiled: bool) -> dict[str, Any]:
+    """Trials on short episodes choose the microbatch. The whole job is then timed with it."""
     from torch._dynamo.utils import counters
 
     from benchmarks.torch_policy import DEVICE
     from benchmarks.torch_trainer import TorchTrainer
 
     config = replace(config, optim=replace(config.optim, lr=0.0))  # every repeat is a run's first update
-    trial = replace(config, env=replace(config.env, ticks=3))
+    policies = _torch_policies(config)
+    for policy in policies if compiled else ():
+        policy.compile_layers(dynamic=True)
 
-    def speed(config: Config, policies: list[Any], microbatch: int) -> float:
-        while True:  # compilation is timed on neither side, so a timing that met any is taken again
-            graphs = counters["stats"]["unique_graphs"]
-            found = rate(lambda: TorchTrainer(config, policies, microbatch).update(), DEVICE != "cpu", 1)
-            if counters["stats"]["unique_graphs"] == graphs:
-                return found
+    def speed(config: Config, microbatch: int) -> float:
+        rates: list[float] = []
+        while len(rates) < TIMINGS:
+            graphs, started = counters["stats"]["unique_graphs"], time.perf_counter()
+            decisions = TorchTrainer(config, policies, microbatch).update()
+            if counters["stats"]["unique_graphs"] == graphs:  # compiling is timed on neither side
+                rates.append(decisions / (time.perf_counter() - started))
+        return statistics.median(rates)
 
-    policies, microbatch, tried = _torch_policies(config), microbatches[0], {}
-    if len(microbatches) > 1:
-        eager = {size: speed(trial, policies, size) for size in microbatches}
-        microbatch = max(eager, key=eager.__getitem__)
-        tried = {f"microbatch {size}": value for size, value in eager.items()}
-        if try_compiling:
-            compiled = _torch_policies(config)
-            for policy in compiled:
-                policy.compile_layers(dynamic=True)
-            try:
-                tried["compiled"] = speed(trial, compiled, microbatch)
-                policies = compiled if tried["compiled"] > eager[microbatch] else policies
-            except BackendCompilerFailed as error:
-                tried["compiled"] = f"failed: {str(error).splitlines()[0][:100]}"
-    return {"rate": speed(config, policies, microbatch), "trials": tried, "device": DEVICE}
+    trial = replace(config, env=replace(config.env, ticks=2), optim=replace(config.optim, minibatches=1))
+    tried = {size: speed(trial, size) for size in microbatches} if len(microbatches) > 1 else {}
+    microbatch = max(microbatches, key=lambda size: tried.get(size, 0))
+    found = {"rate": speed(config, microbatch), "microbatch": microbatch, "trials": tried}
+    return found | {"compiled": compiled, "device": DEVICE, "lacks": _lacks(config)}
 
 
 def jax_world(config: Config) -> dict[str, Any]:
@@ -160,10 +158,13 @@ def jax_world(config: Config) -> dict[str, Any]:
 
 
 def python_world(config: Config) -> dict[str, Any]:
-    """Its worlds are played one after another, so their number does not change its speed."""
+    """A process on each core. Each plays its worlds in turn, so their number does not change its speed."""
     from benchmarks.python_world import steps_per_second
 
-    return {"rate": statistics.median(steps_per_second(config.env, 32) for _ in range(3))}
+    cores = len(os.sched_getaffinity(0))
+    with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) as pool:
+        play = partial(pool.map, steps_per_second, [config.env] * cores, [32] * cores)
+        return {"rate": statistics.median(sum(play()) for _ in range(TIMINGS)), "processes": cores}
 
 
 def start_up() -> dict[str, Any]:
@@ -202,12 +203,19 @@ def _torch_dtype() -> Any:
 
 
 def _torch_policies(config: Config) -> list[Any]:
-    from benchmarks.torch_policy import TorchPolicy, load_base, tune_torch
-    from tribes_jax.agents.prompts import build_prompt
-    from tribes_models.base import find_base
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX would take most of the peer's GPU
+    from benchmarks.torch_policy import TorchPolicy, load_base
+    from tribes_jax.jobs.build import build_agent, resolve_base
 
-    base = find_base(config.model.base, config.model.revision, random_weights=config.model.random_weights)
-    prompt = build_prompt(config.agent.layout, envs.build(config.env).wording(), base.tokenizer())
-    tune_torch()
-    model = load_base(base, _torch_dtype())
+    config, base = resolve_base(config)
+    model, prompt = load_base(base, _torch_dtype()), build_agent(config, base).prompt
     return [TorchPolicy(model, config.lora, prompt) for _ in config.env.individual_weights]
+
+
+def _lacks(config: Config) -> list[str]:
+    """The packages without which the peer is not at its best. They have kernels for GPUs alone."""
+    from benchmarks.torch_layers import missing_kernels
+    from benchmarks.torch_policy import DEVICE
+    from tribes_jax.jobs.build import resolve_base
+
+    return missing_kernels() if DEVICE == "cuda" and resolve_base(config)[1].shape.delta_key_dim else []

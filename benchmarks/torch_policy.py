@@ -1,4 +1,4 @@
-"""The `choose` policy in PyTorch: transformers' Qwen3.5, a PEFT adapter and a pointer head."""
+"""The `choose` policy in PyTorch: transformers' model, a PEFT adapter and a pointer head."""
 
 import copy
 import os
@@ -7,98 +7,34 @@ from itertools import chain
 import peft
 import torch
 import transformers
-from safetensors.torch import load_file
-from transformers.models.qwen3_5 import modeling_qwen3_5
 
+from benchmarks.torch_layers import Past, run_layer
 from tribes_jax.agents.prompts import Prompt
 from tribes_jax.agents.settings import LoraSettings
+from tribes_jax.runs.base_folder import transformers_config
 from tribes_models.base import Base
+from tribes_models.checkpoint import locate_tensors
 from tribes_models.pointer import WIDTH
 from tribes_models.weights import published_slots, random_tensor
 
 DEVICE = "cuda" if torch.cuda.is_available() and os.environ.get("JAX_PLATFORMS") != "cpu" else "cpu"
 
 
-def tune_torch() -> None:
-    """What transformers' and torch's defaults would cost the peer on this job."""
-    torch._dynamo.config.recompile_limit = 64  # all layers share one function, which has many variants
-    chunked = modeling_qwen3_5.torch_chunk_gated_delta_rule
-
-    def in_fitting_chunks(query, *others, **options):  # by default a short row is padded to 64 tokens
-        if query.shape[1] < 64:  # not `min`, whose symbolic form torch.compile cannot order
-            options["chunk_size"] = query.shape[1]
-        return chunked(query, *others, **options)
-
-    if DEVICE == "cpu":
-        modeling_qwen3_5.torch_chunk_gated_delta_rule = in_fitting_chunks
-
-
 def load_base(base: Base, dtype: torch.dtype) -> torch.nn.Module:
-    """The same weights as `base.load`, frozen. transformers takes up FLA's kernels if they are installed."""
-    shape = base.shape
-    rotated = shape.rotary_dim // 2
-    config = transformers.Qwen3_5TextConfig(
-        vocab_size=shape.vocabulary,
-        hidden_size=shape.hidden,
-        intermediate_size=shape.mlp_width,
-        num_hidden_layers=len(shape.layer_types),
-        layer_types=list(shape.layer_types),
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        head_dim=shape.head_dim,
-        linear_num_key_heads=shape.delta_key_heads,
-        linear_num_value_heads=shape.delta_value_heads,
-        linear_key_head_dim=shape.delta_key_dim,
-        linear_value_head_dim=shape.delta_value_dim,
-        rope_parameters={
-            "rope_type": "default",
-            "rope_theta": shape.rope_theta,
-            "partial_rotary_factor": shape.rotary_dim / shape.head_dim,
-            "mrope_section": [rotated - 2 * (rotated // 3), rotated // 3, rotated // 3],
-        },
-        attn_implementation="sdpa",
-    )
+    """The same weights as `base.load`, frozen, without the output head."""
+    config = transformers.AutoConfig.for_model(**transformers_config(base.shape))
     with torch.device("meta"):
-        model = transformers.Qwen3_5TextModel(config)
-    if base.random_weights or base.folder is None:
-        slots = published_slots(shape)
-        weights = {name: torch.from_numpy(random_tensor(slot, name, 0)) for name, slot in slots.items()}
-    else:
-        stored = load_file(base.folder / "model.safetensors")
-        weights = {name.removeprefix("model."): tensor for name, tensor in stored.items()}
-    model.load_state_dict({name: tensor.to(dtype) for name, tensor in weights.items()}, assign=True)
-    model.rotary_emb = type(model.rotary_emb)(config)
-    return model.requires_grad_(False).to(DEVICE).eval()
+        model = transformers.AutoModel.from_config(config, attn_implementation="sdpa")
+    slots = published_slots(base.shape)
+    stored = None if base.random_weights else locate_tensors(base.folder, base.shape, slots)
 
+    def read(name: str) -> torch.Tensor:
+        values = stored[name].read() if stored else random_tensor(slots[name], name, 0)
+        return torch.from_numpy(values.astype("float32")).to(DEVICE, dtype)
 
-class LayerCache:
-    """One layer's past, for transformers' layers. Their own cache writes in place, which breaks autograd."""
-
-    def __init__(self, past: dict[str, torch.Tensor], rows: int) -> None:
-        self.past = {name: tensor.expand(rows, *tensor.shape[1:]) for name, tensor in past.items()}
-        self.new: dict[str, torch.Tensor] = {}
-
-    def update(self, keys, values, *_, **__):
-        self.new = {"keys": keys, "values": values}
-        return tuple(
-            torch.cat([self.past[name], new], 2) if self.past else new for name, new in self.new.items()
-        )
-
-    def update_conv_state(self, inputs, *_, conv_kernel_size, **__):
-        self.new["conv"] = inputs[..., 1 - conv_kernel_size :]
-        return torch.cat([self.past["conv"], inputs], -1) if self.past else inputs
-
-    def update_recurrent_state(self, state, *_, **__):
-        self.new["state"] = state
-
-    def get_conv_state(self, *_, **__):
-        return self.past.get("conv")
-
-    def get_recurrent_state(self, *_, **__):
-        return self.past.get("state")
-
-    def get_recurrent_states_to_keep(self, *_):
-        return 0
+    model.load_state_dict({name: read(name) for name in model.state_dict()}, assign=True)
+    model.rotary_emb = type(model.rotary_emb)(config).to(DEVICE)
+    return model.requires_grad_(False).eval()
 
 
 class TorchPolicy(torch.nn.Module):
@@ -115,37 +51,42 @@ class TorchPolicy(torch.nn.Module):
         with torch.no_grad():
             self.query.weight.mul_(0.01)
             self.query.bias.zero_()
-        self.prompt = prompt
+        self.prompt, self.run_layer = prompt, run_layer
 
     def compile_layers(self, dynamic: bool) -> None:
-        for layer in self.model.layers:
-            layer.compile(dynamic=dynamic)
+        torch._dynamo.config.recompile_limit = 64  # all layers share one function, which has many variants
+        self.run_layer = torch.compile(run_layer, dynamic=dynamic)
 
     def hidden(
-        self, tokens: torch.Tensor, caches: list[LayerCache] | None = None, seen: int = 0
-    ) -> torch.Tensor:
-        """Rows are padded on the right, so only a continued prefix needs a mask."""
-        x = self.model.embed_tokens(tokens)
-        positions = torch.arange(seen, seen + tokens.shape[1], device=DEVICE)
-        rotary = self.model.rotary_emb(x, positions.expand(3, 1, -1))
-        visible = positions[:, None] >= torch.arange(seen + tokens.shape[1], device=DEVICE)
-        for n, layer in enumerate(self.model.layers):
-            mask = visible[None, None] if seen and hasattr(layer, "self_attn") else None
-            x = layer(x, position_embeddings=rotary, attention_mask=mask, cache=caches and caches[n])
-        return self.model.norm(x)
+        self,
+        tokens: torch.Tensor,
+        pasts: list[Past] | None = None,
+        read_at: torch.Tensor | None = None,
+        keep: bool = False,
+    ) -> tuple[torch.Tensor, list[Past]]:
+        """Rows are padded on the right. With `pasts` they go on from the prompt's prefix."""
+        x, layers, kept = self.model.embed_tokens(tokens), self.model.layers, []
+        seen = len(self.prompt.prefix) if pasts else 0
+        positions = torch.arange(seen, seen + tokens.shape[1], device=DEVICE)[None]
+        by_axis = "mrope_section" in self.model.config.rope_parameters
+        rotary = self.model.rotary_emb(x, positions.expand(3, 1, -1) if by_axis else positions)
+        for layer, past in zip(layers, pasts or [{}] * len(layers), strict=True):
+            x, own = self.run_layer(layer, x, rotary, past, read_at if layer is layers[-1] else None, keep)
+            kept.append(own)
+        return self.model.norm(x), kept
 
-    def prefix(self) -> list[dict[str, torch.Tensor]]:
-        """Each layer's cache, and last the options' keys. Empty in the `kev` layout."""
-        if not self.prompt.prefix:
+    def prefix(self) -> list[Past]:
+        """Each layer's past, and last the options' keys. Empty in the `kev` layout."""
+        prompt = self.prompt
+        if not prompt.prefix:
             return []
-        caches = [LayerCache({}, 1) for _ in self.model.layers]
-        hidden = self.hidden(torch.tensor([self.prompt.prefix], device=DEVICE), caches)[0]
-        options = hidden[torch.as_tensor(self.prompt.option_places)]
-        return [*(cache.new for cache in caches), {"options": self.key(options.float())}]
+        places = torch.as_tensor(prompt.option_places, device=DEVICE)
+        options, pasts = self.hidden(
+            torch.tensor([prompt.prefix], device=DEVICE), None, places.view(1, -1), True
+        )
+        return [*pasts, {"options": self.key(options.float()).view(*places.shape, -1)}]
 
-    def log_probabilities(
-        self, prefix: list[dict[str, torch.Tensor]], facts: list[list[int]]
-    ) -> torch.Tensor:
+    def log_probabilities(self, prefix: list[Past], facts: list[list[int]]) -> torch.Tensor:
         """[decisions, questions, most options]. Rows are padded only to the longest among them."""
         prompt, slots = self.prompt, self.prompt.rows.slots
         opening, fact_slots = ([], slots[:-1]) if prefix else (slots[0][0], slots[1:-1])
@@ -154,20 +95,15 @@ class TorchPolicy(torch.nn.Module):
         longest = max(map(len, rows))
         tokens = torch.tensor([row + [0] * (longest - len(row)) for row in rows], device=DEVICE)
         ends = torch.tensor([len(row) for row in rows])[:, None]
-        each = torch.arange(len(rows))[:, None]
         if prefix:
-            hidden = self.hidden(
-                tokens, [LayerCache(past, len(rows)) for past in prefix[:-1]], len(prompt.prefix)
-            )
-            decisions, keys = (
-                hidden[each, ends + torch.as_tensor(prompt.decision_places)],
-                prefix[-1]["options"],
-            )
+            places = ends + torch.as_tensor(prompt.decision_places)
+            decisions, keys = self.hidden(tokens, prefix[:-1], places.to(DEVICE))[0], prefix[-1]["options"]
         else:
-            hidden = self.hidden(tokens)
-            decisions = hidden[each, ends - 1].reshape(len(facts), len(slots[-1]), -1)
-            options = hidden[each, ends + torch.as_tensor(prompt.option_places).repeat(len(facts), 1)]
-            keys = self.key(options.float()).reshape(len(facts), *prompt.option_places.shape, -1)
+            places = torch.cat(
+                [ends + torch.as_tensor(prompt.option_places).repeat(len(facts), 1), ends - 1], 1
+            )
+            hidden = self.hidden(tokens, None, places.to(DEVICE))[0].unflatten(0, (len(facts), -1))
+            decisions, keys = hidden[:, :, -1], self.key(hidden[:, :, :-1].float())
         logits = torch.einsum("...qow,...qw->...qo", keys, self.query(decisions.float())) / WIDTH**0.5
         missing = torch.arange(logits.shape[-1]) >= torch.tensor(prompt.option_counts)[:, None]
         return logits.masked_fill(missing.to(DEVICE), -1e30).log_softmax(-1)

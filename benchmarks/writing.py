@@ -44,7 +44,7 @@ WORKLOADS = {
         "filter.zero_advantage": False,
     },
 }
-# The peers get their best microbatch, and we get ours. It changes only padding, and the time to compile.
+# It changes only padding, and the time to compile.
 TUNED = {"agent.row_lengths": 4} | ({} if ON_GPU else {"optim.microbatch": 2})
 PEER_MICROBATCHES = (2, 4, 8, 16) if ON_GPU else (2, 4, 8)
 
@@ -143,9 +143,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--json", type=Path, metavar="FILE", help="Write every figure to this file.")
-    parser.add_argument("--untuned", action="store_true", help="Pad our rows as the preset does.")
+    parser.add_argument("--tuned", action="store_true", help="Pad our rows less than the preset does.")
     options = parser.parse_args()
-    tuned = {} if options.untuned else TUNED
+    tuned = TUNED if options.tuned else {}
     results: dict[str, Any] = {"format_version": 1}
     dtype = {"model.dtype": "bfloat16" if ON_GPU else "float32"}
     for name in options.only:

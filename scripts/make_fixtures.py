@@ -2,6 +2,7 @@
 
 They go to tests/fixtures/v<N>/, where N is the run folder's format version. Run it with that version's
 release on PYTHONPATH. What is there already stays, since a release's fixtures must never be made again.
+Beside them belongs documented-imports.txt, with each import line of that release's manual.
 """
 
 import contextlib

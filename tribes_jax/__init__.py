@@ -13,16 +13,13 @@ if TYPE_CHECKING:
     from tribes_jax.api import evaluate, load_policy, train
     from tribes_jax.jobs.policy import Policy
 
-    __version__: str
-
+__version__ = "0.1.0"
 __all__ = ["InputError", "Policy", "RunError", "__version__", "evaluate", "load_policy", "make", "train"]
 _HOMES = {"train": "api", "evaluate": "api", "load_policy": "api", "Policy": "jobs.policy"}
 
 
 def __getattr__(name: str) -> Any:
     # These take time to import, so only those who ask pay for them.
-    if name == "__version__":
-        return importlib.import_module("importlib.metadata").version("tribes-jax")
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -111,7 +111,7 @@ def describe(result: dict[str, Any]) -> str:
         )
         lines.append(f"Real tokens among those computed: {shares}. One that rows share counts once.")
     else:
-        work = f"{result['episodes']:,} episodes of full length, with {result['written_tokens']:,.0f} tokens written"
+        work = f"{result['episodes']:,} whole episodes, with {result['written_tokens']:,.0f} tokens written"
     lines.append(
         f"An update of {work}: {result['update_seconds']:.1f} s. This is an estimate, not a measurement."
     )

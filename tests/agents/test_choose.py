@@ -5,7 +5,7 @@ import pytest
 
 from tests.small import assert_trees_close, perturbed, small_trainer
 from tribes_jax.agents.banks import from_tensors, init_bank, to_tensors
-from tribes_jax.rl.microbatches import at_fitting_length
+from tribes_jax.rl.microbatches import Padded, Queue
 from tribes_models.lora import Lora
 
 
@@ -67,10 +67,13 @@ def test_the_padded_length_changes_nothing(trainer, bank):
 
     @jax.jit
     def both(facts):
-        def score(length):
-            return agent.log_probabilities(model, bank, agent.prefix(model, bank), facts, length)
+        weights = bank, agent.prefix(model, bank)
+        whole = agent.log_probabilities(model, *weights, facts)
 
-        return at_fitting_length(agent, facts, score), score(None)
+        def score(_, own):
+            return own.log_probabilities(model, *jax.tree.map(lambda leaf: leaf[None], weights))
+
+        return Padded(agent, 2).fold(score, 0 * whole, Queue(jnp.arange(2), 0, 2, facts, 1)), whole
 
     for pair in facts.reshape(6, 2, -1):
         np.testing.assert_allclose(*both(pair), atol=1e-4)

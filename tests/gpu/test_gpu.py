@@ -1,11 +1,10 @@
-"""What only a GPU can show. Run with `make test-gpu`."""
+"""What only a GPU can show. Run with `make test-gpu`, which sets JAX_PLATFORMS=cuda,cpu."""
 
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
-from tribes_models.cudnn import cudnn_works
 
 from tests.agents.write.bases import SHAPES, random_bank
 from tests.rl.write.guessing import SETTINGS, GuessingSettings
@@ -14,11 +13,15 @@ from tribes_jax import envs
 from tribes_jax.jobs.kinds.write import WriteTraining
 from tribes_jax.jobs.presets import load_config
 from tribes_models.base import find_base
+from tribes_models.kernels import XLA
+from tribes_models.kernels.choice import kernels_for
 from tribes_models.lora import Lora
 from tribes_models.vocabulary import score_tokens
 from tribes_models.weights import abstract_model
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU: run `make test-gpu`")
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "gpu", reason="needs a GPU, and JAX_PLATFORMS=cuda,cpu"
+)
 
 
 def test_float32_gradients_on_a_gpu_equal_those_on_the_cpu():
@@ -33,6 +36,9 @@ def test_float32_gradients_on_a_gpu_equal_those_on_the_cpu():
 @pytest.mark.parametrize("layout", ["shared", "kev"])
 def test_a_bfloat16_update_at_the_real_shape_drifts_little_and_never_waits_for_the_host(layout):
     real_shape = {"model.base": "Qwen/Qwen3.5-0.8B-Base", "model.random_weights": True}
+    real_shape["model.unroll"] = (
+        False  # `benchmarks.gpu_check` trains it unrolled, which compiles for minutes
+    )
     trainer = small_trainer(real_shape | {"agent.layout": layout, "rollout.worlds": 8}, jax.device_count())
     state = trainer.init(0)
     trainer.compile(state)
@@ -45,22 +51,23 @@ def test_a_bfloat16_update_at_the_real_shape_drifts_little_and_never_waits_for_t
 
 def test_cudnn_gives_the_same_logits_as_xla():
     model = find_base("tiny").load("bfloat16")
-    if not model.cudnn:
+    if not model.kernels.fused_attention:
         pytest.skip("cuDNN attention does not run on this GPU")
-    tokens = np.random.default_rng(0).integers(0, 256, (2, 99))
-    fused = jax.jit(type(model).logits)(model, tokens)
-    model.cudnn = False
-    assert_trees_close(fused, jax.jit(type(model).logits)(model, tokens), tolerance=0.05)
+    plain = jax.tree.unflatten(
+        jax.tree.structure(abstract_model(model.shape, "bfloat16")), jax.tree.leaves(model)
+    )
+    tokens = np.random.default_rng(0).integers(0, 256, (2, 299))
+    assert_trees_close(model.logits(tokens), plain.logits(tokens), tolerance=0.05)
 
 
 @pytest.mark.parametrize("cudnn", [True, False])
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_a_gradient_at_32000_tokens_holds_neither_all_scores_nor_all_logits(family, cudnn):
     length, shape = 32_000, replace(SHAPES[family], vocabulary=50_000)
-    if cudnn and not cudnn_works(shape, "bfloat16", None):
+    kernels = kernels_for(shape, "bfloat16") if cudnn else XLA
+    if cudnn and not kernels.fused_attention:
         pytest.skip("cuDNN attention does not run on this GPU")
-    model = abstract_model(shape, "bfloat16")
-    model.cudnn = cudnn
+    model = abstract_model(shape, "bfloat16", None, kernels)
 
     def loss(factors, model, tokens):
         lora = Lora(factors, 2.0)

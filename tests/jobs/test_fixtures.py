@@ -1,5 +1,6 @@
 """Runs and exports that earlier versions wrote. Every later version must open them."""
 
+import re
 import shutil
 
 import pytest
@@ -27,8 +28,29 @@ def test_the_run_its_snapshot_and_its_export_hold_the_same_weights(stored):
     assert [record["update"] for record in read_metrics(stored / "run/metrics.jsonl")] == [1, 2]
 
 
-def test_the_export_verifies(stored):
-    assert main(["verify", str(stored / "export")]) == 0
+@pytest.mark.parametrize("name", ["export", "writer-export"])
+def test_the_export_verifies(stored, name):
+    assert main(["verify", str(stored / name)]) == 0
+
+
+@pytest.mark.parametrize("name", ["critic", "random-weights", "writer", "small"])
+def test_the_real_trainer_goes_on_as_the_release_did(stored, name):
+    run, expected = stored / name, read(stored / f"{name}-next-update.json")
+    history = metrics(run)
+    assert train("--resume", run, "--updates", 3, *([] if name == "small" else ["--eval.episodes", 0])) == 0
+    *earlier, found = metrics(run)
+    # Timings and padding are no part of the result.
+    learned = [key for key in expected if not re.search(r"seconds$|_per_s$|^acting/", key)]
+    assert earlier == history
+    assert [found[key] for key in learned] == pytest.approx([expected[key] for key in learned], 1e-3, 1e-4)
+
+
+def test_the_imports_that_its_manual_showed_still_work(stored):
+    lines = (stored / "documented-imports.txt").read_text().splitlines()
+    for line in lines:
+        names = {}
+        exec(line, names)
+        assert line.split()[-1] in names
 
 
 def test_the_run_resumes(stored, stand_in):

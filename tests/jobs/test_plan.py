@@ -7,17 +7,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.jobs.compiled import device_bytes, traced
 from tests.jobs.running import ROOT, SMALL, refusal, train
+from tribes_jax.analysis.timing import layer_parameters
 from tribes_jax.cli.main import main
 from tribes_jax.jobs import hardware, plan
+from tribes_jax.jobs.build import trainer_on
 from tribes_jax.jobs.hardware import GIB, GPUS, MEMORY_SHARE, this_cpu
-from tribes_jax.jobs.plan import MARGIN, SKIP_CHECK, make_plan, remedy
-from tribes_jax.jobs.plan_report import estimate_time
+from tribes_jax.jobs.plan import SKIP_CHECK, compiled_bytes, make_plan, remedy
+from tribes_jax.jobs.plan_time import Play, choosing
 from tribes_jax.jobs.presets import load_config
 from tribes_jax.rl.mesh import make_mesh
-from tribes_jax.rl.trainer import Trainer
 from tribes_models.base import Base
+from tribes_models.decoder import LanguageModel
 from tribes_models.weights import abstract_model
 
 SMALL_QWEN, MEDIUM_QWEN = "Qwen/Qwen3.5-0.8B-Base", "Qwen/Qwen3.5-9B"
@@ -32,7 +33,7 @@ def planned(base, count=1, device=GPUS["h100"], **changes):
 
 def assert_near(estimate, measured):
     print(f"plan {estimate / GIB:.2f} GiB, measured {measured / GIB:.2f} GiB")
-    assert estimate == pytest.approx(measured, rel=MARGIN)
+    assert estimate == pytest.approx(measured, rel=0.25)
 
 
 def ask(capsys, *flags):
@@ -56,21 +57,10 @@ def test_a_critic_counts():
     assert plain < narrow < plain + 0.01 * GIB and wide > 4 * 6 * 4 * 4096**2
 
 
-def test_it_loads_and_compiles_nothing(monkeypatch, capsys):
+def test_it_loads_no_weights_and_compiles_no_model(monkeypatch, capsys):
     monkeypatch.delattr(Base, "load")
-    events = []
-
-    def note(event, *_, **__):
-        events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    try:
-        status, text = ask(
-            capsys, "--config", "tribes-0.8b", "--gpu", "H100", "--devices", 4, "--lora.rank", 7
-        )
-    finally:
-        jax.monitoring.unregister_event_duration_listener(note)
-    assert events and not [event for event in events if "backend_compile" in event]
+    monkeypatch.delattr(LanguageModel, "hidden")
+    status, text = ask(capsys, "--config", "tribes-0.8b", "--gpu", "H100", "--devices", 4, "--lora.rank", 7)
     assert status == 0 and "This fits 4 × H100" in text and "an estimate, not a measurement" in text
     assert all(f"  {part} " in text for part in ("weights", "optimizer", "caches", "activations"))
 
@@ -115,9 +105,10 @@ def test_a_rollout_that_is_too_large_is_told_to_shrink(capsys):
 
 
 def test_time_follows_the_active_experts_and_the_devices():
-    assert estimate_time(planned(LARGE_QWEN)).parameters == pytest.approx(22e9, rel=0.05)  # the "A22B"
-    one, four = (estimate_time(planned(SMALL_QWEN, count, rollout__worlds=256)) for count in (1, 4))
-    assert one.computing / four.computing == pytest.approx(4, rel=0.05)
+    assert layer_parameters(planned(LARGE_QWEN).workload.shape) == pytest.approx(22e9, rel=0.05)  # "A22B"
+    one, four = (choosing(planned(SMALL_QWEN, count).workload, Play(1000, 30)) for count in (1, 4))
+    assert one["learning"].flops == pytest.approx(4 * four["learning"].flops) == 2 * one["acting"].flops
+    assert one["acting"].flops == pytest.approx(1000 * 30 * 2 * 0.5e9, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -137,15 +128,27 @@ def test_training_refuses_what_cannot_fit_before_it_loads_or_fetches(tmp_path, m
     assert not (tmp_path / "run").exists()
 
 
-def test_training_goes_ahead_within_the_margin_or_when_told_to(tmp_path, monkeypatch, capsys, stand_in):
-    needed = make_plan(load_config(SMALL[1]), this_cpu(), jax.device_count()).footprint.total
-    monkeypatch.setattr(hardware, "host_memory", lambda: int(needed / (1 + MARGIN / 2)))
+def test_only_counted_bytes_refuse_a_run_and_even_that_can_be_overruled(
+    tmp_path, monkeypatch, capsys, stand_in
+):
+    counted = make_plan(load_config(SMALL[1]), this_cpu(), jax.device_count()).footprint.counted
+    monkeypatch.setattr(hardware, "host_memory", lambda: counted + 1)
     assert train(*SMALL, "--updates", 1, "--out", tmp_path / "close") == 0
-    assert "warning: This does not fit" in capsys.readouterr().out
-    monkeypatch.setattr(hardware, "host_memory", lambda: needed // 2)
+    assert "warning: This may not fit" in capsys.readouterr().out
+    monkeypatch.setattr(hardware, "host_memory", lambda: counted - 1)
     assert train(*SMALL, "--updates", 1, "--out", tmp_path / "far") == 2
     monkeypatch.setenv(SKIP_CHECK, "1")
     assert train(*SMALL, "--updates", 1, "--out", tmp_path / "far") == 0
+
+
+def test_the_compilers_own_figure_refuses_a_run(monkeypatch):
+    program = jax.jit(lambda x: x + 1).lower(jax.ShapeDtypeStruct((2**20,), "uint8")).compile()
+    needed = 2 * 2**20 * jax.device_count()
+    monkeypatch.setattr(hardware, "host_memory", lambda: needed)
+    plan.check_compiled([program])
+    monkeypatch.setattr(hardware, "host_memory", lambda: needed - 1)
+    with pytest.raises(MemoryError, match="XLA needs"):
+        plan.check_compiled([program])
 
 
 def test_unknown_memory_stops_nothing(monkeypatch):
@@ -159,7 +162,7 @@ def test_unknown_memory_stops_nothing(monkeypatch):
 def test_the_training_step_lowers_for_cuda_at_full_size_on_an_abstract_mesh(base, data, model):
     workload = planned(base, data * model, mesh__model=model).workload
     shape = workload.shape
-    for program in traced(workload.trainer):
+    for program in workload.trainer.traced():
         text = program.lower(lowering_platforms=("cuda",)).as_text()
         assert f"mhlo.num_partitions = {data * model}" in text
         assert re.search(
@@ -182,10 +185,8 @@ def test_the_estimate_is_near_what_xla_sets_aside(base, changes):
     config, footprint = workload.config, workload.footprint()
     mesh = make_mesh(config.mesh, jax.devices()[:1])
     model = abstract_model(workload.shape, config.model.dtype, mesh)
-    trainer = Trainer(
-        workload.trainer.world, workload.agent, model, mesh, config.rollout, config.loss, config.optim
-    )
-    expected = device_bytes(traced(trainer)[1])  # in all these cases, learning takes more than acting
+    learn = trainer_on(config, workload.agent, model, mesh).traced()[1]  # here it takes more than acting
+    expected = compiled_bytes(learn.lower().compile())
     assert_near(footprint.total - footprint.runtime, expected)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pkgutil
 import re
 import subprocess
 import sys
@@ -30,6 +31,14 @@ def test_links_lead_to_files_and_headings():
                 headings = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.MULTILINE)
                 anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
                 assert anchor in anchors, f"{page.name}: {target}"
+
+
+def test_every_import_and_dotted_name_of_ours_exists():
+    text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
+    names = set(re.findall(r"(?<![/\w])tribes_(?:jax|models)(?:\.\w+)+", text))
+    for module, imported in re.findall(r"^from (tribes_\S+) import ([\w, ]+)", text, re.MULTILINE):
+        names |= {f"{module}.{name.strip()}" for name in imported.split(",")}
+    assert len(names) > 15 and all(pkgutil.resolve_name(name) is not None for name in names)
 
 
 def test_the_readme_lists_every_page():

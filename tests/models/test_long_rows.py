@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from tests.agents.write.bases import SHAPES, random_bank
-from tribes_models import attention
 from tribes_models.attention import KeysValues, attend, attend_in_rows
+from tribes_models.kernels import CPU
 from tribes_models.lora import Lora
 from tribes_models.span import Span
 from tribes_models.vocabulary import NO_TOKEN, score_among, score_tokens
@@ -28,15 +28,15 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("case", ["gaps in the cache", "cudnn"])
-def test_a_long_row_attends_as_a_short_one_does(monkeypatch, case):
+def test_a_long_row_attends_as_a_short_one_does(case):
     length, seen, used = 333, 70, []
 
     def stand_in(*qkv):
         used.append(True)
         return jax.nn.dot_product_attention(*qkv, is_causal=True)
 
-    monkeypatch.setattr(attention, "cudnn_attention", stand_in)
-    span = Span(None, None, None, None, False, True)
+    in_rows = partial(attend_in_rows, replace(CPU, fused_attention=stand_in))
+    span = Span(None, None, None, None, False)
     if case != "cudnn":
         moved = np.stack([np.random.default_rng(n).permutation(length) for n in range(2)])
         span = span._replace(cached=normal(1, seen) > 0, read_at=moved)
@@ -48,7 +48,7 @@ def test_a_long_row_attends_as_a_short_one_does(monkeypatch, case):
         return mixed, pull_back(normal(*mixed.shape, seed=1))
 
     inputs = normal(2, length, 4, 8), own, past
-    assert_same(both_passes(attend_in_rows, *inputs), both_passes(attend, *inputs))
+    assert_same(both_passes(in_rows, *inputs), both_passes(attend, *inputs))
     assert bool(used) == (case == "cudnn")
 
 

@@ -21,6 +21,7 @@ from tribes_jax.agents.banks import from_tensors, to_tensors
 from tribes_jax.rl.mesh import BY_WORLD, WHOLE, across_worlds
 from tribes_models import moe
 from tribes_models.base import find_base
+from tribes_models.kernels import CPU
 from tribes_models.loops import on_own_worlds
 from tribes_models.lora import Lora
 from tribes_models.published import PUBLISHED_SHAPES
@@ -72,7 +73,7 @@ def problem(shape, shared=True):
     mask = np.ones((4, 150), bool)
     mask[1, :9] = mask[2, -30:] = False
     weights = np.random.default_rng(0).standard_normal((*mask.shape, shape.vocabulary), np.float32)
-    assert mask.size * 3 / 8 > moe.block_size(mask.size, 3, 8)
+    assert mask.size * 3 / 8 > moe.block_size(CPU, mask.size, 3, 8)
     return random_factors(shape, TARGETS, shared), random_tokens(*mask.shape), mask, weights * mask[..., None]
 
 
@@ -146,7 +147,10 @@ def test_no_token_is_dropped_however_uneven_the_routing(seed, skew):
     gate, up, down = (weights[path][1, chosen] for path in moe.EXPERT_PATHS)
     gate, up = np.einsum("nkoi,ni->nko", gate, x), np.einsum("nkoi,ni->nko", up, x)
     expected = np.einsum("nkoi,nki,nk->no", down, gate / (1 + np.exp(-gate)) * up, shares)
-    assert_close(jax.jit(moe.mix)(moe.Inputs(x, shares.ravel(), {}), weights, 1, chosen[None]), expected)
+    assert_close(
+        jax.jit(moe.mix, static_argnums=0)(CPU, moe.Inputs(x, shares.ravel(), {}), weights, 1, chosen[None]),
+        expected,
+    )
 
 
 def abstract_gradient(shape, dtype, mesh, rows):

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from tribes_models.delta_rule import delta_rule
 
 import tribes_models
 from tests.models import reference
 from tests.models.reference import assert_close, gap, jax_logits, random_tokens, torch_logits
 from tribes_models import ModelError
+from tribes_models.kernels import CPU
+from tribes_models.kernels.delta_rule import Tokens, delta_rule
 from tribes_models.lora import Lora
 from tribes_models.shape import DELTANET, shape_from_config
 from tribes_models.targets import init_factors
@@ -85,7 +86,7 @@ def test_logits_are_compiled_once_for_a_caller_who_does_not_compile(caplog):
 @jax.jit
 def outputs_and_gradient(*inputs):
     def total(*inputs):
-        outputs = delta_rule(*inputs, None, False)[0]
+        outputs = delta_rule(CPU, Tokens(*inputs), None, False)[0]
         return outputs.sum(), outputs
 
     return jax.grad(total, range(5), has_aux=True)(*inputs)
@@ -101,10 +102,10 @@ def test_one_repeated_key_and_extreme_decay_stay_accurate(g, beta):
     for t in range(64):
         state *= np.exp(g)
         state += np.outer(k[t], beta * (v[t] - k[t] @ state))
-        expected.append(q[t] @ state)
-    inputs = q, k, v, np.full(64, g, np.float32), np.full(64, beta, np.float32)
-    gradient, outputs = outputs_and_gradient(*(part[None, None] for part in inputs))
-    assert_close(outputs[0, 0], np.array(expected))
+        expected.append(q[t] @ state / np.linalg.norm(q[t]) / 8**0.5)
+    inputs = q, k, v, np.full(64, g, np.float32), np.full(64, np.log(beta), np.float32)
+    gradient, outputs = outputs_and_gradient(*(part[None, :, None] for part in inputs))
+    assert_close(outputs[0, :, 0], np.array(expected))
     assert all(np.isfinite(part).all() for part in gradient)
 
 

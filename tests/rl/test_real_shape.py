@@ -6,42 +6,25 @@ import jax
 import pytest
 from jax.sharding import AbstractMesh
 
-from tribes_jax import envs
-from tribes_jax.jobs.build import build_agent, resolve_base
+from tribes_jax.jobs.build import build_agent, resolve_base, trainer_on
 from tribes_jax.jobs.presets import load_config
-from tribes_jax.rl.mesh import make_mesh, replicated
+from tribes_jax.rl.mesh import make_mesh, placed
 from tribes_jax.rl.settings import MeshSettings
-from tribes_jax.rl.trainer import Trainer
+from tribes_models.kernels import CPU, XLA
 from tribes_models.weights import abstract_model
 
 
-def abstract_trainer(mesh, overrides, platform="cpu", change_agent=lambda agent: agent):
+def abstract_trainer(mesh, overrides, kernels=CPU, change_agent=lambda agent: agent):
     config, base = resolve_base(load_config("tribes-0.8b", {"model.random_weights": True} | overrides))
-    model, agent = (
-        abstract_model(base.shape, config.model.dtype, mesh),
-        change_agent(build_agent(config, base)),
-    )
-    trainer = Trainer(
-        envs.build(config.env),
-        agent,
-        model,
-        mesh,
-        config.rollout,
-        config.loss,
-        config.optim,
-        platform=platform,
-    )
-    state = jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=replicated(mesh)),
-        jax.eval_shape(trainer._init, 0),
-    )
-    return trainer, state
+    model = abstract_model(base.shape, config.model.dtype, mesh, kernels)
+    trainer = trainer_on(config, change_agent(build_agent(config, base)), model, mesh)
+    return trainer, placed(jax.eval_shape(trainer._init, 0), mesh)
 
 
 @pytest.mark.parametrize("axes", [(4, 1), pytest.param((2, 2), marks=pytest.mark.slow)])
 def test_the_update_lowers_for_four_gpus_in_bfloat16_with_a_float32_state(axes):
-    overrides = {"model.dtype": "bfloat16", "agent.row_lengths": 2}
-    trainer, state = abstract_trainer(AbstractMesh(axes, ("data", "model")), overrides, "gpu")
+    overrides = {"model.dtype": "bfloat16"}
+    trainer, state = abstract_trainer(AbstractMesh(axes, ("data", "model")), overrides, XLA)
 
     def update(model, state):
         return trainer._learn(model, state, *trainer._collect(model, state))
@@ -62,7 +45,7 @@ def test_no_unit_gets_a_copy_of_the_prefixs_state_or_keys_in_either_pass():
 
     def shrink_rows(agent):
         rows = type(agent.prompt.rows)([[[]], agent.prompt.rows.slots[-1]])
-        return replace(agent, prompt=replace(agent.prompt, prefix=(1,) * 1984, rows=rows), row_lengths=1)
+        return replace(agent, prompt=replace(agent.prompt, prefix=(1,) * 1984, rows=rows), packed=False)
 
     def work_space(microbatch):
         trainer, state = abstract_trainer(mesh, {"optim.microbatch": microbatch}, change_agent=shrink_rows)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.small import assert_trees_close, first_gradients, lively_state, small_trainer
-from tribes_jax.rl.microbatches import fold_microbatches
+from tribes_jax.rl.microbatches import Padded, Queue
 
 
 @pytest.fixture(scope="module")
@@ -104,21 +104,22 @@ def test_an_update_has_no_host_callback(trainer, state, played):
 
 
 @pytest.mark.parametrize(("count", "trips"), [(0, 0), (1, 1), (4, 1), (5, 2), (37, 10)])
-def test_the_model_runs_only_for_as_many_microbatches_as_there_are_rows(count, trips):
-    def step(carry, rows, real):
-        return carry[0] + 1, carry[1] + jnp.where(real, rows, 0).sum()
+def test_the_model_runs_only_for_as_many_microbatches_as_there_are_rows(trainer, played, count, trips):
+    def step(carry, own):
+        return carry[0] + 1, carry[1] + jnp.where(own.real, own.decisions, 0).sum()
 
-    found = fold_microbatches(step, (0, 0), jnp.arange(100, 200), 3, jnp.int32(count), size=4)
+    facts = played[0].decisions.facts
+    queue = Queue(jnp.arange(100, 200), 3, jnp.int32(count), facts.reshape(-1, facts.shape[-1]), 3)
+    found = Padded(trainer.agent, 4).fold(step, (0, 0), queue)
     assert tuple(map(int, found)) == (trips, sum(range(103, 103 + count)))
 
 
-def test_minibatches_share_out_each_teams_living_decisions():
+def test_minibatches_share_out_each_teams_living_decisions(played):
     learner = small_trainer({"optim.minibatches": 3}).learner
     alive = np.random.default_rng(0).random((6, 4, 12)) < 0.6
     keys = jax.random.split(jax.random.key(0), 4)
-    order, (starts, counts, _) = jax.jit(learner.deal, static_argnums=2)(
-        alive, np.zeros(alive.shape, int), 4, keys
-    )
+    facts = played[0].decisions.facts
+    order, (starts, counts, _) = jax.jit(learner.deal, static_argnums=2)(alive, facts, 4, keys)
     assert counts.min() > 0
     for index in range(4):
         dealt = np.concatenate([order[s : s + n] for s, n in zip(starts[index], counts[index], strict=True)])

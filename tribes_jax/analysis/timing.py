@@ -14,6 +14,7 @@ from tribes_jax.envs.protocol import World
 from tribes_jax.rl.keys import fold_each, numbered_keys
 from tribes_jax.rl.mesh import BY_WORLD
 from tribes_jax.rl.trainer import Trainer
+from tribes_models.kernels.choice import target_device
 from tribes_models.loops import on_own_worlds
 from tribes_models.shape import Shape
 from tribes_models.weights import published_slots
@@ -40,13 +41,13 @@ def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
 
 def _warm_up(program: Callable[..., Any], *arguments: Any) -> None:
     """A GPU starts its libraries and links in a program's first run. A CPU has no such cost."""
-    if jax.default_backend() != "cpu":
+    if target_device().platform != "cpu":
         timed(program, *arguments)
 
 
 def matmul_peak(dtype: str) -> float:
     """FLOP/s of one device, or of the whole CPU however many devices it simulates."""
-    on_cpu, rates = jax.default_backend() == "cpu", []
+    on_cpu, rates = target_device().platform == "cpu", []
     product = jax.jit(lambda x, y: jnp.matmul(x, y, precision="highest"))
     for m, k, n in _PRODUCTS["cpu" if on_cpu else "gpu"]:
         # Random values: a GPU draws less power on constants, and clocks higher.

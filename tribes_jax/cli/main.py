@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from tribes_jax import __version__
 from tribes_jax.errors import InputError, RunError
 from tribes_models.errors import ModelError
 
@@ -48,9 +49,7 @@ def _dispatch(argv: list[str]) -> int:
     if name in ("-h", "--help", "help"):
         return _dispatch([argv[1], "--help"]) if name == "help" and argv[1:] else _print_help()
     if name == "--version":
-        from importlib.metadata import version
-
-        print(f"tribes-jax {version('tribes-jax')}")
+        print(f"tribes-jax {__version__}")
         return 0
     name = ALIASES.get(name, name)
     if name not in COMMANDS:

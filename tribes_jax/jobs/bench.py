@@ -19,6 +19,7 @@ from tribes_jax.jobs.devices import start_devices
 from tribes_jax.jobs.memory import naming_memory_settings
 from tribes_jax.jobs.outputs import check_report_path, check_writable
 from tribes_jax.terminal import RANDOM_MARK
+from tribes_models.kernels.choice import target_device
 
 BENCH_VERSION = 1
 Point = dict[str, Any]
@@ -89,7 +90,6 @@ def bench(
 
 def measure(config: Config, world_only: bool, repeats: int) -> Point:
     """One point, on the devices that JAX has."""
-    import jax
 
     from tribes_jax import envs
     from tribes_jax.analysis import timing
@@ -105,7 +105,9 @@ def measure(config: Config, world_only: bool, repeats: int) -> Point:
     config, base = (config, None) if world_only else build.resolve_base(for_a_trial(config))
     point |= timing.time_world(envs.build(config.env), config.rollout.worlds, mesh, repeats)
     if base is not None:
-        peak = timing.matmul_peak(config.model.dtype) * (1 if jax.default_backend() == "cpu" else mesh.size)
+        peak = timing.matmul_peak(config.model.dtype) * (
+            1 if target_device(mesh).platform == "cpu" else mesh.size
+        )
         with naming_memory_settings("loading", config):
             trainer = build.build_trainer(config, base, mesh)
         with naming_memory_settings("training", config, trainer):

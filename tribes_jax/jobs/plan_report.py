@@ -6,7 +6,7 @@ from tribes_jax.jobs.footprint_choose import ChooseWorkload
 from tribes_jax.jobs.footprint_write import WriteWorkload
 from tribes_jax.jobs.hardware import GIB
 from tribes_jax.jobs.plan import Plan, advice, verdict
-from tribes_jax.jobs.plan_time import BANDWIDTH_SHARE, PRODUCT_SHARE, WRITTEN_SHARE, Work
+from tribes_jax.jobs.plan_time import BANDWIDTH_SHARE, PRODUCT_SHARE, WRITTEN_SHARE, Work, total_seconds
 from tribes_jax.terminal import duration
 
 _PARTS = {
@@ -78,7 +78,7 @@ def _timing_lines(plan: Plan) -> list[str]:
     longest = plan_time.longest_play(work, sampled.tokens if sampled else work.agent.tokens_per_decision)
     played, how = (sampled, "in random play") if sampled else (longest, "if no unit dies")
     what = f"{played.decisions:,.0f} decisions of {played.tokens:.0f} tokens, {how}"
-    seconds, updates = _seconds(plan, plan_time.choosing(work, longest)), work.config.updates
+    seconds, updates = total_seconds(plan, plan_time.choosing(work, longest)), work.config.updates
     return [
         *_arithmetic(plan, what, plan_time.choosing(work, played)),
         f"If no unit dies, an update has {longest.decisions:,} decisions and takes {duration(seconds)}, "
@@ -96,12 +96,8 @@ def _writers_lines(plan: Plan) -> list[str]:
     ]
 
 
-def _seconds(plan: Plan, parts: dict[str, Work]) -> float:
-    return sum(sum(own.seconds(plan)) for own in parts.values())
-
-
 def _arithmetic(plan: Plan, what: str, parts: dict[str, Work]) -> list[str]:
-    device, lines = plan.device, []
+    device, seconds, lines = plan.device, total_seconds(plan, parts), []
     for name, own in parts.items():
         products, traffic = map(duration, own.seconds(plan))
         lines.append(
@@ -109,8 +105,9 @@ def _arithmetic(plan: Plan, what: str, parts: dict[str, Work]) -> list[str]:
             f"and {own.traffic / 1e9:,.1f} GB through memory in {traffic}"
         )
     return [
-        f"Time for an update of {what} (an estimate, not a measurement): {duration(_seconds(plan, parts))}",
+        f"Time for an update of {what} (an estimate, not a measurement): {duration(seconds)}",
         *lines,
         f"That is on each device, at {PRODUCT_SHARE:.0%} of {device.flops / 1e12:,.4g} TFLOP/s and "
-        f"{BANDWIDTH_SHARE:.0%} of {device.bandwidth / 1e9:,.0f} GB/s. It leaves out compiling, evaluation and the world.",
+        f"{BANDWIDTH_SHARE:.0%} of {device.bandwidth / 1e9:,.0f} GB/s. "
+        "It leaves out compiling, evaluation and the world.",
     ]

@@ -90,6 +90,10 @@ def writing(work: WriteWorkload) -> dict[str, Work]:
     }
 
 
+def total_seconds(plan: Plan, parts: dict[str, Work]) -> float:
+    return sum(sum(own.seconds(plan)) for own in parts.values())
+
+
 def longest_play(work: ChooseWorkload, tokens: float) -> Play:
     """If no unit dies."""
     return Play(work.config.rollout.worlds * _most_decisions(work.trainer.world), tokens)
@@ -106,9 +110,8 @@ def random_play(work: ChooseWorkload) -> Play | None:
 
 
 def _count(world: World, agent: ChooseAgent, worlds: int) -> tuple[jax.Array, jax.Array]:
-    rollout: Any = play(world, teacher_policy(world, "random"), training_keys(jax.random.key(0), worlds, 1))[
-        0
-    ]
+    keys = training_keys(jax.random.key(0), worlds, 1)
+    rollout: Any = play(world, teacher_policy(world, "random"), keys)[0]
     tokens = agent.token_counts(rollout.decisions.facts.reshape(rollout.alive.size, -1))
     return rollout.alive.sum(), tokens @ rollout.alive.ravel()
 

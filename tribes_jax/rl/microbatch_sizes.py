@@ -28,7 +28,7 @@ def default_microbatch(model: LanguageModel, tokens_per_row: int, learning: bool
 def microbatching(
     agent: ChooseAgent, model: LanguageModel, asked: int | None, most: int, teams: int, learning: bool
 ) -> Microbatching:
-    """With room for `asked` decisions of the longest kind. A team has at most `most` in a queue."""
+    """With room for `asked` decisions of the longest kind, from `teams` queues of at most `most`."""
     longest, on_cpu = agent.tokens_per_decision, model.kernels.platform == "cpu"
     if not agent.packed:
         return Padded(agent, min(asked or default_microbatch(model, longest, learning), most))
@@ -38,10 +38,12 @@ def microbatching(
     # Half of a queue's last microbatch is wasted, so none is more than a small part of the longest queue.
     default = min(_power_of_two(default_tokens(model)), _power_of_two(together * most * longest // 32))
     tokens = min(asked, together * most) * longest if asked else max(default, LONGEST_TILE)
-    length = max(agent.longest_tree, min(LONGEST_TILE, tokens, most * longest))
+    usual = math.isqrt(agent.shortest_tree * agent.longest_tree)
+    length = max(agent.longest_tree, min(LONGEST_TILE, tokens, most * usual))
     # Rows are seldom the shortest, but they share tokens.
     decisions = min(most, math.ceil(1.25 * length / agent.shortest_tree))
-    return Packed(agent, TileSize(max(1, tokens // length), length, decisions), together)
+    tiles = min(max(1, tokens // length), together * math.ceil(most * usual / length))
+    return Packed(agent, TileSize(tiles, length, decisions), together)
 
 
 def _power_of_two(most: int) -> int:

@@ -47,7 +47,7 @@ class RolloutSettings(Settings):
 
 @dataclass(frozen=True)
 class LossSettings(Settings):
-    """What is minimised. `choose` reads the first four settings and `teacher`, and `write` all but the first two."""
+    """What is minimised. `choose` reads the first four and `teacher`; `write` all but the first two."""
 
     section = "loss"
     discount: float = setting(0.7, "Weight of a reward one tick later.", low=0, high=1)
@@ -122,6 +122,11 @@ class ScheduleSettings(Settings):
         None, "The scripted player that acts in those updates; by default the model does."
     )
     imitate_updates: int = setting(0, "The next updates imitate --loss.teacher.", low=0, high=MAX_UPDATES)
+    share_imitation: bool = setting(
+        False,
+        "`choose`: the first team's adapter imitates on all teams' decisions, and replaces the others. It "
+        "learns in a fraction of the updates.",
+    )
     switch_after: int | None = setting(
         None, "The last update before the next two settings take over.", low=0, high=MAX_UPDATES
     )

@@ -18,7 +18,13 @@ from tribes_jax.rl.mesh import BY_TICK_AND_WORLD, BY_WORLD, DATA_AXIS, WHOLE, pl
 from tribes_jax.rl.microbatch_sizes import microbatching
 from tribes_jax.rl.returns import discounted_returns, mixed_advantages, standardise
 from tribes_jax.rl.rollout import Rollout, acting_microbatches, model_policy, play, teacher_policy
-from tribes_jax.rl.settings import CriticSettings, LossSettings, OptimSettings, RolloutSettings
+from tribes_jax.rl.settings import (
+    CriticSettings,
+    LossSettings,
+    OptimSettings,
+    RolloutSettings,
+    ScheduleSettings,
+)
 from tribes_jax.rl.update import Batch, Learner
 from tribes_models.decoder import LanguageModel
 from tribes_models.kernels.choice import compiler_options
@@ -50,11 +56,12 @@ class Trainer:
         loss: LossSettings,
         optim: OptimSettings,
         critic: CriticSettings | None = None,
-        imitate_updates: int = 0,
+        schedule: ScheduleSettings | None = None,
     ) -> None:
-        """In the first `imitate_updates` the scripted player `loss.teacher` plays, and is imitated."""
+        """In the schedule's `imitate_updates` the scripted player `loss.teacher` plays, and is imitated."""
+        schedule = schedule or ScheduleSettings()
         self.world, self.agent, self.model, self.mesh, self.rollout = world, agent, model, mesh, rollout
-        self.imitate_updates, devices = imitate_updates, mesh.shape[DATA_AXIS]
+        self.imitate_updates, devices = schedule.imitate_updates, mesh.shape[DATA_AXIS]
         self.acting = acting_microbatches(
             world, agent, model, rollout.max_in_flight, rollout.worlds // devices
         )
@@ -62,8 +69,10 @@ class Trainer:
         most_decisions = rollout.worlds * world.team_size * world.ticks  # of one team
         minibatches = optim.minibatch_count(most_decisions)
         own_share = -(-most_decisions // (minibatches * devices))
-        learning = microbatching(agent, model, optim.microbatch, own_share, len(world.teams), learning=True)
-        self.learner = Learner(agent, loss, optim, mesh, minibatches, learning)
+        shared = schedule.share_imitation and schedule.imitate_updates > 0
+        teams = 1 if shared else len(world.teams)
+        learning = microbatching(agent, model, optim.microbatch, own_share, teams, learning=True)
+        self.learner = Learner(agent, loss, optim, mesh, minibatches, learning, shared)
         self.critic = Critic(world, critic, mesh) if critic and critic.enabled else None
         self.collect, self.learn = self._programs()
 

@@ -46,6 +46,7 @@ class Learner:
     mesh: Mesh
     minibatches: int
     microbatches: Microbatching
+    share_imitation: bool = False  # it needs the teams to learn one after another
 
     @property
     def optimizer(self) -> Optimizer:
@@ -88,7 +89,17 @@ class Learner:
                     own, outcome = for_each_team(step_team, own, gradients, minibatch.counts)
                 return own, sums | outcome | {"decisions": minibatch.counts}
 
-            return jax.lax.map(lambda group: jax.lax.scan(step, *group), (trained, minibatches))
+            if imitating is None or not self.share_imitation:
+                return jax.lax.map(lambda group: jax.lax.scan(step, *group), (trained, minibatches))
+
+            def take_over(before: Trained, group: tuple[Trained, Minibatch]) -> tuple[Trained, Any]:
+                own, steps = jax.lax.scan(step, if_imitating(before, group[0]), group[1])
+                return own, (own, steps)
+
+            if_imitating = partial(jax.tree.map, partial(jnp.where, imitating))
+            first = jax.tree.map(lambda leaf: leaf[0], trained)
+            last, (trained, steps) = jax.lax.scan(take_over, first, (trained, minibatches))
+            return if_imitating(last, trained), steps
 
         trained = in_groups(trained, self.microbatches.teams_at_once)
         trained, steps = jax.lax.scan(epoch, trained, jnp.arange(self.optim.epochs))

@@ -1,7 +1,6 @@
 """A base as a folder that transformers loads: a copy of its files, or its random weights written out."""
 
 import shutil
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -42,9 +41,7 @@ def write_base(folder: Path, base: Base) -> bool:
     if own is None:
         write_json(folder / "tokenizer.json", base.tokenizer().description)
     if own is None or own.parent == EMBEDDED_FOLDER.parent:  # this project made these weights
-        licence = metadata.distribution("tribes-jax").read_text("licenses/LICENSE")
-        if licence:
-            (folder / "LICENSE").write_text(licence, encoding="utf-8")
+        shutil.copyfile(EMBEDDED_FOLDER.parent / "LICENSE", folder / "LICENSE")
     return any(any(folder.glob(pattern)) for pattern in _LICENCE_FILES)
 
 

@@ -6,6 +6,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tribes_jax import __version__
 from tribes_jax.files import now
 from tribes_jax.runs.folder import RUN_VERSION
 
@@ -41,7 +42,7 @@ def with_resume(
 
 
 def software() -> dict[str, Any]:
-    packages = {}
+    packages = {"tribes-jax": __version__}  # a bare clone has no metadata
     for distribution in metadata.distributions():
         headers = distribution.metadata  # parsed anew on each use
         if "Name" in headers and "Version" in headers:

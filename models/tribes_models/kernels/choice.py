@@ -39,7 +39,7 @@ def kernels_for(shape: Shape, dtype: str, mesh: Mesh | None = None) -> Kernels:
     if device.platform == "cpu":
         return plain_kernels("cpu")
     split = mesh is not None and mesh.shape[MODEL_AXIS] > 1
-    return compared(suitable_kernels(shape, dtype, _capability(device), split), shape, device)
+    return compared(suitable_kernels(shape, dtype, capability_of(device), split), shape, device)
 
 
 def compiler_options(mesh: Any) -> dict[str, Any] | None:
@@ -101,7 +101,7 @@ def _warn(name: str, reason: str) -> None:
     warnings.warn(f"{TITLES[name]} is left out, and plain XLA used instead: {reason}", stacklevel=3)
 
 
-def _capability(device: Any) -> float:
+def capability_of(device: Any) -> float:
     try:
         return float(getattr(device, "compute_capability", 0))
     except ValueError:  # an AMD GPU gives a name

@@ -9,7 +9,7 @@ HOPPER = 9.0
 
 
 def cudnn_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """[batch, length, heads or kv heads, dim]. JAX refuses an odd length in the gradient, so that is padded."""
+    """[batch, length, heads or kv heads, dim]. JAX's gradient refuses an odd length, so it is padded."""
     length = q.shape[1]
     q, k, v = (jnp.pad(x, [(0, 0), (0, length % 2), (0, 0), (0, 0)]) for x in (q, k, v))
     return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")[:, :length]

@@ -42,7 +42,7 @@ def _written_only(config: Config) -> list[str]:
     """The settings of the `write` agent's loss that are not at their defaults."""
     sections = ("loss.", "filter.", "schedule.", "intrinsic.")
     read = ["discount", "entropy", "clip", "custom", "imitate_updates"]
-    read += ["teacher"] if config.schedule.imitate_updates else []
+    read += ["teacher", "share_imitation"] if config.schedule.imitate_updates else []
     changed = (name for name in changes(Config(), config) if name.startswith(sections))
     return [name for name in changed if name.partition(".")[2] not in read]
 

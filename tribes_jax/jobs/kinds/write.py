@@ -71,6 +71,7 @@ def check_settings(config: Config, warn: Callable[[str], None]) -> None:
     unread = {
         "--loss.entropy": config.loss.entropy not in (0, LossSettings.entropy),
         "--rollout.shared-noise": config.rollout.shared_noise > 0,
+        "--schedule.share-imitation": config.schedule.share_imitation,
     }
     for flag in filter(unread.get, unread):
         warn(f"{flag} has no effect with --agent.kind write.")

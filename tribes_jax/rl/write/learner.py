@@ -91,7 +91,7 @@ class WriteLearner:
         return found
 
     def traced_gradient(self) -> Any:
-        """The program for one microbatch of the longest rows, from shapes alone. The model may be abstract."""
+        """For one microbatch of the longest rows, from shapes alone. The model may be abstract."""
         agent, mesh, length = self.agent, self.mesh, self.lengths[-1]
         bank = bank_shapes(self.model.shape, agent.lora, head=False)
         opening = jax.eval_shape(agent.prefix, self.model, bank)

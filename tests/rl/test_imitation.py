@@ -1,0 +1,41 @@
+import jax
+import numpy as np
+import pytest
+
+from tests.jobs.running import SMALL, refusal
+from tests.small import small_trainer
+
+TAUGHT = {"loss.teacher": "forager", "schedule.imitate_updates": 6, "optim.minibatches": 2}
+
+
+def alike(banks):
+    return all((leaf == leaf[0]).all() for leaf in jax.device_get(jax.tree.leaves(banks)))
+
+
+@pytest.mark.parametrize("shared", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_the_teacher_plays_and_is_imitated_and_then_each_team_learns_by_ppo(shared):
+    trainer = small_trainer(TAUGHT | {"schedule.share_imitation": shared})
+    state, losses = trainer.init(0), []
+    for _ in range(6):
+        state, metrics = trainer.update(state)
+        losses.append(float(metrics["loss"]))
+        assert metrics["kl"] == 0
+    uniform = np.log(trainer.agent.prompt.option_counts).sum()
+    assert uniform / 2 < losses[0] < 1.05 * uniform and losses[-1] < uniform / 2
+    assert alike(state.banks) == shared
+    assert state.optimizer[1].count.tolist() == [6 * 2 * (4 if shared else 1)] * 4
+
+    rollout = jax.device_get(trainer.collect(trainer.model, state)[0])
+    assert (rollout.decisions.log_probabilities[rollout.alive] < 0).all()  # the model's own samples
+    state, metrics = trainer.update(state)
+    assert metrics["kl"] > 0 and metrics["sampler_drift"] < 1e-4 and not alike(state.banks)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"), [((), "one of: random"), (("--loss.teacher", "forrager"), "forager")]
+)
+def test_a_teacher_must_be_named_and_exist(tmp_path, capsys, flags, named):
+    assert named in refusal(
+        capsys, *SMALL, "--schedule.imitate-updates", 2, *flags, "--out", tmp_path / "run"
+    )
+    assert not (tmp_path / "run").exists()

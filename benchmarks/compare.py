@@ -6,17 +6,15 @@ python -m benchmarks.compare [--only NAME ...] [--json FILE]
 import argparse
 import json
 import multiprocessing
-import os
-import shutil
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from benchmarks import measures
+from benchmarks.measures import ON_GPU
 from tribes_jax.jobs.presets import load_config
 
-ON_GPU = shutil.which("nvidia-smi") is not None and os.environ.get("JAX_PLATFORMS") != "cpu"
 RANDOM = {"model.random_weights": True}
 # Nothing costs energy, so every unit lives to the end.
 NOBODY_DIES = {

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -18,7 +19,9 @@ import numpy as np
 
 from tribes_jax import envs
 from tribes_jax.jobs.config import Config
+from tribes_jax.jobs.hardware import usable_cores
 
+ON_GPU = shutil.which("nvidia-smi") is not None and os.environ.get("JAX_PLATFORMS") != "cpu"
 ROW_LENGTH = 64
 TIMINGS = 3
 
@@ -34,11 +37,11 @@ def rate(work: Callable[[], float], warm_up: bool = True, seconds: float = 15) -
     return statistics.median(rates)
 
 
-def _one_device() -> str:
-    """As many as the peer has."""
+def _one_device(simulated: int = 1) -> str:
+    """As many as the peer has: one GPU, or all the cores, as so many simulated devices."""
     from tribes_jax.jobs.devices import start_devices
 
-    return {"gpu": "cuda"}.get(platform := start_devices(1).platform, platform)
+    return {"gpu": "cuda"}.get(platform := start_devices(1 if ON_GPU else simulated).platform, platform)
 
 
 def _tokens(rows: int, vocabulary: int) -> np.ndarray:
@@ -112,9 +115,10 @@ def torch_tokens(config: Config, batches: list[int]) -> dict[str, Any]:
 def jax_job(config: Config) -> dict[str, Any]:
     from tribes_jax.analysis.timing import matmul_peak, time_updates
     from tribes_jax.jobs.build import build_trainer, resolve
+    from tribes_jax.jobs.devices import quickest_cpu_devices
     from tribes_jax.jobs.worlds import for_a_trial
 
-    device = _one_device()
+    device = _one_device(quickest_cpu_devices(config))
     config, base = resolve(for_a_trial(config))
     figures = time_updates(build_trainer(config, base), config.seed, TIMINGS, matmul_peak(config.model.dtype))
     return {"rate": figures["decisions_per_s"]["median"], "device": device, **figures}
@@ -150,9 +154,10 @@ def torch_job(config: Config, microbatches: list[int], compiled: bool) -> dict[s
 
 def jax_world(config: Config) -> dict[str, Any]:
     from tribes_jax.analysis.timing import time_world
+    from tribes_jax.jobs.devices import quickest_cpu_devices
     from tribes_jax.rl.mesh import make_mesh
 
-    device = _one_device()
+    device = _one_device(quickest_cpu_devices(config))
     figures = time_world(envs.build(config.env), config.rollout.worlds, make_mesh(config.mesh), repeats=3)
     return {"rate": figures["world_steps_per_s"]["median"], "device": device, **figures}
 
@@ -161,7 +166,7 @@ def python_world(config: Config) -> dict[str, Any]:
     """A process on each core. Each plays its worlds in turn, so their number does not change its speed."""
     from benchmarks.python_world import steps_per_second
 
-    cores = len(os.sched_getaffinity(0))
+    cores = usable_cores()
     with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) as pool:
         play = partial(pool.map, steps_per_second, [config.env] * cores, [32] * cores)
         return {"rate": statistics.median(sum(play()) for _ in range(TIMINGS)), "processes": cores}

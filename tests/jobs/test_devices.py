@@ -3,10 +3,11 @@ import os
 import jax
 import pytest
 
-from tests.jobs.running import PATIENCE, REAL, process
+from tests.jobs.running import PATIENCE, REAL, SMALL, STAND_IN, finish, process
 from tribes_jax.errors import InputError
 from tribes_jax.jobs import devices
 from tribes_jax.jobs.devices import start_devices
+from tribes_jax.jobs.presets import load_config
 
 
 @pytest.fixture
@@ -62,3 +63,27 @@ def test_a_platform_that_is_not_there_is_bad_input(monkeypatch, tmp_path):
     with process(REAL, "--out", tmp_path / "run", output=tmp_path / "output") as child:
         assert child.wait(PATIENCE) == 2
     assert "error: JAX cannot start its devices" in (tmp_path / "output").read_text()
+
+
+@pytest.mark.parametrize(
+    ("cores", "changes", "expected"),
+    [
+        (2, {}, 2),
+        (3, {}, 2),
+        (64, {}, 4),
+        (4, {"rollout.worlds": 6}, 3),
+        (4, {"mesh.data": 1}, 1),
+        (4, {"model.base": "Qwen/Qwen3.5-9B"}, 1),
+    ],
+)
+def test_only_the_embedded_base_gets_a_device_for_each_core(monkeypatch, cores, changes, expected):
+    monkeypatch.setattr(devices, "usable_cores", lambda: cores)
+    assert devices.quickest_cpu_devices(load_config(None, changes)) == expected
+
+
+@pytest.mark.slow
+def test_a_resume_with_other_worlds_simulates_devices_that_divide_them(tmp_path):
+    run, output = tmp_path / "run", tmp_path / "output"
+    assert "2 × cpu" in finish(STAND_IN, *SMALL, "--devices", 2, "--updates", 1, "--out", run, output=output)
+    odd = "--rollout.worlds", 3, "--rollout.group-size", 3
+    assert "1 × cpu" in finish(STAND_IN, "--resume", run, "--updates", 2, *odd, output=output)

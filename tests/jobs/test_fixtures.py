@@ -39,8 +39,8 @@ def test_the_real_trainer_goes_on_as_the_release_did(stored, name):
     history = metrics(run)
     assert train("--resume", run, "--updates", 3, *([] if name == "small" else ["--eval.episodes", 0])) == 0
     *earlier, found = metrics(run)
-    # Timings and padding are no part of the result.
-    learned = [key for key in expected if not re.search(r"seconds$|_per_s$|^acting/", key)]
+    # Timings and padding are no part of the result, and the tokens that a writer computes follow the mesh.
+    learned = [key for key in expected if not re.search(r"seconds$|_per_s$|^acting/|^tokens$", key)]
     assert earlier == history
     assert [found[key] for key in learned] == pytest.approx([expected[key] for key in learned], 1e-3, 1e-4)
 

@@ -15,6 +15,7 @@ from tribes_jax.jobs.presets import load_config
 from tribes_jax.jobs.run_history import shapes_learning
 from tribes_jax.rl.mesh import make_mesh
 from tribes_jax.rl.write.learner import WriteLearner
+from tribes_models.kernels import CPU
 from tribes_models.slot_cache import empty_cache
 from tribes_models.weights import abstract_model
 
@@ -44,7 +45,7 @@ def test_the_235b_needs_eight_b200s(monkeypatch):
 
 def test_the_slots_are_counted_as_they_are_made_and_the_batch_adds_nothing():
     work = planned("babyai-9b", 1, this_cpu()).workload
-    made = jax.eval_shape(lambda: empty_cache(work.shape, "float32", 32, 6144 - work.opening).layers)
+    made = jax.eval_shape(lambda: empty_cache(work.shape, "float32", 32, 6144 - work.opening, CPU).layers)
     assert work.slot_bytes == pytest.approx(
         sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(made)), rel=0.01
     )

@@ -24,14 +24,14 @@ def states(config):
 def test_a_pretrained_base_gets_the_same_words_as_sentences():
     for bare, punctuated in zip(states(load_config()), states(load_config(None, QWEN)), strict=True):
         assert "." not in bare and punctuated.replace(".", "") == bare
-        assert re.fullmatch(r"[A-Z][^.]*\.( [A-Z][^.]*\.){6,}", punctuated)
+        assert re.fullmatch(r"Energy \w+\.( \w[^.]*\.){6,}", punctuated)
 
 
 @pytest.mark.parametrize("run", ["run", "random-weights"])
 def test_a_run_of_version_1_keeps_its_prompts_on_any_base_and_never_imitates(tmp_path, run):
     stored = read(ROOT / "tests/fixtures/v1" / run / "config.json")
     stored["model"] |= {"base": QWEN["model.base"], "revision": None, "random_weights": True}
-    stored["schedule"]["imitate_updates"] = 3  # `choose` ignored it
+    stored["schedule"] = {"imitate_updates": 3}  # `choose` ignored it
     (tmp_path / "config.json").write_text(json.dumps(stored))
     config = load_config(tmp_path / "config.json")
     assert build_agent(*resolve_base(config)).prompt.wording == envs.build(config.env).wording()

@@ -77,7 +77,7 @@ def test_the_run_folder_follows_the_contract(unbroken):
     assert provenance["base"]["weight_digest"].startswith("sha256:")
     assert provenance["packages"]["jax"] == jax.__version__
     assert (provenance["world"]["name"], provenance["devices"]["count"]) == ("tribes", 4)
-    assert all(read(path)["format_version"] == 1 for path in folder.glob("*.json"))
+    assert all(read(path)["format_version"] == 1 + (path.stem == "config") for path in folder.glob("*.json"))
     assert "update 6/6" in (folder / "logs/train.log").read_text()
 
 
@@ -85,7 +85,8 @@ def test_config_json_is_resolved_and_works_as_config(unbroken):
     config = load_config(unbroken[0] / "config.json")
     given = load_config(SMALL[1], {"eval.episodes": 4, "eval.every": 3, "checkpoint.every": 3})
     assert config.model.dtype == "float32" and config.model.revision
-    assert dataclasses.replace(config, model=given.model) == given
+    assert config.agent == dataclasses.replace(given.agent, punctuation=False)
+    assert dataclasses.replace(config, model=given.model, agent=given.agent) == given
 
 
 def test_the_output_has_devices_compile_time_speed_and_a_summary(unbroken):

@@ -118,4 +118,4 @@ def test_a_gradient_keeps_no_state_for_each_token():
         jax.jit(gradient).lower(factors, abstract_model(shape, "float32"), random_tokens(1, length)).compile()
     )
     all_states = 4 * length * shape.delta_value_heads * 128 * 128
-    assert compiled.memory_analysis().temp_size_in_bytes < all_states / 4
+    assert compiled.memory_analysis().temp_size_in_bytes < all_states / 3

@@ -21,7 +21,7 @@ def test_the_teacher_plays_and_is_imitated_and_then_each_team_learns_by_ppo(shar
         losses.append(float(metrics["loss"]))
         assert metrics["kl"] == 0
     uniform = np.log(trainer.agent.prompt.option_counts).sum()
-    assert uniform / 2 < losses[0] < 1.05 * uniform and losses[-1] < uniform / 2
+    assert losses[-1] < losses[0] < uniform and losses[-1] < uniform / 2
     assert alike(state.banks) == shared
     assert state.optimizer[1].count.tolist() == [6 * 2 * (4 if shared else 1)] * 4
 
@@ -32,7 +32,7 @@ def test_the_teacher_plays_and_is_imitated_and_then_each_team_learns_by_ppo(shar
 
 
 @pytest.mark.parametrize(
-    ("flags", "named"), [((), "one of: random"), (("--loss.teacher", "forrager"), "forager")]
+    ("flags", "named"), [((), "one of: idle, random"), (("--loss.teacher", "forrager"), "forager")]
 )
 def test_a_teacher_must_be_named_and_exist(tmp_path, capsys, flags, named):
     assert named in refusal(

@@ -141,7 +141,7 @@ def prompt_text(prompt: Prompt, tokenizer: Tokenizer) -> dict[str, Any]:
     before = text(opening)
     # Decoded on its own, a tail would lose its leading space under some tokenizers.
     after = [text(opening, tail)[len(before) :] for tail in prompt.rows.slots[-1]]
-    return {"before": before, "phrases": prompt.wording.phrases, "after": after}
+    return {"before": before, "phrases": list(map(list, prompt.wording.phrases)), "after": after}
 
 
 def _answer(

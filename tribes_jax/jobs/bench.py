@@ -15,11 +15,10 @@ from typing import Any
 from tribes_jax.errors import InputError, RunError
 from tribes_jax.files import write_json
 from tribes_jax.jobs.config import Config
-from tribes_jax.jobs.devices import start_devices
+from tribes_jax.jobs.devices import quickest_cpu_devices, start_devices
 from tribes_jax.jobs.memory import naming_memory_settings
 from tribes_jax.jobs.outputs import check_report_path, check_writable
 from tribes_jax.terminal import RANDOM_MARK
-from tribes_models.kernels.choice import target_device
 
 BENCH_VERSION = 1
 Point = dict[str, Any]
@@ -105,9 +104,8 @@ def measure(config: Config, world_only: bool, repeats: int) -> Point:
     config, base = (config, None) if world_only else build.resolve_base(for_a_trial(config))
     point |= timing.time_world(envs.build(config.env), config.rollout.worlds, mesh, repeats)
     if base is not None:
-        peak = timing.matmul_peak(config.model.dtype) * (
-            1 if target_device(mesh).platform == "cpu" else mesh.size
-        )
+        on_cpu = mesh.local_devices[0].platform == "cpu"
+        peak = timing.matmul_peak(config.model.dtype) * (1 if on_cpu else mesh.size)
         with naming_memory_settings("loading", config):
             trainer = build.build_trainer(config, base, mesh)
         with naming_memory_settings("training", config, trainer):
@@ -170,7 +168,7 @@ def _in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _start_and_measure(config: Config, count: int | None, repeats: int, world_only: bool) -> Point:
-    devices = start_devices(count)
+    devices = start_devices(count, cpu_default=quickest_cpu_devices(config))
     print(devices, flush=True)
     import jax
 

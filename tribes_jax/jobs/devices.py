@@ -9,8 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from tribes_jax.errors import InputError
+from tribes_jax.jobs.config import Config
+from tribes_jax.jobs.hardware import usable_cores
 from tribes_jax.jobs.hosts import Cluster
+from tribes_jax.rl.settings import MeshSettings
+from tribes_models.hub import EMBEDDED_NAME
 
+MOST_CPU_DEVICES = 4  # by default. More leave each too few worlds to fill its microbatches
 # Present when NVIDIA's driver is loaded. The last is how WSL passes a GPU on.
 _NVIDIA_FILES = ("/dev/nvidia0", "/dev/nvidiactl", "/usr/lib/wsl/lib/nvidia-smi")
 _CPU_COUNT_FLAG = "--xla_force_host_platform_device_count"
@@ -85,6 +90,14 @@ def start_devices(
     return Devices(
         platform, local[0].device_kind, jax.device_count(), jax.process_count(), simulated, deterministic
     )
+
+
+def quickest_cpu_devices(config: Config) -> int:
+    """The embedded base's products are too small to share among cores, so each core plays its own worlds."""
+    if (config.agent.kind, config.model.base, config.mesh) != ("choose", EMBEDDED_NAME, MeshSettings()):
+        return 1
+    most = min(usable_cores(), MOST_CPU_DEVICES)
+    return max(count for count in range(1, most + 1) if config.rollout.worlds % count == 0)
 
 
 def cache_folder() -> Path:

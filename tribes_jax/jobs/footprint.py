@@ -1,7 +1,7 @@
 """The memory that training takes on one device, from shapes alone: nothing is loaded or compiled.
 
 Weights, optimizer, caches and the rollout are counted. What a layer holds while it works is up to the
-compiler, so the numbers of copies below were fitted to XLA's memory analysis on a CPU.
+compiler, so the numbers of copies below were fitted to XLA's memory analysis.
 """
 
 import functools
@@ -29,7 +29,7 @@ from tribes_models.weights import MODEL_AXIS, abstract_model
 CACHE_COPIES = 4  # of one prefix while learning: itself, its cotangent, their sum, and the pull-back
 ACTING_COPIES, LEARNING_COPIES = 1.5, 4.0  # of a layer's float32 intermediates
 # A scan keeps only the projections' results. Unrolled layers keep what lies between them too.
-_UNROLLED_COPIES = {"cpu": 2.5, "gpu": 2.0}
+_UNROLLED_COPIES = {"cpu": 2.5, "gpu": 1.4}
 _RUNTIME = {"cpu": 1.0 * GIB, "gpu": 0.5 * GIB}  # Python, JAX and the compiler; or the kernels' work space
 
 

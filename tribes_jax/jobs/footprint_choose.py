@@ -21,6 +21,7 @@ from tribes_jax.jobs.footprint import (
     tree_bytes,
 )
 from tribes_jax.rl.mesh import DATA_AXIS
+from tribes_jax.rl.microbatches import Microbatching, Packed
 from tribes_jax.rl.trainer import Trainer
 
 _STATE_COPIES = 6  # banks and Adam's two moments, before and after an update
@@ -72,19 +73,20 @@ class ChooseWorkload(Workload):
         stored = decisions * (facts + 5 * len(prompt.option_counts) + 5)
         stored += decisions * _CRITIC_BYTES * self.config.critic.enabled
         weights, cache = self.weight_bytes, self.prefix_bytes(len(prompt.prefix))
+        together = trainer.learner.microbatches.teams_at_once
         acting = (
             weights,
             3 * teams * bank,
             stored + _WORLD_COPIES * self.own_worlds * state,
             (teams + 1) * cache,
-            self._activations(self.in_flight, learning=False),
+            self._activations(trainer.acting, learning=False),
         )
         learning: tuple[float, ...] = (
             weights,
-            (_STATE_COPIES * teams + _GRADIENT_COPIES) * bank,
+            (_STATE_COPIES * teams + _GRADIENT_COPIES * together) * bank,
             stored + _LEARNING_BYTES * decisions,
-            CACHE_COPIES * cache,
-            self._activations(trainer.learner.microbatch, learning=True),
+            CACHE_COPIES * together * cache,
+            self._activations(trainer.learner.microbatches, learning=True),
         )
         learning = tuple(map(sum, zip(learning, self._critic_bytes(facts), strict=True)))
         return self.peak([acting, learning], local_devices)
@@ -98,19 +100,24 @@ class ChooseWorkload(Workload):
         work = 4 * critic.settings.width * facts * self.own_worlds * critic.world.team_size
         return 0, _STATE_COPIES * weights, work, 0, 0
 
-    def _activations(self, decisions: int, *, learning: bool) -> float:
-        shape, prompt = self.shape, self.agent.prompt
-        prefix, tokens = len(prompt.prefix), decisions * self.agent.tokens_per_decision
+    def _activations(self, microbatches: Microbatching, *, learning: bool) -> float:
+        prompt, tokens, together = self.agent.prompt, microbatches.tokens, microbatches.teams_at_once
+        prefix, length, copies = len(prompt.prefix), prompt.rows.longest_row, 0.0
+        if isinstance(microbatches, Packed):
+            tiles, length, _ = microbatches.size
+            if together > 1:  # each tile gets a copy of its team's bank and prefix
+                copies = tiles * (self.prefix_bytes(prefix) + bank_bytes(self.shape, self.config.lora, True))
         working = max(
             max(
-                tokens * self.working_bytes(kind, prompt.rows.longest_row, prefix),
-                prefix * self.working_bytes(kind, prefix),
+                tokens * self.working_bytes(kind, length, prefix),
+                together * prefix * self.working_bytes(kind, prefix),
             )
-            for kind in set(shape.layer_types)
+            for kind in set(self.shape.layer_types)
         )
         if not learning:
-            return ACTING_COPIES * working + self.sliced_bytes
-        return (prefix + tokens) * self.kept_bytes + LEARNING_COPIES * working + self.sliced_bytes
+            return ACTING_COPIES * working + self.sliced_bytes + copies
+        kept = (together * prefix + tokens) * self.kept_bytes
+        return kept + LEARNING_COPIES * working + self.sliced_bytes + 2 * copies
 
 
 @functools.lru_cache(maxsize=16)

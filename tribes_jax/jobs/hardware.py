@@ -34,8 +34,12 @@ GPUS = {
 _CORE_FLOPS, _CORE_BANDWIDTH = 80e9, 10e9  # 32 operations a cycle at 2.5 GHz
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def this_cpu() -> Device:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     return Device(f"CPU ({cores} cores)", "cpu", host_memory(), cores * _CORE_FLOPS, cores * _CORE_BANDWIDTH)
 
 

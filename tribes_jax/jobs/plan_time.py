@@ -22,7 +22,7 @@ from tribes_jax.rl.rollout import play, teacher_policy
 
 PRODUCT_SHARE, BANDWIDTH_SHARE = 0.8, 0.9  # of a device's peaks, that a large product and a large copy reach
 # How often each value that a layer's projections give is written or read.
-FORWARD_COPIES, BACKWARD_COPIES = 9, 15
+FORWARD_COPIES, BACKWARD_COPIES = 7, 15
 UNFUSED = 2.5  # the DeltaNet in plain XLA, and the scan over layers, multiply those by about this
 WRITTEN_SHARE = 0.5  # of a text episode's tokens, for want of better knowledge
 _SAMPLED_DECISIONS = 2**18

@@ -1,6 +1,7 @@
 """Where training begins: afresh, from a checkpoint in place, as a fork, or with another run's weights."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from tribes_jax.files import write_json
 from tribes_jax.jobs import resume
 from tribes_jax.jobs.config import Config, flag
 from tribes_jax.jobs.config_values import show
-from tribes_jax.jobs.devices import Devices, start_devices
+from tribes_jax.jobs.devices import Devices, quickest_cpu_devices, start_devices
 from tribes_jax.jobs.display import Display
 from tribes_jax.jobs.hosts import Cluster, Hosts
 from tribes_jax.jobs.kinds import Trainer, Training, kind_of
@@ -85,14 +86,23 @@ class Start:
         if self._source:
             provenance = self._source.provenance()
             last = [provenance, *provenance["resumes"]][-1]["devices"]
-        alone = launch.cluster is None and last.get("processes") == 1
         self._devices = start_devices(
             launch.devices,
             deterministic=launch.deterministic or last.get("deterministic", False),
             cluster=launch.cluster,
-            cpu_default=last["count"] if alone and last["simulated"] else None,
+            cpu_default=None if launch.cluster else self._cpu_devices(last),
         )
         return self._devices
+
+    def _cpu_devices(self, last: dict[str, Any]) -> int | None:
+        config = self.config
+        if not last:  # JAX fixes its devices once, and a caller from Python may have other plans for them
+            return quickest_cpu_devices(config) if self._launch.own_process else None
+        if last["processes"] > 1 or not last["simulated"]:
+            return None
+        if config.rollout.worlds == self._stored.rollout.worlds:
+            return last["count"]
+        return math.gcd(last["count"], config.rollout.worlds * config.mesh.model)
 
     def claim(self, hosts: Hosts) -> Path:
         """Lock the folder. The leader's choice of folder and checkpoint holds for all processes."""

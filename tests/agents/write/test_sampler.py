@@ -174,7 +174,7 @@ def test_the_cache_is_written_in_place(tmp_path):
     cache = programs.empty()
     cache_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(cache))
     weights = Weights(own.model, None, jax.eval_shape(programs.opening, own.model, None))
-    width, rows, length = passes.pass_sizes(own.model.shape, 64)[0]
+    width, rows, length = passes.pass_sizes(own.model, 64)[0]
     for program in (
         programs.feed.lower(weights, cache, passes.blank_feed(1, rows, length), width=width),
         programs.decode.lower(weights, cache, passes.blank_decode(1, 64)),

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from tribes_jax.envs import make
 from tribes_jax.errors import InputError, RunError
+from tribes_jax.version import __version__
 
 if TYPE_CHECKING:
     from tribes_jax.api import evaluate, load_policy, train
     from tribes_jax.jobs.policy import Policy
 
-__version__ = "0.1.0"
 __all__ = ["InputError", "Policy", "RunError", "__version__", "evaluate", "load_policy", "make", "train"]
 _HOMES = {"train": "api", "evaluate": "api", "load_policy": "api", "Policy": "jobs.policy"}
 

@@ -42,8 +42,8 @@ class ConvolvedProjection(nnx.Module):
             mixed = tree_convolution(self.projection.kernels, history, inputs, taps, span.tree.ancestors)
             return _silu(mixed), history
         joined = append_tokens(history, inputs)
-        mixed = sum(joined[:, n : n + length] * tap for n, tap in enumerate(taps))
-        mixed = jax.nn.silu(mixed).astype(inputs.dtype)
+        total = sum(joined[:, n : n + length] * tap for n, tap in enumerate(taps))
+        mixed = jax.nn.silu(total).astype(inputs.dtype)
         if span.lengths is None:
             return mixed, joined[:, length:]
         return mixed, take_tokens(joined, span.lengths[:, None] + jnp.arange(reach))

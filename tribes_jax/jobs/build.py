@@ -64,8 +64,10 @@ def check_rollout(config: Config, mesh: Any) -> None:
 
 def build_agent(config: Config, base: Base) -> ChooseAgent:
     world = envs.build(config.env)
-    punctuated = punctuates(config, base) and isinstance(world, HasPunctuation)
-    wording = world.punctuated_wording() if punctuated else world.wording()
+    punctuated = punctuates(config, base)
+    wording = (
+        world.punctuated_wording() if punctuated and isinstance(world, HasPunctuation) else world.wording()
+    )
     prompt = build_prompt(config.agent.layout, wording, base.tokenizer())
     tokens = [*prompt.prefix, *(token for slot in prompt.rows.slots for phrase in slot for token in phrase)]
     if max(tokens) >= base.shape.vocabulary:

@@ -21,11 +21,11 @@ Carry = TypeVar("Carry")
 
 
 class Queue(NamedTuple):
-    """The decisions `order[start : start + count]`. A decision's number counts the units fastest."""
+    """The decisions `order[start : start + size]`. A decision's number counts the units fastest."""
 
     order: jax.Array
     start: jax.Array
-    count: jax.Array
+    size: jax.Array
     facts: jax.Array  # [decisions, facts]
     team_size: int
 
@@ -62,12 +62,13 @@ class Padded:
 
         def trip(number: jax.Array, carry: Carry) -> Carry:
             places = number * size + jnp.arange(size)
-            chosen = queue.order[queue.start + jnp.minimum(places, queue.count - 1)]
-            facts, real = queue.facts[chosen], places < queue.count
+            chosen = queue.order[queue.start + jnp.minimum(places, queue.size - 1)]
+            facts, real = queue.facts[chosen], places < queue.size
 
             def at_length(length: int) -> Carry:
                 def score(model: LanguageModel, banks: Bank, prefixes: Any) -> jax.Array:
-                    return agent.log_probabilities(model, *_only(banks, prefixes), facts, length)
+                    bank, prefix = _only(banks, prefixes)
+                    return agent.log_probabilities(model, bank, prefix, facts, length)
 
                 tokens = size * agent.prompt.rows_per_decision * length
                 return step(carry, Microbatch(chosen, real, score, tokens, agent.token_counts(facts) @ real))
@@ -75,7 +76,7 @@ class Padded:
             branches = [partial(at_length, length) for length in agent.padded_lengths]
             return jax.lax.switch(in_step(agent.length_classes(facts).max()), branches)
 
-        return jax.lax.fori_loop(0, in_step((queue.count + size - 1) // size), trip, carry)
+        return jax.lax.fori_loop(0, in_step((queue.size + size - 1) // size), trip, carry)
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,9 +104,9 @@ class Packed:
         def trip(state: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
             done, carry = state
             places = done + jnp.arange(self.size.tiles * self.size.decisions)
-            offered = queue.order[queue.start + jnp.minimum(places, queue.count - 1)]
+            offered = queue.order[queue.start + jnp.minimum(places, queue.size - 1)]
             banks, facts = offered // queue.team_size % self.teams_at_once, queue.facts[offered]
-            tiles = self.agent.pack(facts, jnp.where(places < queue.count, banks, NO_BANK), self.size)
+            tiles = self.agent.pack(facts, jnp.where(places < queue.size, banks, NO_BANK), self.size)
             # Or XLA copies the packing into each of its readers, and compiles it as often.
             tiles = jax.lax.optimization_barrier(tiles)
             score = partial(self._score, tiles, facts[tiles.members], banks[tiles.members[:, 0]])
@@ -114,12 +115,13 @@ class Packed:
             )
             return done + tiles.real.sum(), step(carry, microbatch)
 
-        return jax.lax.while_loop(lambda state: in_step(queue.count - state[0]) > 0, trip, (0, carry))[1]
+        start: Any = 0, carry
+        return jax.lax.while_loop(lambda state: in_step(queue.size - state[0]) > 0, trip, start)[1]
 
     def _score(
         self, tiles: Tiles, facts: jax.Array, owners: jax.Array, model: LanguageModel, *weights: Any
     ) -> jax.Array:
-        score = partial(self.agent.packed_log_probabilities, model)
+        score: Any = partial(self.agent.packed_log_probabilities, model)
         if self.teams_at_once == 1:
             return score(*_only(*weights), tiles, facts)
         own = jax.tree.map(lambda leaf: _select(self.teams_at_once, leaf, owners), weights)

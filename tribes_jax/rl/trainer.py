@@ -61,7 +61,7 @@ class Trainer:
         """In the schedule's `imitate_updates` the scripted player `loss.teacher` plays, and is imitated."""
         schedule = schedule or ScheduleSettings()
         self.world, self.agent, self.model, self.mesh, self.rollout = world, agent, model, mesh, rollout
-        self.imitate_updates, devices = schedule.imitate_updates, mesh.shape[DATA_AXIS]
+        self.schedule, devices = schedule, mesh.shape[DATA_AXIS]
         self.acting = acting_microbatches(
             world, agent, model, rollout.max_in_flight, rollout.worlds // devices
         )
@@ -130,7 +130,10 @@ class Trainer:
 
             if imitating is None:
                 return by_model()
-            return jax.lax.cond(imitating, lambda: play_own(teacher_policy(world, teacher)), by_model)
+            by_teacher = partial(
+                play_own, teacher_policy(world, teacher), noise=self.schedule.imitation_noise
+            )
+            return jax.lax.cond(imitating, by_teacher, by_model)
 
         keys = training_keys(_update_keys(state)[0], self.rollout.worlds, self.rollout.group_size)
         collect = on_own_worlds(
@@ -173,7 +176,8 @@ class Trainer:
         return TrainState(banks, optimizer, state.key, state.update + 1, critic), metrics
 
     def _imitating(self, state: TrainState) -> jax.Array | None:
-        return state.update < self.imitate_updates if self.imitate_updates else None
+        updates = self.schedule.imitate_updates
+        return state.update < updates if updates else None
 
     def _against_group(self, rollout: Rollout) -> tuple[jax.Array, jax.Array]:
         world, returns = self.world, discounted_returns(rollout.rewards, self.learner.loss.discount)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tribes_jax.rl.keys import numbered_keys, training_keys
+from tribes_jax.rl.keys import EpisodeKeys, numbered_keys, training_keys
 from tribes_jax.rl.mesh import DATA_AXIS
 from tribes_jax.rl.microbatches import Microbatching, Queue
 from tribes_jax.rl.rollout import acting_queues, play, teacher_policy
@@ -47,9 +47,10 @@ def count_workload(trainer: Trainer, player: str, seed: int = 0) -> Workload:
         return jax.lax.map(of_queue, tuple(part.ravel() for part in queues))
 
     @jax.jit
-    def on_device(keys: jax.Array, minibatch_keys: jax.Array) -> tuple[jax.Array, ...]:
+    def on_device(keys: EpisodeKeys, minibatch_keys: jax.Array) -> tuple[jax.Array, ...]:
         rollout, _ = play(world, teacher_policy(world, player), keys)
         alive, facts = rollout.alive, rollout.decisions.facts
+        assert facts is not None
 
         def of_tick(tick: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             tokens = trainer.agent.token_counts(tick[1].reshape(tick[0].size, -1)) * tick[0].ravel()

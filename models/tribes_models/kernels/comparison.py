@@ -17,7 +17,7 @@ from tribes_models.tree import Tree
 
 TOLERANCE = 0.03  # rounding to bfloat16 gives about 0.005
 # A prefix tree with branches that are longer than a kernel's block.
-_DEPTHS = np.concatenate([np.arange(90), np.arange(3, 40), np.arange(70), np.arange(30, 89)])[None]
+_DEPTHS: Any = np.concatenate([np.arange(90), np.arange(3, 40), np.arange(70), np.arange(30, 89)])[None]
 
 Draw = Callable[..., np.ndarray]
 
@@ -48,7 +48,7 @@ def _delta_rule(shape: Shape, draw: Draw) -> tuple[Callable, Any]:
     """A prefix, and then a tree that goes on from its state."""
 
     def mix(kernels: Kernels, inputs: Any) -> Any:
-        prefix, rows = (Tokens(*own[:3], -jnp.exp(own[3] - 3), jax.nn.log_sigmoid(own[4])) for own in inputs)
+        prefix, rows = (Tokens(q, k, v, -jnp.exp(g - 3), jax.nn.log_sigmoid(b)) for q, k, v, g, b in inputs)
         first, state = delta_rule(kernels, prefix, None, True)
         return first, state, delta_rule(kernels, rows, state, False, ends=Tree.of(_DEPTHS, 0).ends)[0]
 

@@ -220,7 +220,9 @@ def _launch(name: str, kernel: Any, interpret: bool, inputs: Inputs, others: Any
             return by_token(x)
         own_state = int(x.state.shape[1] > 1)
         return Inputs(
-            *map(by_token, x[:3]),
+            by_token(x.q),
+            by_token(x.k),
+            by_token(x.v),
             pl.BlockSpec((None, None, *x.scalars.shape[2:]), lambda row, head: (row, head, 0, 0)),
             pl.BlockSpec((None, None, *x.state.shape[2:]), lambda row, head: (head, row * own_state, 0, 0)),
             None if x.ends is None else pl.BlockSpec((None, x.ends.shape[1]), lambda row, head: (row, 0)),

@@ -67,7 +67,7 @@ class Programs:
         self.join = jax.jit(_join)
         self.feed = self._compile(_feed, static_argnames="width")
         self.copy = self._compile(
-            lambda _, cache, copies: (slot_cache.copy_slots(cache, *copies, model.kernels), ())
+            lambda _, cache, copies: (slot_cache.copy_slots(cache, copies[0], copies[1], model.kernels), ())
         )
         self.pick = self._compile(_pick)
         self.decode = self._compile(partial(_decode, np.array(sorted(agent.chat.stop))))

@@ -6,9 +6,9 @@ The public API is the names below, `tribes_jax.extend`, `tribes_jax.interop` and
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tribes_jax._version import __version__
 from tribes_jax.envs import make
 from tribes_jax.errors import InputError, RunError
-from tribes_jax.version import __version__
 
 if TYPE_CHECKING:
     from tribes_jax.api import evaluate, load_policy, train

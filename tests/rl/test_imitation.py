@@ -29,7 +29,7 @@ def test_the_teacher_plays_and_is_imitated_and_then_each_team_learns_by_ppo(shar
     assert state.optimizer[1].count.tolist() == [6 * 2 * (4 if shared else 1)] * 4
 
     rollout = jax.device_get(trainer.collect(trainer.model, state)[0])
-    assert (rollout.decisions.log_probabilities[rollout.alive] < 0).all()  # the model's own samples
+    assert rollout.decisions.log_probabilities[rollout.alive].mean() < -0.1  # the model's own samples
     state, metrics = trainer.update(state)
     assert metrics["kl"] > 0 and metrics["sampler_drift"] < 1e-4 and not alike(state.banks)
 

@@ -5,8 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
+from tribes_jax._version import __version__
 from tribes_jax.errors import InputError, RunError
-from tribes_jax.version import __version__
 from tribes_models.errors import ModelError
 
 # name: (module in tribes_jax.cli with `main(argv) -> int | None`, one line of help).

@@ -6,9 +6,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tribes_jax._version import __version__
 from tribes_jax.files import now
 from tribes_jax.runs.folder import RUN_VERSION
-from tribes_jax.version import __version__
 
 if TYPE_CHECKING:
     from tribes_models.base import Base

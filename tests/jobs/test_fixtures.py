@@ -46,6 +46,7 @@ def test_the_real_trainer_goes_on_as_the_release_did(stored, name):
 
 
 def test_the_imports_that_its_manual_showed_still_work(stored):
+    pytest.importorskip("pettingzoo")
     lines = (stored / "documented-imports.txt").read_text().splitlines()
     for line in lines:
         names = {}

@@ -35,8 +35,10 @@ def test_the_pallas_kernels_lower_for_cuda_in_both_passes():
     def total(model, tokens):
         return model.hidden(tokens, depths=tokens)[0].sum()
 
-    traced = jax.jit(jax.grad(total)).trace(model, np.zeros((2, 256), np.int32))
-    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("xla.gpu.triton") >= 3
+    h100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=h100)):
+        traced = jax.jit(jax.grad(total)).trace(model, np.zeros((2, 256), np.int32))
+        assert traced.lower(lowering_platforms=("cuda",)).as_text().count("xla.gpu.triton") >= 3
 
 
 def test_cudnn_is_given_an_even_length_and_the_padding_changes_nothing(monkeypatch):

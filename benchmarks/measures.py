@@ -219,8 +219,8 @@ def _torch_policies(config: Config) -> list[Any]:
 
 def _lacks(config: Config) -> list[str]:
     """The packages without which the peer is not at its best. They have kernels for GPUs alone."""
-    from benchmarks.torch_layers import missing_kernels
+    from benchmarks.torch_layers import MISSING_KERNELS
     from benchmarks.torch_policy import DEVICE
     from tribes_jax.jobs.build import resolve_base
 
-    return missing_kernels() if DEVICE == "cuda" and resolve_base(config)[1].shape.delta_key_dim else []
+    return MISSING_KERNELS if DEVICE == "cuda" and resolve_base(config)[1].shape.delta_key_dim else []

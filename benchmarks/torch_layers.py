@@ -14,10 +14,7 @@ Past = dict[str, torch.Tensor]
 CHUNK = 64
 # transformers takes these up when they are installed, and otherwise falls back on plain PyTorch.
 FAST_KERNELS = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}
-
-
-def missing_kernels() -> list[str]:
-    return [package for module, package in FAST_KERNELS.items() if find_spec(module) is None]
+MISSING_KERNELS = [package for module, package in FAST_KERNELS.items() if find_spec(module) is None]
 
 
 def run_layer(
@@ -87,6 +84,14 @@ def _attend_after(
     return mixed.flatten(1, 2)
 
 
+def _convolve(x: torch.Tensor, taps: torch.Tensor) -> torch.Tensor:
+    """[rows, length, width] and [width, taps]. The gradient of `conv1d` compiles anew for each length."""
+    if x.is_cuda and "causal-conv1d" not in MISSING_KERNELS:
+        return qwen.causal_conv1d_fn(x.mT, taps, None, activation="silu").mT
+    padded = functional.pad(x, (0, 0, taps.shape[1] - 1, 0))
+    return functional.silu(sum(padded[:, n : n + x.shape[1]] * tap for n, tap in enumerate(taps.unbind(1))))
+
+
 def _deltanet(
     own: torch.nn.Module, x: torch.Tensor, past: Past, read_at: torch.Tensor | None, keep: bool
 ) -> tuple[torch.Tensor, Past]:
@@ -94,7 +99,7 @@ def _deltanet(
     inputs = own.in_proj_qkv(x)
     if past:
         inputs = torch.cat([past["conv"].expand(rows, -1, -1), inputs], 1)
-    mixed = qwen.causal_conv1d_fn(inputs.mT, own.conv1d.weight[:, 0], None, activation="silu").mT
+    mixed = _convolve(inputs, own.conv1d.weight[:, 0])
     q, k, v = mixed[:, -length:].split([own.key_dim, own.key_dim, own.value_dim], -1)
     q, k = (
         part.unflatten(-1, (own.num_k_heads, -1)).repeat_interleave(own.num_v_heads // own.num_k_heads, 2)

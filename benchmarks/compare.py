@@ -56,8 +56,8 @@ def same_tokens(preset: str, overrides: dict[str, Any], batches: list[int]) -> d
 def whole_job(preset: str, overrides: dict[str, Any], microbatches: list[int]) -> dict[str, Any]:
     """Both sides have the same rows. If the preset has a critic, only we pay for it."""
     config = load_config(preset, overrides)
-    peer = alone(measures.torch_job, config, microbatches, True)
-    return beside(alone(measures.jax_job, config), torch=peer)
+    eager, compiled = (alone(measures.torch_job, config, microbatches, on) for on in (False, True))
+    return beside(alone(measures.jax_job, config), torch_eager=eager, torch_compiled=compiled)
 
 
 def world(worlds: int) -> dict[str, Any]:
@@ -70,8 +70,8 @@ def growth() -> dict[str, Any]:
     larger = {"env.size": 29, "env.units": 200}
     results = {}
     for name, measure, start in (
-        ("world", measures.jax_world, NOBODY_DIES | {"rollout.worlds": 256, "env.ticks": 32}),
-        ("job", measures.jax_job, NOBODY_DIES | {"rollout.worlds": 16, "env.ticks": 4}),
+        ("world", measures.jax_world, NOBODY_DIES | {"rollout.worlds": 256, "env.ticks": 32, "mesh.data": 1}),
+        ("job", measures.jax_job, NOBODY_DIES | {"rollout.worlds": 16, "env.ticks": 4, "mesh.data": 1}),
     ):
         more = {"rollout.worlds": 10 * start["rollout.worlds"]}
         small, many, large = (

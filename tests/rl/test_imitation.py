@@ -4,9 +4,6 @@ import pytest
 
 from tests.jobs.running import SMALL, refusal
 from tests.small import small_trainer
-from tribes_jax import make
-from tribes_jax.rl.keys import training_keys
-from tribes_jax.rl.rollout import play, teacher_policy
 
 TAUGHT = {"loss.teacher": "forager", "schedule.imitate_updates": 6, "optim.minibatches": 2}
 
@@ -32,16 +29,6 @@ def test_the_teacher_plays_and_is_imitated_and_then_each_team_learns_by_ppo(shar
     assert rollout.decisions.log_probabilities[rollout.alive].mean() < -0.1  # the model's own samples
     state, metrics = trainer.update(state)
     assert metrics["kl"] > 0 and metrics["sampler_drift"] < 1e-4 and not alike(state.banks)
-
-
-def test_noise_moves_the_units_and_leaves_the_teachers_answers():
-    world, keys = make("tribes", size=4, units=2, ticks=6), training_keys(jax.random.key(0), 8, 1)
-    calm, noisy = (
-        jax.jit(lambda noise=noise: play(world, teacher_policy(world, "idle"), keys, noise=noise)[0])()
-        for noise in (0, 0.5)
-    )
-    np.testing.assert_array_equal(noisy.decisions.actions, calm.decisions.actions)
-    assert (calm.rewards <= 0).all() and (noisy.rewards > 0).any()  # `idle` never eats
 
 
 @pytest.mark.parametrize(

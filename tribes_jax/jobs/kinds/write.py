@@ -72,7 +72,6 @@ def check_settings(config: Config, warn: Callable[[str], None]) -> None:
         "--loss.entropy": config.loss.entropy not in (0, LossSettings.entropy),
         "--rollout.shared-noise": config.rollout.shared_noise > 0,
         "--schedule.share-imitation": config.schedule.share_imitation,
-        "--schedule.imitation-noise": config.schedule.imitation_noise > 0,
     }
     for flag in filter(unread.get, unread):
         warn(f"{flag} has no effect with --agent.kind write.")

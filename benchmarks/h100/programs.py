@@ -76,7 +76,7 @@ def _writing(work: WriteWorkload, model: LanguageModel, mesh: Any) -> Update:
     learner = WriteLearner(agent, model, mesh, config.loss, config.optim, config.rollout.worlds)
     sampler, length = Programs(agent, model, mesh, work.slots), learner.lengths[-1]
     bank = bank_shapes(model.shape, config.lora, head=False)
-    own = agent.adapter(bank), jax.eval_shape(agent.prefix, model, bank)
+    own = jax.eval_shape(agent.adapter, bank), jax.eval_shape(agent.prefix, model, bank)
     shared = Weights(model, *placed(own, mesh)), sampler.empty.eval_shape()
     size = pass_sizes(model, work.slots)[0]
     feed = sampler.feed.trace(

@@ -59,7 +59,8 @@ class Programs:
         self._by_slot = slot_cache.cache_partition(shape, self._data_axis, 1)
         self.whole = NamedSharding(mesh, PartitionSpec())
         self.cache_sharding = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
-        size = model.head_table.dtype, self.shards * slots, agent.settings.max_episode_tokens - len(ids)
+        dtype = jax.tree.leaves(model.embedding)[0].dtype  # the model may be abstract
+        size = dtype, self.shards * slots, agent.settings.max_episode_tokens - len(ids)
         self.empty = jax.jit(
             partial(slot_cache.empty_cache, shape, *size, model.kernels), out_shardings=self.cache_sharding
         )

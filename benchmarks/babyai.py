@@ -12,7 +12,6 @@ import importlib.util
 import itertools
 import json
 import multiprocessing
-import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -23,6 +22,7 @@ import numpy as np
 
 from benchmarks.compare import alone, beside
 from benchmarks.measures import rate
+from tribes_jax.jobs.hardware import usable_cores
 
 TICKS = 32
 # Our name, minigrid's, and that of the same level in xland-minigrid, which has no missions.
@@ -106,7 +106,7 @@ def _minigrid_worker(name: str, number: int, seconds: float, barrier: Any) -> tu
 
 def minigrid(name: str, seconds: float) -> dict[str, Any]:
     """Its worlds are played one after another, so their number does not change its speed."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(cores, context) as pool:
         barrier = manager.Barrier(cores, timeout=60 + 10 * seconds)

@@ -9,13 +9,14 @@ import argparse
 import json
 import math
 import multiprocessing
-import os
 import random
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from tribes_jax.jobs.hardware import usable_cores
 
 BLOCK = 32  # games stepped together, few enough to stay in a core's cache
 PACKAGE_GAMES = 20  # for each core and repeat. It plays one game at a time, so more would not be faster
@@ -113,7 +114,7 @@ def main() -> None:
     parser.add_argument("--package-games", type=count, default=PACKAGE_GAMES, help="for each core")
     parser.add_argument("--json", type=Path, metavar="FILE")
     options = parser.parse_args()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     with pool(1) as alone:
         mine = alone.submit(ours, options.games, options.phases, options.repeats, cores).result()
     theirs = package(options.package_games, options.phases, options.repeats, cores)

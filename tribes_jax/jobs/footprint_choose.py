@@ -44,13 +44,12 @@ class ChooseWorkload(Workload):
     def own_worlds(self) -> int:
         return self.config.rollout.worlds // self.trainer.mesh.shape[DATA_AXIS]
 
-    @property
-    def in_flight(self) -> int:
-        """Decisions in the model at once while acting."""
-        return self.trainer.max_in_flight
-
     def savings(self, fewest: float) -> Iterator[dict[str, Any]]:
-        sizes = {"optim.microbatch": self.trainer.learner.microbatch, "rollout.max_in_flight": self.in_flight}
+        trainer = self.trainer
+        sizes = {
+            "optim.microbatch": trainer.learner.microbatch,
+            "rollout.max_in_flight": trainer.max_in_flight,
+        }
         size = 2 ** (max(sizes.values()) - 1).bit_length() // 2
         while size >= fewest:
             yield {name: size for name, now in sizes.items() if now > size}

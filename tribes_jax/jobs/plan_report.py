@@ -55,8 +55,9 @@ def _sizes(work: Workload) -> str:
         )
     assert isinstance(work, ChooseWorkload)
     return (
-        f"Microbatches: {work.in_flight} decisions in acting and {work.trainer.learner.microbatch} in "
-        f"learning, of up to {work.agent.tokens_per_decision} tokens each"
+        f"Microbatches: {work.trainer.max_in_flight} decisions in acting and "
+        f"{work.trainer.learner.microbatch} in learning, "
+        f"of up to {work.agent.tokens_per_decision} tokens each"
     )
 
 

@@ -13,7 +13,7 @@ from tribes_jax.analysis.write_evaluation import held_out_set
 from tribes_jax.envs.text_protocol import TextWorld
 from tribes_jax.errors import InputError
 from tribes_jax.jobs import plan
-from tribes_jax.jobs.build import pin_base
+from tribes_jax.jobs.build import pin_base, unrolls
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.kinds import Training
 from tribes_jax.jobs.kinds.write_build import Adapters, build_stage
@@ -93,7 +93,7 @@ class WriteTraining(Training):
 
     def load(self) -> WriteTrainer:
         config, mesh = self.config, self._mesh
-        model = self.base.load(config.model.dtype, mesh, unroll=bool(config.model.unroll))
+        model = self.base.load(config.model.dtype, mesh, unroll=unrolls(config, self.base.shape))
         self._trainer = WriteTrainer(
             build_stage(config, self.world, self._agent, model, mesh, self._voices),
             WriteLearner(self._agent, model, mesh, config.loss, config.optim, config.rollout.worlds),

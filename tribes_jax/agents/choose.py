@@ -119,6 +119,25 @@ class ChooseAgent:
         length: int | None = None,
     ) -> jax.Array:
         """[decisions, facts] -> [decisions, questions, most options]"""
+        return self._read_out(bank, prefix, facts, self._hidden(model, bank, prefix, facts, length))
+
+    def decision_states(
+        self, model: LanguageModel, bank: Bank, prefix: Prefix | None, facts: jax.Array
+    ) -> jax.Array:
+        """[decisions, facts] -> [decisions, questions, hidden]: what the head's query reads."""
+        hidden = self._hidden(model, bank, prefix, facts)
+        own_options = prefix is None or self.prompt.menu
+        return (hidden[:, -1] if own_options else hidden).reshape(len(facts), -1, hidden.shape[-1])
+
+    def _hidden(
+        self,
+        model: LanguageModel,
+        bank: Bank,
+        prefix: Prefix | None,
+        facts: jax.Array,
+        length: int | None = None,
+    ) -> jax.Array:
+        """[rows, reads, hidden], at `_places`."""
         prompt, choices = self.prompt, self._row_choices(facts)
         # Or XLA copies the joining of a row into each of its readers, and compiles it as often.
         tokens, places = jax.lax.optimization_barrier(
@@ -131,7 +150,7 @@ class ChooseAgent:
             read_at=places,
             remat=self.remat,
         )
-        return self._read_out(bank, prefix, facts, hidden)
+        return hidden
 
     def packed_log_probabilities(
         self, model: LanguageModel, bank: Bank, prefix: Prefix | None, tiles: Tiles, facts: jax.Array

@@ -27,6 +27,7 @@ LOCKED = (
     "agent.punctuation",
     "critic.enabled",
     "critic.width",
+    "optim.whiten_head",
 )
 
 

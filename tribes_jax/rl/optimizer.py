@@ -8,6 +8,7 @@ import optax
 
 from tribes_jax.agents.banks import Bank
 from tribes_jax.rl.settings import OptimSettings
+from tribes_jax.rl.whitening import Whitening
 
 Trained = tuple[Bank, optax.OptState]
 
@@ -33,13 +34,22 @@ class Optimizer:
         return rate
 
     def step(
-        self, own: Trained, gradient: Bank, rate: jax.Array, has_data: jax.Array | bool = True
+        self,
+        own: Trained,
+        gradient: Bank,
+        rate: jax.Array,
+        has_data: jax.Array | bool = True,
+        whitening: Whitening | None = None,
     ) -> tuple[Trained, dict[str, jax.Array]]:
         """An empty minibatch or a non-finite gradient leaves bank and optimizer exactly as they were."""
         bank, state = own
+        gradient = whitening.whitened_gradient(gradient) if whitening else gradient
         direction, next_state = self._direction().update(gradient, state)
+        direction = whitening.plain_step(direction) if whitening else direction
         if self.settings.weight_decay:
             direction = optax.tree.add_scale(direction, self.settings.weight_decay, bank)
+        if "head" in bank:
+            direction = direction | {"head": optax.tree.scale(self.settings.head_lr_scale, direction["head"])}
         stepped = (jax.tree.map(lambda weight, step: weight - rate * step, bank, direction), next_state)
         norm = optax.tree.norm(gradient)
         taken = has_data & jnp.isfinite(norm)

@@ -194,6 +194,12 @@ class OptimSettings(Settings):
 
     section = "optim"
     lr: float = setting(3e-3, "Peak learning rate.", low=0, high=1)
+    head_lr_scale: float = setting(
+        1.0, "`choose`: the pointer head's learning rate is this multiple of the adapter's.", low=0, high=1e6
+    )
+    whiten_head: bool = setting(
+        False, "`choose`: precondition the pointer head's steps by whitening the hidden states that it reads."
+    )
     warmup_updates: int = setting(
         0, "Updates over which the rate rises in equal steps to its peak.", low=0, high=MAX_UPDATES
     )

@@ -26,6 +26,7 @@ from tribes_jax.rl.settings import (
     ScheduleSettings,
 )
 from tribes_jax.rl.update import Batch, Learner
+from tribes_jax.rl.whitening import Whitening, fit_whitening, sample_states
 from tribes_models.decoder import LanguageModel
 from tribes_models.kernels.choice import compiler_options
 from tribes_models.loops import on_own_worlds
@@ -43,6 +44,7 @@ class TrainState(NamedTuple):
     update: jax.Array  # finished updates. With `key` it decides the next worlds: it is the data position
     critic: CriticState | None = None
     position: jax.Array | None = None  # training tasks used so far, where updates differ in how many they use
+    whitening: Whitening | None = None  # never changes
 
 
 class Trainer:
@@ -77,7 +79,7 @@ class Trainer:
         self.collect, self.learn = self._programs()
 
     def init(self, seed: int) -> TrainState:
-        return jax.jit(self._init, out_shardings=replicated(self.mesh))(jnp.uint32(seed))
+        return jax.jit(self._init, out_shardings=replicated(self.mesh))(self.model, jnp.uint32(seed))
 
     def compile(self, state: TrainState) -> None:
         """Do now what the first update would otherwise do."""
@@ -92,7 +94,7 @@ class Trainer:
 
     def traced(self) -> tuple[Any, Any]:
         """The programs that collect and learn, from shapes alone. The model may be abstract."""
-        state = placed(jax.eval_shape(self._init, 0), self.mesh)
+        state = placed(jax.eval_shape(self._init, self.model, 0), self.mesh)
         collect, learn = self._programs()
         collect = collect.trace(self.model, state)
         played = map(placed, collect.out_info, [self.mesh] * 2, (BY_TICK_AND_WORLD, BY_WORLD))
@@ -106,7 +108,7 @@ class Trainer:
         jit = partial(jax.jit, compiler_options=compiler_options(self.mesh))
         return jit(self._collect), jit(self._learn, out_shardings=replicated(self.mesh))
 
-    def _init(self, seed: jax.Array) -> TrainState:
+    def _init(self, model: LanguageModel, seed: jax.Array) -> TrainState:
         bank_key, run_key = jax.random.split(jax.random.key(seed))
         make_bank = partial(init_bank, shape=self.model.shape, lora=self.agent.lora)
         banks = jax.vmap(make_bank)(jax.random.split(bank_key, len(self.world.teams)))
@@ -114,7 +116,14 @@ class Trainer:
         critic = (
             self.critic.init(jax.random.fold_in(bank_key, len(self.world.teams))) if self.critic else None
         )
-        return TrainState(banks, optimizer, jax.random.key_data(run_key), jnp.int32(0), critic)
+        state = TrainState(banks, optimizer, jax.random.key_data(run_key), jnp.int32(0), critic)
+        if not self.learner.optim.whiten_head:
+            return state
+        # A fresh adapter changes nothing, so any team's gives the base's own states.
+        bank = jax.tree.map(lambda leaf: leaf[0], banks)
+        sample = on_own_worlds(partial(sample_states, self.world, self.agent), self.mesh, WHOLE, WHOLE)
+        key = jax.random.fold_in(bank_key, len(self.world.teams) + 1)
+        return state._replace(whitening=fit_whitening(sample(model, bank, key)))
 
     def _collect(self, model: LanguageModel, state: TrainState) -> tuple[Rollout, Scores]:
         world, teacher = self.world, self.learner.loss.teacher or ""
@@ -150,13 +159,12 @@ class Trainer:
 
         rate = learner.optimizer.learning_rate(state.update)
         keys = numbered_keys(_update_keys(state)[1], jnp.arange(self.rollout.worlds))
-        learn = on_own_worlds(
-            learner.learn, self.mesh, (WHOLE, WHOLE, WHOLE, WHOLE, BY_TICK_AND_WORLD, BY_WORLD), WHOLE
-        )
+        learn = on_own_worlds(learner.learn, self.mesh, (*[WHOLE] * 5, BY_TICK_AND_WORLD, BY_WORLD), WHOLE)
         (banks, optimizer), steps = learn(
             model,
             (state.banks, state.optimizer),
             rate,
+            state.whitening,
             self._imitating(state),
             Batch(rollout.alive, rollout.decisions, advantages),
             keys,
@@ -170,7 +178,9 @@ class Trainer:
         for name, values in by_team.items():
             metrics[name] = values.mean()
             metrics |= {f"{team}/{name}": value for team, value in zip(world.teams, values, strict=True)}
-        return TrainState(banks, optimizer, state.key, state.update + 1, critic), metrics
+        return state._replace(
+            banks=banks, optimizer=optimizer, update=state.update + 1, critic=critic
+        ), metrics
 
     def _imitating(self, state: TrainState) -> jax.Array | None:
         updates = self.schedule.imitate_updates

@@ -17,6 +17,7 @@ from tribes_jax.rl.microbatches import Microbatch, Microbatching, Queue, for_eac
 from tribes_jax.rl.optimizer import Optimizer, Trained
 from tribes_jax.rl.rollout import Decisions
 from tribes_jax.rl.settings import LossSettings, OptimSettings
+from tribes_jax.rl.whitening import Whitening
 from tribes_models.decoder import LanguageModel
 
 
@@ -61,6 +62,7 @@ class Learner:
         model: LanguageModel,
         trained: Trained,
         rate: jax.Array,
+        whitening: Whitening | None,
         imitating: jax.Array | None,
         batch: Batch,
         keys: jax.Array,
@@ -83,7 +85,7 @@ class Learner:
 
                 def step_team(own: Trained, gradient: Bank, total: jax.Array) -> Any:
                     mean = jax.tree.map(lambda leaf: leaf / jnp.maximum(total, 1), gradient)
-                    return self.optimizer.step(own, mean, rate, total > 0)
+                    return self.optimizer.step(own, mean, rate, total > 0, whitening)
 
                 with jax.named_scope("optimizer"):
                     own, outcome = for_each_team(step_team, own, gradients, minibatch.counts)

@@ -72,6 +72,8 @@ def check_settings(config: Config, warn: Callable[[str], None]) -> None:
         "--loss.entropy": config.loss.entropy not in (0, LossSettings.entropy),
         "--rollout.shared-noise": config.rollout.shared_noise > 0,
         "--schedule.share-imitation": config.schedule.share_imitation,
+        "--optim.head-lr-scale": config.optim.head_lr_scale != 1,
+        "--optim.whiten-head": config.optim.whiten_head,
     }
     for flag in filter(unread.get, unread):
         warn(f"{flag} has no effect with --agent.kind write.")

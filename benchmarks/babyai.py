@@ -2,8 +2,9 @@
 
 python -m benchmarks.babyai [--only NAME ...] [--worlds N] [--seconds S] [--json FILE]
 
-Steps take random actions and keep every observation. minigrid gets a process on each core, and its resets
-are not charged to its steps. Each JAX library gets one process with all cores, and is timed once compiled.
+Steps take random actions and keep every observation. Steps and resets are timed apart, and
+`steps_with_resets` charges each side one reset for each episode of random play. minigrid gets a process on
+each core. Each JAX library gets one process with all cores, and is timed once compiled.
 """
 
 import argparse
@@ -81,7 +82,7 @@ def xland(name: str, occlusion: bool, worlds: int, seconds: float) -> dict[str, 
     )
 
 
-def _minigrid_worker(name: str, number: int, seconds: float, barrier: Any) -> tuple[float, float]:
+def _minigrid_worker(name: str, number: int, seconds: float, barrier: Any) -> tuple[float, ...]:
     import gymnasium
 
     env = gymnasium.make(f"minigrid:{name}").unwrapped
@@ -89,19 +90,20 @@ def _minigrid_worker(name: str, number: int, seconds: float, barrier: Any) -> tu
     with contextlib.redirect_stdout(None):  # it prints each draft that it rejects
         env.reset(seed=number)
         barrier.wait()
-        steps, spent = 0, 0.0
+        steps, episodes, spent = 0, 1, 0.0
         while spent < seconds:
             before = time.perf_counter()
             _, _, terminated, truncated, _ = env.step(next(actions))
             steps, spent = steps + 1, spent + time.perf_counter() - before
             if terminated or truncated:
                 env.reset()
+                episodes += 1
         barrier.wait()
         resets, started = 0, time.perf_counter()
         while time.perf_counter() - started < seconds:
             env.reset()
             resets += 1
-        return steps / spent, resets / (time.perf_counter() - started)
+        return steps / spent, resets / (time.perf_counter() - started), steps, episodes
 
 
 def minigrid(name: str, seconds: float) -> dict[str, Any]:
@@ -111,8 +113,8 @@ def minigrid(name: str, seconds: float) -> dict[str, Any]:
     with context.Manager() as manager, ProcessPoolExecutor(cores, context) as pool:
         barrier = manager.Barrier(cores, timeout=60 + 10 * seconds)
         workers = [pool.submit(_minigrid_worker, name, number, seconds, barrier) for number in range(cores)]
-        steps, resets = np.sum([worker.result() for worker in workers], axis=0).tolist()
-    result = {"steps": steps, "resets": resets, "processes": cores}
+        steps, resets, played, episodes = np.sum([worker.result() for worker in workers], axis=0).tolist()
+    result = {"steps": steps, "resets": resets, "episode_length": played / episodes, "processes": cores}
     print(f"  minigrid: {json.dumps(result)}", flush=True)
     return result
 
@@ -123,8 +125,10 @@ def engine(level: str, worlds: int, seconds: float) -> dict[str, Any]:
     if xland_id:
         sides["xland_occluded"] = alone(xland, xland_id, True, worlds, seconds)
         sides["xland_transparent"] = alone(xland, xland_id, False, worlds, seconds)
-    ratios = {}
-    for measure in ("steps", "resets"):
+    ratios, length = {}, sides["minigrid"]["episode_length"]
+    for side in sides.values():
+        side["steps_with_resets"] = length / (length / side["steps"] + 1 / side["resets"])
+    for measure in ("steps", "resets", "steps_with_resets"):
         compared = beside(**{name: side | {"rate": side[measure]} for name, side in sides.items()})
         ratios |= {f"{key}_{measure}": value for key, value in compared.items() if key.startswith("times_")}
     return ratios | sides

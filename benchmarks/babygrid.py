@@ -1,8 +1,8 @@
-"""Training `babygrid-v0` beside the plain Python version in the tests, in one run on the same cores.
+"""Training `babygrid-v0` beside Numba and the tests' plain Python version, in one run on the same cores.
 
 python -m benchmarks.babygrid [--cores N] [--json FILE]
 
-Both sides train every condition of the preset from start to end. Starting up and compiling are not timed.
+All sides train every condition of the preset from start to end. Starting up and compiling are not timed.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from benchmarks import numba_babygrid
 from tests.envs.babygrid import reference
 from tribes_jax.jobs.presets import load_config
 
@@ -32,8 +33,23 @@ def python_rate(worker: int, clock: str) -> float:
     return steps / (CLOCKS[clock]() - started)
 
 
+def numba_rate(worker: int, clock: str) -> float:
+    config = load_config(PRESET)
+    runs = [
+        (config.env, condition, config.learner.episodes) for condition in config.learner.read_conditions()
+    ]
+    numba_babygrid.train(*runs[0], range(1))  # compiles
+    seeds = range(worker * config.learner.seeds, (worker + 1) * config.learner.seeds)
+    started = CLOCKS[clock]()
+    steps = sum(int(numba_babygrid.train(*run, seeds)[..., 0].sum()) for run in runs)
+    return steps / (CLOCKS[clock]() - started)
+
+
+PEERS = {"numba": numba_rate, "python": python_rate}
+
+
 def measure(cores: int, clock: str = "wall") -> dict[str, Any]:
-    """The two sides take turns, and each rate is the median of its trials."""
+    """The sides take turns, and each rate is the median of its trials."""
     from tribes_jax.jobs.devices import start_devices
     from tribes_jax.jobs.kinds import small
     from tribes_jax.runs.checkpoints import state_to_arrays
@@ -42,7 +58,7 @@ def measure(cores: int, clock: str = "wall") -> dict[str, Any]:
     started = CLOCKS[clock]()
     trainer = small.prepare(config, print).load()
     trainer.compile(trainer.init(0))
-    setup, ours, theirs = CLOCKS[clock]() - started, [], []
+    setup, trials = CLOCKS[clock]() - started, {name: [] for name in ("ours", *PEERS)}
     with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) as pool:
         for trial in range(TRIALS):
             steps, started = 0, CLOCKS[clock]()
@@ -51,13 +67,14 @@ def measure(cores: int, clock: str = "wall") -> dict[str, Any]:
                 state, metrics = trainer.update(state)
                 state_to_arrays(state)  # as the training job does
                 steps += metrics["env_steps"]
-            ours.append(steps / (CLOCKS[clock]() - started))
-            theirs.append(sum(pool.map(python_rate, range(cores), [clock] * cores)))
-    rate, python = statistics.median(ours), statistics.median(theirs)
+            trials["ours"].append(steps / (CLOCKS[clock]() - started))
+            for name, peer in PEERS.items():
+                trials[name].append(sum(pool.map(peer, range(cores), [clock] * cores)))
+    sides = {name: {"rate": statistics.median(own), "trials": own} for name, own in trials.items()}
+    sides["ours"] |= {"setup_seconds": setup, "device": str(devices)}
     return {
-        "times_python": rate / python,
-        "ours": {"rate": rate, "trials": ours, "setup_seconds": setup, "device": str(devices)},
-        "python": {"rate": python, "trials": theirs},
+        **{f"times_{name}": sides["ours"]["rate"] / sides[name]["rate"] for name in PEERS},
+        **sides,
         "cores": cores,
         "clock": clock,
     }
@@ -80,11 +97,10 @@ def main() -> None:
         print("This system cannot pin a process, so JAX may use more cores than Python.")
     os.environ["JAX_PLATFORMS"] = "cpu"
     result = measure(options.cores, "cpu" if options.cpu_time else "wall")
-    for side in ("ours", "python"):
-        print(f"{side:<7}{result[side]['rate']:>12,.0f} steps/s")
-    print(
-        f"{result['times_python']:.1f} times as fast, after {result['ours']['setup_seconds']:.0f} s of setup"
-    )
+    ours = result["ours"]
+    print(f"ours   {ours['rate']:>12,.0f} steps/s, after {ours['setup_seconds']:.0f} s of setup")
+    for name in PEERS:
+        print(f"{name:<7}{result[name]['rate']:>12,.0f} steps/s: we are at {result[f'times_{name}']:.2f}×")
     if options.json:
         options.json.write_text(json.dumps(result, indent=2) + "\n")
 

@@ -4,6 +4,8 @@ Rows go on from one prefix without a copy of its keys and values, and the last l
 that are read. transformers' caches write in place, which breaks autograd, so a past is a dict of tensors.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 import torch
@@ -15,6 +17,43 @@ CHUNK = 64
 # transformers takes these up when they are installed, and otherwise falls back on plain PyTorch.
 FAST_KERNELS = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}
 MISSING_KERNELS = [package for module, package in FAST_KERNELS.items() if find_spec(module) is None]
+
+
+def run_layers(
+    model: torch.nn.Module,
+    run: Callable,
+    tokens: torch.Tensor,
+    pasts: list[Past] | None = None,
+    read_at: torch.Tensor | None = None,
+    keep: bool = False,
+) -> tuple[torch.Tensor, list[Past]]:
+    """`run` is `run_layer`, compiled or not. Rows are padded on the right, and go on from `pasts`."""
+    x, layers, kept = model.embed_tokens(tokens), model.layers, []
+    seen = next((past["k"].shape[2] for past in pasts or () if "k" in past), 0)
+    positions = torch.arange(seen, seen + tokens.shape[1], device=tokens.device)[None]
+    by_axis = "mrope_section" in model.config.rope_parameters
+    rotary = model.rotary_emb(x, positions.expand(3, 1, -1) if by_axis else positions)
+    for layer, past in zip(layers, pasts or [{}] * len(layers), strict=True):
+        x, own = run(layer, x, rotary, past, read_at if layer is layers[-1] else None, keep)
+        kept.append(own)
+    return model.norm(x), kept
+
+
+def compiled_layer(dynamic: bool) -> Callable:
+    torch._dynamo.config.recompile_limit = 64  # all layers share one function, which has many variants
+    return torch.compile(run_layer, dynamic=dynamic)
+
+
+@contextmanager
+def pulled_back_once(prefix: list[Past]) -> Iterator[list[Past]]:
+    """A copy of `prefix` that gathers the gradients of many microbatches, and then hands on their sum."""
+    leaves = [{name: tensor.detach().requires_grad_() for name, tensor in part.items()} for part in prefix]
+    yield leaves
+    if prefix:
+        torch.autograd.backward(
+            [tensor for part in prefix for tensor in part.values()],
+            [leaf.grad for part in leaves for leaf in part.values()],
+        )
 
 
 def run_layer(

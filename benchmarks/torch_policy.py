@@ -8,7 +8,7 @@ import peft
 import torch
 import transformers
 
-from benchmarks.torch_layers import Past, run_layer
+from benchmarks.torch_layers import Past, compiled_layer, run_layer, run_layers
 from tribes_jax.agents.prompts import Prompt
 from tribes_jax.agents.settings import LoraSettings
 from tribes_jax.runs.base_folder import transformers_config
@@ -54,8 +54,7 @@ class TorchPolicy(torch.nn.Module):
         self.prompt, self.run_layer = prompt, run_layer
 
     def compile_layers(self, dynamic: bool) -> None:
-        torch._dynamo.config.recompile_limit = 64  # all layers share one function, which has many variants
-        self.run_layer = torch.compile(run_layer, dynamic=dynamic)
+        self.run_layer = compiled_layer(dynamic)
 
     def hidden(
         self,
@@ -64,16 +63,7 @@ class TorchPolicy(torch.nn.Module):
         read_at: torch.Tensor | None = None,
         keep: bool = False,
     ) -> tuple[torch.Tensor, list[Past]]:
-        """Rows are padded on the right. With `pasts` they go on from the prompt's prefix."""
-        x, layers, kept = self.model.embed_tokens(tokens), self.model.layers, []
-        seen = len(self.prompt.prefix) if pasts else 0
-        positions = torch.arange(seen, seen + tokens.shape[1], device=DEVICE)[None]
-        by_axis = "mrope_section" in self.model.config.rope_parameters
-        rotary = self.model.rotary_emb(x, positions.expand(3, 1, -1) if by_axis else positions)
-        for layer, past in zip(layers, pasts or [{}] * len(layers), strict=True):
-            x, own = self.run_layer(layer, x, rotary, past, read_at if layer is layers[-1] else None, keep)
-            kept.append(own)
-        return self.model.norm(x), kept
+        return run_layers(self.model, self.run_layer, tokens, pasts, read_at, keep)
 
     def prefix(self) -> list[Past]:
         """Each layer's past, and last the options' keys. Empty in the `kev` layout."""

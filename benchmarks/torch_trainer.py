@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks.python_world import facts
+from benchmarks.torch_layers import Past, pulled_back_once
 from benchmarks.torch_policy import DEVICE, TorchPolicy
 from tests.envs.tribes import reference
 from tribes_jax.jobs.config import Config
@@ -103,26 +104,21 @@ class TorchTrainer:
         return (mixed * living / np.maximum(spread, 1e-4)).reshape(rewards.shape).astype(np.float32)
 
     def backward(self, policy: TorchPolicy, minibatch: list[Decision], advantages: np.ndarray) -> None:
-        settings, prefix = self.config.loss, policy.prefix()
-        leaves = [
-            {name: tensor.detach().requires_grad_() for name, tensor in part.items()} for part in prefix
-        ]
-        for batch in self.microbatches(minibatch):
-            places, rows, actions, old = zip(*batch, strict=True)
-            log_probabilities = policy.log_probabilities(leaves, list(rows))
-            taken = log_probabilities.gather(-1, torch.tensor(actions, device=DEVICE)[..., None]).sum((1, 2))
-            ratio = (taken - torch.tensor(old, device=DEVICE)).exp()
-            advantage = torch.as_tensor(advantages[tuple(zip(*places, strict=True))], device=DEVICE)
-            gain = torch.minimum(
-                ratio * advantage, ratio.clamp(1 - settings.clip, 1 + settings.clip) * advantage
-            )
-            entropy = -(log_probabilities.exp() * log_probabilities).sum((1, 2))
-            ((-gain - settings.entropy * entropy).sum() / len(minibatch)).backward()
-        if prefix:
-            torch.autograd.backward(
-                [tensor for part in prefix for tensor in part.values()],
-                [leaf.grad for part in leaves for leaf in part.values()],
-            )
+        with pulled_back_once(policy.prefix()) as prefix:
+            for batch in self.microbatches(minibatch):
+                (self.loss(policy, prefix, batch, advantages) / len(minibatch)).backward()
+
+    def loss(
+        self, policy: TorchPolicy, prefix: list[Past], batch: list[Decision], advantages: np.ndarray
+    ) -> torch.Tensor:
+        settings, (places, rows, actions, old) = self.config.loss, zip(*batch, strict=True)
+        log_probabilities = policy.log_probabilities(prefix, list(rows))
+        taken = log_probabilities.gather(-1, torch.tensor(actions, device=DEVICE)[..., None]).sum((1, 2))
+        ratio = (taken - torch.tensor(old, device=DEVICE)).exp()
+        advantage = torch.as_tensor(advantages[tuple(zip(*places, strict=True))], device=DEVICE)
+        gain = torch.minimum(ratio * advantage, ratio.clamp(1 - settings.clip, 1 + settings.clip) * advantage)
+        entropy = -(log_probabilities.exp() * log_probabilities).sum((1, 2))
+        return (-gain - settings.entropy * entropy).sum()
 
     def microbatches(self, rows: list) -> list[list]:
         """Rows of like length go together, in batches of even size. A row's second item is its facts."""

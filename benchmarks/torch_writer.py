@@ -6,12 +6,14 @@ same weights both play the same episodes.
 
 import copy
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import peft
 import torch
 import transformers
 
+from benchmarks.torch_layers import Past, compiled_layer, pulled_back_once, run_layer, run_layers
 from benchmarks.torch_policy import DEVICE
 from tribes_jax.agents.write.agent import WriteAgent
 from tribes_jax.agents.write.programs import DRAW_BLOCK
@@ -31,6 +33,13 @@ def load_policy(config: Config, folder: str, tensors: Mapping[str, np.ndarray]) 
     named = {f"base_model.model.model.{name}": torch.tensor(tensor) for name, tensor in tensors.items()}
     assert not peft.set_peft_model_state_dict(policy, named).unexpected_keys
     return policy
+
+
+def compile_for_sampling(policy: peft.PeftModel) -> None:
+    """All of each layer but its attention, whose growing cache would compile every layer apart."""
+    for layer in policy.get_base_model().model.layers:
+        for part in (layer.input_layernorm, layer.post_attention_layernorm, layer.mlp):
+            part.compile(dynamic=True)
 
 
 class Choose(transformers.LogitsProcessor):
@@ -67,17 +76,17 @@ def _draw(probabilities: torch.Tensor, uniforms: np.ndarray) -> int:
 
 
 class TorchSampler:
-    """One batched `generate` for each turn, under the merged adapter. Finished episodes leave the batch."""
+    """One batched `generate` for each turn, on the cache of the last. Finished episodes leave the batch."""
 
-    def __init__(self, agent: WriteAgent, policy: peft.PeftModel, slots: int, keep_cache: bool) -> None:
-        self.agent, self.policy, self.slots, self.keep_cache = agent, policy, slots, keep_cache
+    def __init__(self, agent: WriteAgent, policy: peft.PeftModel, slots: int) -> None:
+        self.agent, self.policy, self.slots = agent, policy, slots
 
     @torch.inference_mode()
     def play(
         self, world: TextWorld, tasks: Sequence[Task], keys: Sequence[tuple[int, ...]]
     ) -> list[Transcript]:
         batches = [slice(first, first + self.slots) for first in range(0, len(tasks), self.slots)]
-        opening = self._opening() if self.keep_cache and self.agent.chat.opening.ids else None
+        opening = self._opening() if self.agent.chat.opening.ids else None
         return [episode for own in batches for episode in self._play(world, tasks[own], keys[own], opening)]
 
     def _opening(self) -> tuple:
@@ -115,7 +124,7 @@ class TorchSampler:
             )
         return [own.transcript(one.task, one.outcome()) for own, one in zip(speakers, episodes, strict=True)]
 
-    def _generate(self, speakers: Sequence[Speaker], history: tuple | None) -> tuple | None:
+    def _generate(self, speakers: Sequence[Speaker], history: tuple | None) -> tuple:
         """`history` is the padded ids so far, their mask and their cache."""
         chat, settings = self.agent.chat, self.agent.settings
         starts = [len(own.ids) - own.written for own in speakers]
@@ -138,8 +147,6 @@ class TorchSampler:
             pad_token_id=chat.end,
             return_dict_in_generate=True,
         )
-        if not self.keep_cache:
-            return None
         steps = output.sequences.shape[1] - ids.shape[1] - 1  # the last token is not in the cache yet
         for own, start in zip(speakers, starts, strict=True):
             own.fed = min(len(own.ids), start + steps)
@@ -149,35 +156,50 @@ class TorchSampler:
 
 
 class TorchLearner:
-    """Prime-RL's loss with ECHO. Equal episodes share a row, rows are sorted by length, and only scored
-    places meet the head."""
+    """Prime-RL's loss with ECHO. All rows share the opening, equal episodes share a row, rows are sorted by
+    length, and only scored places meet the head."""
 
-    def __init__(self, config: Config, policy: peft.PeftModel) -> None:
+    def __init__(self, config: Config, policy: peft.PeftModel, compiled: bool) -> None:
         self.config, self.policy, optim = config, policy, config.optim
+        run = compiled_layer(dynamic=True) if compiled else run_layer
+        self.hidden = partial(run_layers, policy.get_base_model().model, run)
         self.trained = [weight for weight in policy.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(
             self.trained, optim.lr, (optim.beta1, optim.beta2), optim.eps, optim.weight_decay, fused=True
         )
 
-    def step(self, examples: Sequence[Example], microbatch: int) -> dict[str, float]:
+    def backward(self, examples: Sequence[Example], microbatch: int) -> float:
+        """Returns the loss."""
+        self.optimizer.zero_grad()
         counts = [max(1, sum(int(own[part].sum()) for own in examples)) for part in (1, 2)]
-        ordered, total = equal_examples(examples), 0.0
-        for first in range(0, len(ordered), microbatch):
-            members = ordered[first : first + microbatch]
-            copies = torch.tensor([len(numbers) for numbers in members], device=DEVICE)
-            loss = self._loss([examples[numbers[0]] for numbers in members], copies, *counts)
-            loss.backward()
-            total += loss.item()
+        ordered, total, first = equal_examples(examples), 0.0, examples[0].transcript
+        opening = torch.tensor(first.ids[None, : first.opening], device=DEVICE).long()
+        with pulled_back_once(self.hidden(opening, keep=True)[1] if first.opening else []) as pasts:
+            for start in range(0, len(ordered), microbatch):
+                members = ordered[start : start + microbatch]
+                copies = torch.tensor([len(numbers) for numbers in members], device=DEVICE)
+                loss = self._loss(pasts, [examples[numbers[0]] for numbers in members], copies, *counts)
+                loss.backward()
+                total += loss.item()
+        return total
+
+    def step(self) -> float:
+        """Returns the gradient's norm."""
         norm = torch.nn.utils.clip_grad_norm_(self.trained, self.config.optim.max_grad_norm or torch.inf)
         self.optimizer.step()
-        self.optimizer.zero_grad()
-        return {"loss": total, "grad_norm": float(norm)}
+        return float(norm)
 
     def _loss(
-        self, examples: Sequence[Example], copies: torch.Tensor, written_count: int, observed_count: int
+        self,
+        pasts: list[Past],
+        examples: Sequence[Example],
+        copies: torch.Tensor,
+        written_count: int,
+        observed_count: int,
     ) -> torch.Tensor:
         settings, model = self.config.loss, self.policy.get_base_model()
-        length = max(own.transcript.opening + own.length for own in examples)
+        opening = examples[0].transcript.opening
+        length = opening + max(own.length for own in examples)
 
         def padded(rows: list[np.ndarray]) -> torch.Tensor:
             rows = [np.pad(row[:length], (0, max(0, length - len(row)))) for row in rows]
@@ -186,9 +208,8 @@ class TorchLearner:
         ids = padded([own.transcript.ids for own in examples]).long()
         written, observed = (padded([own[part] for own in examples]) for part in (1, 2))
         rows, places = torch.nonzero(written | observed, as_tuple=True)
-        # Padding is on the right, so causality keeps it out and attention needs no mask.
-        hidden = model.model(input_ids=ids[:, :-1], use_cache=False).last_hidden_state
-        logits = model.lm_head(hidden[rows, places - 1]).float() / self.config.agent.temperature
+        hidden = self.hidden(ids[:, opening:-1], pasts)[0]
+        logits = model.lm_head(hidden[rows, places - opening - 1]).float() / self.config.agent.temperature
         if self.config.agent.menu:
             barred = torch.zeros_like(logits, dtype=torch.bool)
             for n, (row, place) in enumerate(zip(rows.tolist(), places.tolist(), strict=True)):

@@ -1,9 +1,9 @@
-"""One whole update of the `write` agent, beside transformers' generate + PEFT, on the same cores.
+"""A short run of the `write` agent, beside transformers' generate + PEFT, on the same cores.
 
-python -m benchmarks.writing [--only menu|free] [--json FILE]
+python -m benchmarks.writing [--only NAME ...] [--updates N] [--json FILE]
 
-Each side plays the same episodes from the same weights, then takes one optimizer step. One peer reads the
-whole chat again at each turn, and the other keeps its cache. Loading and compiling are not timed.
+Each side plays the same episodes from the same weights, and takes one optimizer step in each update. `rate`
+leaves out the first update, where most compiling happens. `whole_run_rate` has it too. Loading is not timed.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import time
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,28 +43,51 @@ WORKLOADS = {
         "loss.echo": 0.5,
         "filter.zero_advantage": False,
     },
+    # Decoding is most of the work. So hot a base rambles on to the cap.
+    "long": {
+        "agent.menu": False,
+        "agent.temperature": 1.5,
+        "agent.max_reply_tokens": 128,
+        "agent.max_episode_tokens": 512,
+        "env.max_turns": 2,
+        "loss.echo": 0.5,
+        "filter.zero_advantage": False,
+    },
 }
 # It changes only padding, and the time to compile.
 TUNED = {"agent.row_lengths": 4} | ({} if ON_GPU else {"optim.microbatch": 2})
 PEER_MICROBATCHES = (2, 4, 8, 16) if ON_GPU else (2, 4, 8)
 
 
-def _figures(candidates: Sequence[Any], seconds: float, metrics: dict[str, float]) -> dict[str, Any]:
-    ids = [own.transcript.ids for own in candidates]
-    trained = [own.transcript.ids.tobytes() for own in candidates if not own.dropped]
+class Update(NamedTuple):
+    candidates: Sequence[Any]
+    seconds: float
+    acting_seconds: float
+    loss: float
+    grad_norm: float
+
+
+def _figures(updates: Sequence[Update]) -> dict[str, Any]:
+    def rate(some: Sequence[Update]) -> float:
+        return sum(len(own.candidates) for own in some) / sum(own.seconds for own in some)
+
+    candidates = [one for own in updates for one in own.candidates]
+    episodes = [one.transcript for one in candidates]
+    trained = [one.transcript.ids.tobytes() for one in candidates if not one.dropped]
     return {
-        "rate": len(ids) / seconds,
-        "seconds": seconds,
-        "episodes": len(ids),
+        "rate": rate(updates[1:]),
+        "whole_run_rate": rate(updates),
+        "episodes": len(episodes),
         "trained": len(trained),
         "distinct_trained": len(set(trained)),
-        "tokens_per_episode": float(np.mean([len(own) for own in ids])),
-        "episodes_digest": zlib.crc32(np.concatenate(ids).tobytes()),
-        **{name: float(metrics[name]) for name in ("loss", "grad_norm", "acting_seconds")},
+        "tokens_per_episode": float(np.mean([len(one.ids) for one in episodes])),
+        "sampled_per_episode": float(np.mean([one.sampled.sum() for one in episodes])),
+        "episodes_digest": zlib.crc32(np.concatenate([one.ids for one in episodes]).tobytes()),
+        **{name: [float(getattr(own, name)) for own in updates] for name in Update._fields[1:]},
     }
 
 
-def jax_update(config: Config, start: Path) -> dict[str, Any]:
+def jax_run(config: Config, start: Path) -> dict[str, Any]:
     """Leaves the first weights and the run's key in `start`, for the peers."""
     device = _one_device()
     import jax
@@ -73,21 +96,25 @@ def jax_update(config: Config, start: Path) -> dict[str, Any]:
     from tribes_models.targets import factors_to_tensors
 
     training = WriteTraining(config, config.env.text_world(), print)
-    trainer = training.load()
+    trainer, updates = training.load(), []
     state = trainer.init(config.seed)
     tensors = factors_to_tensors(training.base.shape, trainer.bank(state)["lora"])
     np.savez(start, key=np.asarray(state.key), **tensors)
-    for _ in range(2):  # the same update twice: the first compiles
+    for _ in range(config.updates):
         began = time.perf_counter()
-        _, metrics = jax.block_until_ready(trainer.update(state))
-        seconds = time.perf_counter() - began
-    metrics["acting_seconds"] = metrics["acting/model_seconds"] + metrics["acting/world_seconds"]
-    return _figures(trainer.candidates, seconds, metrics) | {"device": device}
+        state, metrics = jax.block_until_ready(trainer.update(state))
+        seconds = (
+            time.perf_counter() - began,
+            metrics["acting/model_seconds"] + metrics["acting/world_seconds"],
+        )
+        updates.append(Update(trainer.candidates, *seconds, metrics["loss"], metrics["grad_norm"]))
+    return _figures(updates) | {"device": device}
 
 
-def torch_update(config: Config, start: Path, keep_cache: bool) -> dict[str, Any]:
+def torch_run(config: Config, start: Path, microbatches: Sequence[int], compiled: bool) -> dict[str, Any]:
+    """The first update tries each of `microbatches`, and is charged only for the quickest."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # only the world runs in JAX
-    from benchmarks.torch_writer import DEVICE, TorchLearner, TorchSampler, load_policy
+    from benchmarks.torch_writer import DEVICE, TorchLearner, TorchSampler, compile_for_sampling, load_policy
     from tribes_jax.agents.write.agent import build_agent
     from tribes_jax.agents.write.sampler import DEFAULT_SLOTS
     from tribes_jax.rl.write.episodes import TRAINING
@@ -100,43 +127,49 @@ def torch_update(config: Config, start: Path, keep_cache: bool) -> dict[str, Any
     key, size = tensors.pop("key").tolist(), config.rollout.group_size
     agent = build_agent(base, world.opening, config.agent, config.lora)
     policy = load_policy(config, str(base.folder), tensors)
-    sampler = TorchSampler(agent, policy, config.rollout.max_in_flight or DEFAULT_SLOTS, keep_cache)
+    if compiled:
+        compile_for_sampling(policy)
+    sampler = TorchSampler(agent, policy, config.rollout.max_in_flight or DEFAULT_SLOTS)
+    learner = TorchLearner(config, policy, compiled)
     phase = phase_at(1, config.loss, config.schedule, config.intrinsic)
     judge = Judge(phase, config.loss, config.filter, base.shape.vocabulary, False, list)
+    position, updates = 0, []
 
     def play(numbers: range) -> list[Any]:
-        tasks = [world.training_task(key[0] >> 1, n) for n in numbers for _ in range(size)]
-        keys = [(TRAINING, *key, n, member, 0) for n in numbers for member in range(size)]
+        tasks = [world.training_task(key[0] >> 1, position + n) for n in numbers for _ in range(size)]
+        keys = [(TRAINING, *key, position + n, member, 0) for n in numbers for member in range(size)]
         played = sampler.play(world, tasks, keys)
         return judge.candidates([played[n : n + size] for n in range(0, len(played), size)], numbers[0])
 
-    sampler.play(world, [world.training_task(0, 0)], [(0,)])  # compiles the world
-    began = time.perf_counter()
-    policy.merge_adapter()
-    candidates, _ = fill_batch(play, config.rollout.worlds, size, config.filter)
-    policy.unmerge_adapter()
-    acting = time.perf_counter() - began
-    examples = [judge.example(own.transcript, own.advantage) for own in candidates if not own.dropped]
-    learner, trials = TorchLearner(config, policy), []
-    # The learner is the same for both peers, so one tries the sizes and both get the best time.
-    for microbatch in PEER_MICROBATCHES if keep_cache else PEER_MICROBATCHES[:1]:
+    for _ in range(config.updates):
         began = time.perf_counter()
-        trials.append((learner.step(examples, microbatch), time.perf_counter() - began))
-    seconds = acting + min(seconds for _, seconds in trials)
-    return _figures(candidates, seconds, trials[0][0] | {"acting_seconds": acting}) | {"device": DEVICE}
+        policy.merge_adapter()
+        candidates, groups = fill_batch(play, config.rollout.worlds, size, config.filter)
+        policy.unmerge_adapter()
+        acting, position, tried = time.perf_counter() - began, position + groups, {}
+        examples = [judge.example(own.transcript, own.advantage) for own in candidates if not own.dropped]
+        for microbatch in microbatches:
+            began = time.perf_counter()
+            loss = learner.backward(examples, microbatch)
+            tried[microbatch] = time.perf_counter() - began
+        microbatches, began = [min(tried, key=tried.__getitem__)], time.perf_counter()
+        norm = learner.step()
+        seconds = acting + min(tried.values()) + time.perf_counter() - began
+        updates.append(Update(candidates, seconds, acting, loss, norm))
+    return _figures(updates) | {"microbatch": microbatches[0], "device": DEVICE}
 
 
 def compare(config: Config) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         start = Path(folder) / "start.npz"
-        ours = alone(jax_update, config, start)
-        cached, plain = (alone(torch_update, config, start, keep_cache) for keep_cache in (True, False))
-    learning = min(own["seconds"] - own["acting_seconds"] for own in (cached, plain))
-    for own in (cached, plain):
-        own["seconds"] = own["acting_seconds"] + learning
-        own["rate"] = own["episodes"] / own["seconds"]
-    same = ours["episodes_digest"] == cached["episodes_digest"] == plain["episodes_digest"]
-    return beside(ours, generate=plain, generate_with_cache=cached) | {"same_episodes": same}
+        ours = alone(jax_run, config, start)
+        eager = alone(torch_run, config, start, PEER_MICROBATCHES, False)
+        compiled = alone(torch_run, config, start, [eager["microbatch"]], True)
+    return beside(ours, torch_eager=eager, torch_compiled=compiled) | {
+        "times_best_whole_run": ours["whole_run_rate"]
+        / max(eager["whole_run_rate"], compiled["whole_run_rate"]),
+        "same_episodes": ours["episodes_digest"] == eager["episodes_digest"] == compiled["episodes_digest"],
+    }
 
 
 def main() -> None:
@@ -144,7 +177,10 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--json", type=Path, metavar="FILE", help="Write every figure to this file.")
     parser.add_argument("--tuned", action="store_true", help="Pad our rows less than the preset does.")
+    parser.add_argument("--updates", type=int, default=3, metavar="N")
     options = parser.parse_args()
+    if options.updates < 2:
+        parser.error("--updates must be 2 or more.")
     tuned = TUNED if options.tuned else {}
     results: dict[str, Any] = {"format_version": 1}
     dtype = {"model.dtype": "bfloat16" if ON_GPU else "float32"}
@@ -152,8 +188,9 @@ def main() -> None:
         if options.json:  # first too, so that a bad path fails at once
             options.json.write_text(json.dumps(results, indent=2) + "\n")
         print(name, flush=True)
-        found = results[name] = compare(load_config("babyai-smol", PLAIN | tuned | dtype | WORKLOADS[name]))
-        for peer in ("generate", "generate_with_cache"):
+        changes = PLAIN | tuned | dtype | WORKLOADS[name] | {"updates": options.updates}
+        found = results[name] = compare(load_config("babyai-smol", changes))
+        for peer in ("torch_eager", "torch_compiled", "best_whole_run"):
             print(f"  => {peer.replace('_', ' ')}: {found[f'times_{peer}']:.2f}×", flush=True)
         if not found["same_episodes"]:
             print("  Rounding tipped a draw, so the episodes differ. Compare tokens_per_episode above.")

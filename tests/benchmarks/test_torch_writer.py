@@ -1,4 +1,4 @@
-"""The peers of `benchmarks.writing` do the same job, so they are also an outside check of a whole update."""
+"""The peer of `benchmarks.writing` does the same job, so it is also an outside check of whole updates."""
 
 import pytest
 
@@ -11,19 +11,18 @@ from tribes_jax.jobs.presets import load_config
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workload", writing.WORKLOADS)
-def test_the_peers_play_the_same_episodes_and_find_the_same_gradient(tmp_path, monkeypatch, workload):
+@pytest.mark.parametrize("workload", ["menu", "free"])
+def test_the_peer_plays_the_same_episodes_and_finds_the_same_gradients(tmp_path, monkeypatch, workload):
     chat_base(tmp_path)
     torch_base("llama", vocab_size=520, tie_word_embeddings=False).save_pretrained(tmp_path)
     monkeypatch.setattr(BabyAISettings, "text_world", lambda _: Guessing())
     monkeypatch.setattr(writing, "_one_device", lambda: "cpu")
-    small = {"model.base": str(tmp_path), "model.revision": None, "model.dtype": "float32"}
+    small = {"model.base": str(tmp_path), "model.revision": None, "model.dtype": "float32", "updates": 2}
     small |= {"rollout.worlds": 8, "rollout.group_size": 4, "agent.row_lengths": 1, "loss.echo": 0.5}
     config = load_config("babyai-smol", writing.PLAIN | writing.WORKLOADS[workload] | small)
-    ours = writing.jax_update(config, tmp_path / "start.npz")
-    assert ours["grad_norm"] > 0
+    ours = writing.jax_run(config, tmp_path / "start.npz")
+    assert min(ours["grad_norm"]) > 0
     assert workload != "menu" or ours["distinct_trained"] < ours["trained"]  # so some rows are merged
-    for keep_cache in (True, False):
-        peer = writing.torch_update(config, tmp_path / "start.npz", keep_cache)
-        assert peer["episodes_digest"] == ours["episodes_digest"]
-        assert (peer["loss"], peer["grad_norm"]) == pytest.approx((ours["loss"], ours["grad_norm"]), rel=1e-3)
+    peer = writing.torch_run(config, tmp_path / "start.npz", [2, 4], compiled=False)
+    assert peer["episodes_digest"] == ours["episodes_digest"]
+    assert peer["loss"] + peer["grad_norm"] == pytest.approx(ours["loss"] + ours["grad_norm"], rel=1e-3)

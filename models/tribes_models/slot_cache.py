@@ -41,13 +41,19 @@ class Feed(NamedTuple):
     voices: jax.Array  # [rows] which adapter, and so which of the opening's rows
 
 
+def slot_length(tokens: int, kernels: Kernels) -> int:
+    """Room for so many tokens, in the whole blocks that attention reads."""
+    block = min(kernels.attention_block, 1 << (tokens - 1).bit_length())
+    return -(-tokens // block) * block
+
+
 def empty_cache(shape: Shape, dtype: Any, slots: int, tokens: int, kernels: Kernels = XLA) -> SlotCache:
     """With room in each slot for so many `tokens` after the opening."""
-    lead, block = (shape.repeats, slots), min(kernels.attention_block, 1 << (tokens - 1).bit_length())
+    lead = shape.repeats, slots
 
     def layer(kind: str) -> Any:
         if kind == ATTENTION:
-            size = (*lead, shape.kv_heads, -(-tokens // block) * block, shape.head_dim)
+            size = (*lead, shape.kv_heads, slot_length(tokens, kernels), shape.head_dim)
             return KeysValues(jnp.zeros(size, dtype), jnp.zeros(size, dtype))
         heads, key_dim, value_dim = shape.delta_value_heads, shape.delta_key_dim, shape.delta_value_dim
         widths = [shape.delta_key_heads * key_dim] * 2 + [heads * value_dim]

@@ -227,6 +227,14 @@ def test_another_run_is_never_taken_for_a_member(settings, history, message, cap
     assert message in refusal("--seeds 0 1 --updates 4", capsys) and contents(tmp_path) == before
 
 
+def test_a_sweep_begun_without_punctuation_is_not_continued_with_it(capsys, tmp_path):
+    settings = {"updates": 4, "model.base": "some/base", "agent.punctuation": False}
+    write_run(tmp_path / "out/seed=0", config=load_config(None, settings))
+    line = "--seeds 0 1 --updates 4 --model.base some/base"
+    assert "Give the sweep --agent.punctuation false" in refusal(line, capsys)
+    assert list(listed(f"{line} --agent.punctuation false", capsys).values()) == ["finished", "not started"]
+
+
 def test_other_things_in_the_way(capsys, tmp_path):
     run = write_run(tmp_path / "out/seed=0", config=load_config(None, {"updates": 4}))
     assert "is a run" in refusal("--seeds 0 --out out/seed=0", capsys)

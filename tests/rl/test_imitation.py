@@ -4,6 +4,9 @@ import pytest
 
 from tests.jobs.running import SMALL, refusal
 from tests.small import small_trainer
+from tribes_jax.agents.choose import NO_SUCH_OPTION
+from tribes_jax.rl.decision_loss import imitation_loss
+from tribes_jax.rl.rollout import Decisions
 
 TAUGHT = {"loss.teacher": "forager", "schedule.imitate_updates": 6, "optim.minibatches": 2}
 
@@ -19,7 +22,7 @@ def test_the_teacher_plays_and_is_imitated_and_then_each_team_learns_by_ppo(shar
     for _ in range(6):
         state, metrics = trainer.update(state)
         losses.append(float(metrics["loss"]))
-        assert metrics["kl"] == 0
+        assert metrics["kl"] == metrics["off_menu"] == 0
     uniform = np.log(trainer.agent.prompt.option_counts).sum()
     assert losses[-1] < losses[0] < uniform and losses[-1] < uniform / 2
     assert alike(state.banks) == shared
@@ -29,6 +32,13 @@ def test_the_teacher_plays_and_is_imitated_and_then_each_team_learns_by_ppo(shar
     assert rollout.decisions.log_probabilities[rollout.alive].mean() < -0.1  # the model's own samples
     state, metrics = trainer.update(state)
     assert metrics["kl"] > 0 and metrics["sampler_drift"] < 1e-4 and not alike(state.banks)
+
+
+def test_answers_that_are_not_on_offer_are_counted_and_not_learned():
+    log_probabilities = np.tile(np.float32([np.log(0.25), NO_SUCH_OPTION, np.log(0.75)]), (3, 1, 1))
+    terms = imitation_loss(log_probabilities, Decisions(np.uint8([[0], [1], [255]])))
+    assert terms["off_menu"].tolist() == [0, 1, 1]
+    assert terms["loss"].tolist() == pytest.approx([np.log(4), 0, 0])
 
 
 @pytest.mark.parametrize(

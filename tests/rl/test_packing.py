@@ -6,11 +6,13 @@ import jax
 import numpy as np
 import pytest
 
+from tests.models.reference import save_base, torch_base
 from tests.small import SMALL, assert_trees_close, first_gradients, lively_state, small_trainer
-from tribes_jax.jobs.build import build_agent, resolve_base, trainer_on
+from tribes_jax.jobs.build import build_agent, build_trainer, resolve_base, trainer_on
 from tribes_jax.jobs.presets import load_config
 from tribes_jax.rl.mesh import make_mesh
 from tribes_jax.rl.workload import count_workload
+from tribes_models.base import find_base
 from tribes_models.kernels import CPU, XLA
 from tribes_models.weights import abstract_model
 
@@ -52,6 +54,33 @@ def test_packing_changes_neither_samples_nor_gradients(kernels, devices, overrid
     np.testing.assert_array_equal(found[0], expected[0])
     assert_trees_close(found[1], expected[1])
     assert found[2] == pytest.approx(expected[2], rel=1e-4, abs=1e-4)
+
+
+@slow
+@pytest.mark.parametrize("case", ["menu", "experts"])
+def test_nor_does_it_with_a_menu_or_with_experts(case, tmp_path):
+    if case == "menu":
+        settings = {name: value for name, value in SMALL.items() if not name.startswith("env.")}
+        settings |= {
+            "env.name": "babyai",
+            "env.level": ["GoToRedBall"],
+            "env.max_turns": 3,
+            "env.menu_things": 2,
+        }
+    else:
+        experts = torch_base(
+            "qwen3_moe", vocab_size=find_base("tiny").shape.vocabulary, max_position_embeddings=512
+        )
+        settings = SMALL | {"model.base": str(save_base(experts, tmp_path)), "agent.punctuation": False}
+
+    def update(packed):
+        config, base = resolve_base(load_config(None, settings | {"agent.packed": packed}))
+        return first_update(build_trainer(config, base, make_mesh(config.mesh, jax.devices()[:1])))
+
+    found, expected = update(True), update(False)
+    np.testing.assert_array_equal(found[0], expected[0])
+    assert found[2]["grad_norm"] > 0
+    assert_trees_close(found[1], expected[1], 1e-3)
 
 
 @slow

@@ -18,7 +18,7 @@ def abstract_trainer(mesh, overrides, kernels=CPU, change_agent=lambda agent: ag
     config, base = resolve_base(load_config("tribes-0.8b", {"model.random_weights": True} | overrides))
     model = abstract_model(base.shape, config.model.dtype, mesh, kernels)
     trainer = trainer_on(config, change_agent(build_agent(config, base)), model, mesh)
-    return trainer, placed(jax.eval_shape(trainer._init, trainer.model, 0), mesh)
+    return trainer, placed(jax.eval_shape(trainer._init, 0), mesh)
 
 
 @pytest.mark.parametrize("axes", [(4, 1), pytest.param((2, 2), marks=pytest.mark.slow)])

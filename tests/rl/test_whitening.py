@@ -1,13 +1,17 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
-from tests.small import assert_trees_close, small_trainer
+from tests.jobs.running import SMALL, refusal, train
+from tests.small import assert_trees_close, first_gradients, lively_state, small_trainer
 from tribes_jax.rl.optimizer import Optimizer
 from tribes_jax.rl.settings import OptimSettings
-from tribes_jax.rl.whitening import fit_whitening
+from tribes_jax.rl.whitening import fit_whitening, head_inputs, sample_facts
+from tribes_jax.runs.folder import open_run
 from tribes_models.pointer import init_head, row_logits
 
 HIDDEN = 24
@@ -17,7 +21,8 @@ WHITENED = {"optim.whiten_head": True, "optim.head_lr_scale": 3}
 def like_a_pretrained_base(seed):
     """States [decisions, 1, hidden] with a large common part, and labels that lie in a faint direction."""
     generator = np.random.default_rng(seed)
-    labels = generator.integers(0, 2, 256)
+    # Not half each: the bias's gradient would be rounding noise, which Adam scales up to a whole step.
+    labels = (generator.permutation(256) < 144).astype(int)
     states = generator.standard_normal((256, HIDDEN)) * np.geomspace(1, 0.01, HIDDEN)
     states[:, -1] += 0.2 * labels
     rotation = np.linalg.qr(generator.standard_normal((HIDDEN, HIDDEN)))[0]
@@ -74,28 +79,56 @@ def test_the_head_has_its_own_learning_rate():
     assert_trees_close(stepped, {"lora": {"a": np.full(3, -1e-3)}, "head": {"b": np.full(3, -5e-2)}})
 
 
+def whitened_state(trainer):
+    return trainer.with_whitening(lively_state(trainer), 0)
+
+
+def test_an_update_steps_by_the_whitened_gradient():
+    trainer = small_trainer(WHITENED)
+    state, identity = whitened_state(trainer), lively_state(trainer)
+    (after, _), (plain, _) = trainer.update(state), trainer.update(identity)
+    assert_trees_close(after.whitening, state.whitening, 0)
+    expected = jax.vmap(state.whitening.whitened_gradient)(first_gradients(plain))
+    assert_trees_close(first_gradients(after), expected, 1e-3)
+    assert np.abs(state.whitening.matrix - identity.whitening.matrix).max() > 0.5
+
+
 @pytest.mark.parametrize("layout", ["shared", pytest.param("kev", marks=pytest.mark.slow)])
-def test_the_whitening_is_of_the_states_that_the_head_reads_in_play(layout):
+def test_it_whitens_what_the_query_reads_under_each_teams_own_adapter(layout):
     trainer = small_trainer(WHITENED | {"agent.layout": layout})
-    agent, model, state = trainer.agent, trainer.model, trainer.init(0)
-    rollout = jax.device_get(trainer.collect(model, state)[0])
-    bank = jax.tree.map(lambda leaf: leaf[0], state.banks)
-    facts = rollout.decisions.facts[rollout.alive]
-    states = jax.jit(lambda: agent.decision_states(model, bank, agent.prefix(model, bank), facts))()
-    assert states.shape == (len(facts), 3, model.shape.hidden)
-    whitened = np.asarray((states - state.whitening.mean) @ state.whitening.matrix).reshape(
-        -1, states.shape[-1]
-    )
-    assert np.abs(whitened.mean(axis=0)).max() < 0.5
-    assert 0.7 < np.linalg.eigvalsh(np.cov(whitened.T)).max() < 4
+    agent, model, state = trainer.agent, trainer.model, whitened_state(trainer)
+    facts = jax.jit(partial(sample_facts, trainer.world, agent))(jax.random.key(7))
+    states = np.asarray(jax.jit(partial(head_inputs, agent, 5))(model, state.banks, facts))
+    whitened = ((states - state.whitening.mean) @ state.whitening.matrix).reshape(-1, states.shape[-1])
+    assert np.abs(whitened.mean(axis=0)).max() < 0.3
+    assert 0.7 < np.linalg.eigvalsh(np.cov(whitened.T)).max() < 2
+
+    # The query is affine, so its weight's gradient is its bias's times the state that it read.
+    def first_answer(bank):
+        return agent.log_probabilities(model, bank, agent.prefix(model, bank), facts[-1, -1:])[0, 1, 0]
+
+    query = jax.jit(jax.grad(first_answer))(jax.tree.map(lambda leaf: leaf[-1], state.banks))["head"]["query"]
+    assert_trees_close(query["weight"], np.outer(query["bias"], states[-1, 1]), 1e-3)
+
+
+def test_a_warm_start_fits_it_afresh_and_a_resume_keeps_it(tmp_path, capsys):
+    flags = (*SMALL, "--optim.whiten-head", "--eval.episodes", 0)
+    whole, halved, warm = (tmp_path / name for name in ("whole", "halved", "warm"))
+    assert train(*flags, "--updates", 2, "--out", whole) == 0
+    assert train(*flags, "--updates", 1, "--out", halved) == 0
+    assert "--optim.whiten-head" in refusal(capsys, "--resume", halved, "--optim.whiten-head", "false")
+    assert train("--resume", halved, "--updates", 2) == 0
+    expected = open_run(whole).arrays()
+    assert_trees_close(open_run(halved).arrays(), expected, 0)
+    assert train(*flags, "--warm-start", whole, "--updates", 0, "--out", warm) == 0
+    means = [arrays["whitening"]["mean"] for arrays in (expected, open_run(warm).arrays())]
+    assert min(np.abs(mean).max() for mean in (*means, means[0] - means[1])) > 1e-3
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mesh", [{"mesh.data": 4}, {"mesh.data": 2, "mesh.model": 2}])
 def test_an_update_with_whitening_is_the_same_on_any_mesh(mesh):
-    alone, sharded = small_trainer(WHITENED), small_trainer(WHITENED | mesh, devices=4)
-    first = alone.init(0)
-    (expected, _), (found, _) = alone.update(first), sharded.update(sharded.init(0))
-    assert_trees_close(expected.whitening, first.whitening, 0)
-    assert_trees_close(found.whitening, first.whitening, 1e-3)
-    assert_trees_close(*(state.optimizer[1].mu["head"]["query"] for state in (found, expected)), 1e-2)
+    trainers = small_trainer(WHITENED | mesh, devices=4), small_trainer(WHITENED)
+    found, expected = (trainer.update(whitened_state(trainer))[0] for trainer in trainers)
+    assert_trees_close(found.whitening, expected.whitening, 1e-3)
+    assert_trees_close(first_gradients(found), first_gradients(expected), 1e-2)

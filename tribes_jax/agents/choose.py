@@ -175,11 +175,14 @@ class ChooseAgent:
             logits = row_logits(bank["head"], hidden[:, :, :-1], hidden[:, :, -1])
         else:
             logits = pointer_logits(prefix.readouts, hidden)
-        if prompt.menu:
-            exists: Any = facts[:, None, np.array(prompt.menu)] != 0
-        else:
-            exists = np.arange(logits.shape[-1]) < np.array(prompt.option_counts)[:, None]
-        return jax.nn.log_softmax(jnp.where(exists, logits / self.temperature, NO_SUCH_OPTION))
+        return jax.nn.log_softmax(jnp.where(self.on_offer(facts), logits / self.temperature, NO_SUCH_OPTION))
+
+    def on_offer(self, facts: jax.Array) -> Any:
+        """[decisions, facts] -> bool that broadcasts to [decisions, questions, most options]"""
+        if self.prompt.menu:
+            return facts[:, None, np.array(self.prompt.menu)] != 0
+        counts = np.array(self.prompt.option_counts)
+        return np.arange(counts.max()) < counts[:, None]
 
     def sample(self, log_probabilities: jax.Array, uniforms: jax.Array) -> jax.Array:
         """One option for each of [decisions, questions], by inverting the distribution at `uniforms`."""

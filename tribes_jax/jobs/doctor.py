@@ -20,6 +20,7 @@ from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.export import export
 from tribes_jax.jobs.hardware import local_device
 from tribes_jax.jobs.kinds import kind_of
+from tribes_jax.jobs.kinds.choose import with_exact_teacher
 from tribes_jax.jobs.plan import advice, make_plan, verdict
 from tribes_jax.jobs.presets import override
 from tribes_jax.jobs.stored_base import load_for_scoring
@@ -77,6 +78,7 @@ def examine(config: Config) -> Iterator[Check]:
     kind, mesh = config.agent.kind, make_mesh(config.mesh)
     if kind == "choose":
         build.check_rollout(config, mesh)
+        with_exact_teacher(config)
     checks = (
         _SMALL_CHECKS
         if kind == "small"

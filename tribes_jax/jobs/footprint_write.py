@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tribes_jax.agents.write.agent import WriteAgent
-from tribes_jax.agents.write.passes import ACCELERATOR_SIZES, CPU_SIZES, pass_sizes
+from tribes_jax.agents.write.passes import pass_sizes
 from tribes_jax.agents.write.sampler import DEFAULT_SLOTS
 from tribes_jax.jobs.footprint import (
     ACTING_COPIES,
@@ -20,6 +20,7 @@ from tribes_jax.jobs.footprint import (
 from tribes_jax.jobs.presets import override
 from tribes_jax.rl.write.learner import WriteLearner
 from tribes_models.shape import ATTENTION
+from tribes_models.slot_cache import slot_length
 
 # Of the bank. The state is the bank and Adam's two moments, and an update works on a copy of it.
 _HELD_COPIES, _GRADIENT_COPIES, _STEP_COPIES = 6, 3, 5
@@ -57,9 +58,8 @@ class WriteWorkload(Workload):
     @property
     def slot_bytes(self) -> float:
         """All of one device's slots, each as long as an episode may get."""
-        room, block = self.config.agent.max_episode_tokens - self.opening, self.model.kernels.attention_block
-        block = min(block, 1 << (room - 1).bit_length())
-        return self.slots * self.prefix_bytes(math.ceil(room / block) * block)
+        room = self.config.agent.max_episode_tokens - self.opening
+        return self.slots * self.prefix_bytes(slot_length(room, self.model.kernels))
 
     def footprint(self, local_devices: int = 1) -> Footprint:
         return self.peak(list(self.stages().values()), local_devices)
@@ -120,10 +120,8 @@ class WriteWorkload(Workload):
         """The largest pass that reads tokens. It sees the opening, and its slots a block at a time."""
         kinds, keys = set(self.shape.layer_types), self.opening + self.model.kernels.attention_block
         working = max(
-            min(size.rows, self.slots)
-            * size.length
-            * self.working_bytes(kind, size.length, keys * (kind == ATTENTION))
-            for size in (CPU_SIZES if self.platform == "cpu" else ACCELERATOR_SIZES)
+            size.rows * size.length * self.working_bytes(kind, size.length, keys * (kind == ATTENTION))
+            for size in pass_sizes(self.model, self.slots)
             for kind in kinds
         )
         opening = max(self._row_bytes(kind, 1, self.opening, 0) for kind in kinds)

@@ -15,7 +15,7 @@ from tribes_jax.analysis.arena import Entrant, Trained
 from tribes_jax.analysis.evaluate import ModelPlayer
 from tribes_jax.envs.protocol import Wording, World
 from tribes_jax.errors import InputError
-from tribes_jax.jobs.build import build_agent, resolve_base
+from tribes_jax.jobs.build import build_agent, resolve_base, unrolls
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.config_values import nearest
 from tribes_jax.jobs.presets import override, stored_config
@@ -131,7 +131,7 @@ class PlayerLoader:
             notes.append(f"These settings put words in the prompt that {source} never read in training.")
         banks = fit_banks(stored, base.shape, self.world.teams, stored.lora)
         if own.model not in self._models:
-            self._models[own.model] = base.load(own.model.dtype, self.mesh)
+            self._models[own.model] = base.load(own.model.dtype, self.mesh, unroll=unrolls(own, base.shape))
         self._loaded[source] = replace(own, lora=stored.lora), base
         agent = self.agent(source, self.config.env)
         record = {

@@ -18,6 +18,7 @@ from tribes_jax.jobs.presets import stored_config
 from tribes_jax.jobs.run_history import comparable, shapes_learning, stretches
 from tribes_jax.jobs.sweep_grid import Member
 from tribes_jax.runs import folder as layout
+from tribes_models.hub import EMBEDDED_NAME
 
 SWEEP_VERSION = 1
 MEMBERS = "members.json"
@@ -89,6 +90,11 @@ def progress(out: Path, member: Member, world_version: int | None = None) -> Pro
         return Progress("new", 0, {} if member.twin is None else _fork_changes(out, member, member.twin))
     run = layout.open_run(folder)
     stored = stored_config(run.config(), str(folder / layout.CONFIG))
+    if config.agent.punctuation is None and _lacks_punctuation(stored):
+        raise InputError(
+            f"{folder} reads prompts without punctuation, and new members would read them with it. "
+            "Give the sweep --agent.punctuation false, or another --out."
+        )
     changes = _changes(stored, config)
     for name, value in changes.items():
         if shapes_learning(name):
@@ -163,6 +169,12 @@ def _changes(stored: Config, wanted: Config) -> dict[str, Any]:
         or (stored.model.revision or "").startswith((model.revision or "").lower()),
     }
     return {name: value for name, value in new.items() if old.get(name) != value and not pinned.get(name)}
+
+
+def _lacks_punctuation(stored: Config) -> bool:
+    """Where a new run would have it."""
+    pretrained = stored.model.base != EMBEDDED_NAME
+    return stored.env.name == "tribes" and pretrained and stored.agent.punctuation is False
 
 
 def _is_beginning(path: Path) -> bool:

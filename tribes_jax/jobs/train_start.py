@@ -150,6 +150,8 @@ class Start:
         with naming_memory_settings("loading", config):
             trainer = training.load()
             state = self._first_state(trainer.init(config.seed), arrays)
+            if arrays is None:
+                state = training.first_state(state)
         self._mesh = dict(trainer.mesh.shape)
         self._display.say(
             f"World: {world.name}, {training.size}, "

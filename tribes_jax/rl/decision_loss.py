@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from tribes_jax.agents.choose import chosen_log_probabilities
+from tribes_jax.agents.choose import NO_SUCH_OPTION, chosen_log_probabilities
 from tribes_jax.rl.losses import Actions, clipped_ratio, own_loss
 from tribes_jax.rl.rollout import Decisions
 from tribes_jax.rl.settings import LossSettings
 
-TERMS = ("loss", "entropy", "kl", "clipped", "log_ratio_size")
+TERMS = ("loss", "entropy", "kl", "clipped", "log_ratio_size", "off_menu")
 
 
 def decision_loss(
@@ -35,13 +35,22 @@ def decision_loss(
         "kl": (jnp.expm1(log_ratio) - log_ratio).sum(axis=-1),  # unbiased, and never negative
         "clipped": (jnp.abs(jnp.expm1(log_ratio)) > settings.clip).any(axis=-1).astype(jnp.float32),
         "log_ratio_size": jnp.abs(log_ratio.sum(axis=-1)),
+        "off_menu": jnp.zeros_like(entropy),
     }
 
 
 def imitation_loss(log_probabilities: jax.Array, decisions: Decisions) -> dict[str, jax.Array]:
-    """The cross-entropy of a teacher's answers. Nothing was sampled, so the ratio's terms are 0."""
-    loss = -chosen_log_probabilities(log_probabilities, decisions.actions).sum(axis=-1)
-    return dict.fromkeys(TERMS, jnp.zeros_like(loss)) | {"loss": loss, "entropy": _entropy(log_probabilities)}
+    """The cross-entropy of a teacher's answers. Nothing was sampled, so the ratio's terms are 0.
+
+    A script is not held to the menu. Decisions that the agent could not make are counted, and not learned.
+    """
+    chosen = chosen_log_probabilities(log_probabilities, decisions.actions)
+    off_menu = ((decisions.actions >= log_probabilities.shape[-1]) | (chosen < NO_SUCH_OPTION / 2)).any(
+        axis=-1
+    )
+    loss = jnp.where(off_menu, 0, -chosen.sum(axis=-1))
+    terms = {"loss": loss, "entropy": _entropy(log_probabilities), "off_menu": off_menu.astype(loss.dtype)}
+    return dict.fromkeys(TERMS, jnp.zeros_like(loss)) | terms
 
 
 def _entropy(log_probabilities: jax.Array) -> jax.Array:

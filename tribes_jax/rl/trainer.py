@@ -26,7 +26,7 @@ from tribes_jax.rl.settings import (
     ScheduleSettings,
 )
 from tribes_jax.rl.update import Batch, Learner
-from tribes_jax.rl.whitening import Whitening, fit_whitening, sample_states
+from tribes_jax.rl.whitening import Whitening, fit_whitening, head_inputs, sample_facts
 from tribes_models.decoder import LanguageModel
 from tribes_models.kernels.choice import compiler_options
 from tribes_models.loops import on_own_worlds
@@ -79,7 +79,12 @@ class Trainer:
         self.collect, self.learn = self._programs()
 
     def init(self, seed: int) -> TrainState:
-        return jax.jit(self._init, out_shardings=replicated(self.mesh))(self.model, jnp.uint32(seed))
+        return jax.jit(self._init, out_shardings=replicated(self.mesh))(jnp.uint32(seed))
+
+    def with_whitening(self, state: TrainState, seed: int) -> TrainState:
+        """Until this has fitted it to the state's adapters, the whitening is the identity."""
+        jit = jax.jit(self._fit_whitening, out_shardings=replicated(self.mesh))
+        return state._replace(whitening=jit(self.model, state.banks, jnp.uint32(seed)))
 
     def compile(self, state: TrainState) -> None:
         """Do now what the first update would otherwise do."""
@@ -94,7 +99,7 @@ class Trainer:
 
     def traced(self) -> tuple[Any, Any]:
         """The programs that collect and learn, from shapes alone. The model may be abstract."""
-        state = placed(jax.eval_shape(self._init, self.model, 0), self.mesh)
+        state = placed(jax.eval_shape(self._init, 0), self.mesh)
         collect, learn = self._programs()
         collect = collect.trace(self.model, state)
         played = map(placed, collect.out_info, [self.mesh] * 2, (BY_TICK_AND_WORLD, BY_WORLD))
@@ -108,7 +113,7 @@ class Trainer:
         jit = partial(jax.jit, compiler_options=compiler_options(self.mesh))
         return jit(self._collect), jit(self._learn, out_shardings=replicated(self.mesh))
 
-    def _init(self, model: LanguageModel, seed: jax.Array) -> TrainState:
+    def _init(self, seed: jax.Array) -> TrainState:
         bank_key, run_key = jax.random.split(jax.random.key(seed))
         make_bank = partial(init_bank, shape=self.model.shape, lora=self.agent.lora)
         banks = jax.vmap(make_bank)(jax.random.split(bank_key, len(self.world.teams)))
@@ -116,14 +121,16 @@ class Trainer:
         critic = (
             self.critic.init(jax.random.fold_in(bank_key, len(self.world.teams))) if self.critic else None
         )
-        state = TrainState(banks, optimizer, jax.random.key_data(run_key), jnp.int32(0), critic)
-        if not self.learner.optim.whiten_head:
-            return state
-        # A fresh adapter changes nothing, so any team's gives the base's own states.
-        bank = jax.tree.map(lambda leaf: leaf[0], banks)
-        sample = on_own_worlds(partial(sample_states, self.world, self.agent), self.mesh, WHOLE, WHOLE)
-        key = jax.random.fold_in(bank_key, len(self.world.teams) + 1)
-        return state._replace(whitening=fit_whitening(sample(model, bank, key)))
+        width = self.model.shape.hidden
+        whitening = Whitening(jnp.zeros(width), jnp.eye(width)) if self.learner.optim.whiten_head else None
+        key = jax.random.key_data(run_key)
+        return TrainState(banks, optimizer, key, jnp.int32(0), critic, whitening=whitening)
+
+    def _fit_whitening(self, model: LanguageModel, banks: Bank, seed: jax.Array) -> Whitening:
+        bank_key, _ = jax.random.split(jax.random.key(seed))
+        facts = sample_facts(self.world, self.agent, jax.random.fold_in(bank_key, len(self.world.teams) + 1))
+        read = on_own_worlds(partial(head_inputs, self.agent, self.max_in_flight), self.mesh, WHOLE, WHOLE)
+        return fit_whitening(read(model, banks, facts))
 
     def _collect(self, model: LanguageModel, state: TrainState) -> tuple[Rollout, Scores]:
         world, teacher = self.world, self.learner.loss.teacher or ""
@@ -228,7 +235,10 @@ def _step_metrics(steps: dict[str, jax.Array], imitating: jax.Array | None) -> M
     def mean(name: str, weights: jax.Array, where: Any = ...) -> jax.Array:
         return jnp.where(taken, steps[name], 0)[where].sum() / jnp.maximum((weights * taken)[where].sum(), 1)
 
-    return {name: mean(name, decisions) for name in ("loss", "entropy", "kl", "clipped")} | {
+    names = ["entropy", "kl", "clipped", *(() if imitating is None else ["off_menu"])]
+    return {
+        "loss": mean("loss", decisions - steps["off_menu"]),
+        **{name: mean(name, decisions) for name in names},
         "grad_norm": mean("grad_norm", taken),
         # Before a team's first step its weights are those that acted, so any gap is numerical.
         "sampler_drift": mean("log_ratio_size", decisions, (0, ..., 0)),

@@ -52,26 +52,38 @@ def fit_whitening(states: jax.Array) -> Whitening:
     return Whitening(mean, _product(scaled, directions.T))
 
 
-def sample_states(
-    world: World, agent: ChooseAgent, model: LanguageModel, bank: Bank, key: jax.Array
-) -> jax.Array:
-    """[SAMPLE_SIZE, questions, hidden]: what the head reads in decisions drawn from random play."""
-    counts = jnp.array(agent.prompt.option_counts)
+def sample_facts(world: World, agent: ChooseAgent, key: jax.Array) -> jax.Array:
+    """[teams, decisions, facts], drawn from play that picks evenly among the options on offer."""
 
-    def at_random(keys: jax.Array, obs: Any) -> Decisions:
-        shape = (obs.alive.shape[1], len(counts))
-        actions = jax.vmap(lambda key: jax.random.randint(key, shape, 0, counts))(keys)
-        return Decisions(actions, jax.vmap(world.facts)(obs))
+    def at_random(key: jax.Array, obs: Any) -> Decisions:
+        facts = world.facts(obs)
+        offered_so_far = jnp.cumsum(agent.on_offer(facts), axis=-1)
+        shape = (len(facts), len(agent.prompt.option_counts))
+        picks = jax.random.randint(key, shape, 0, offered_so_far[..., -1])
+        return Decisions(jnp.argmax(offered_so_far > picks[..., None], axis=-1), facts)
 
-    play_key, draw_key = jax.random.split(key)
-    worlds = -(-SAMPLE_SIZE // (len(world.teams) * world.team_size))
-    rollout, _ = play(world, at_random, training_keys(play_key, worlds, group_size=1))
+    teams, (play_key, draw_key) = len(world.teams), jax.random.split(key)
+    worlds = -(-SAMPLE_SIZE // (teams * world.team_size))
+    rollout, _ = play(world, jax.vmap(at_random), training_keys(play_key, worlds, group_size=1))
     alive, facts = rollout.alive.ravel(), rollout.decisions.facts
     assert facts is not None
-    drawn = jax.random.choice(draw_key, alive.size, (SAMPLE_SIZE // SAMPLE_BATCH, SAMPLE_BATCH), p=alive)
-    read = partial(agent.decision_states, model, bank, agent.prefix(model, bank))
-    states = jax.lax.map(read, facts.reshape(alive.size, -1)[drawn])
-    return states.reshape(SAMPLE_SIZE, *states.shape[2:])
+    per_team = SAMPLE_BATCH * -(-SAMPLE_SIZE // (teams * SAMPLE_BATCH))
+    return facts.reshape(alive.size, -1)[jax.random.choice(draw_key, alive.size, (teams, per_team), p=alive)]
+
+
+def head_inputs(
+    agent: ChooseAgent, max_in_flight: int, model: LanguageModel, banks: Bank, facts: jax.Array
+) -> jax.Array:
+    """[teams, decisions, facts] -> [teams x decisions, questions, hidden], each under its team's adapter."""
+    batch = min(SAMPLE_BATCH, 1 << max_in_flight.bit_length() - 1)
+
+    def read(team: tuple[Bank, jax.Array]) -> jax.Array:
+        bank, own = team
+        states = partial(agent.decision_states, model, bank, agent.prefix(model, bank))
+        return jax.lax.map(states, own.reshape(-1, batch, own.shape[-1]))
+
+    states = jax.lax.map(read, (banks, facts))
+    return states.reshape(-1, *states.shape[-2:])
 
 
 def _with_query(bank: Bank, weight: jax.Array, bias: jax.Array) -> Bank:

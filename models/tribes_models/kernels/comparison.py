@@ -16,8 +16,10 @@ from tribes_models.shape import Shape
 from tribes_models.tree import Tree
 
 TOLERANCE = 0.03  # rounding to bfloat16 gives about 0.005
-# A prefix tree with branches that are longer than a kernel's block.
-_DEPTHS: Any = np.concatenate([np.arange(90), np.arange(3, 40), np.arange(70), np.arange(30, 89)])[None]
+# Two prefix trees, with branches that are longer than a kernel's block.
+_BRANCHES = [np.arange(90), np.arange(3, 40), np.arange(70), np.arange(30, 89)]
+_DEPTHS: Any = np.stack([np.concatenate(_BRANCHES), np.concatenate(_BRANCHES[2:] + _BRANCHES[:2])])
+_ROW_LENGTHS: Any = np.array([150, 77])
 
 Draw = Callable[..., np.ndarray]
 
@@ -45,21 +47,27 @@ def _attention(shape: Shape, draw: Draw) -> tuple[Callable, Any]:
 
 
 def _delta_rule(shape: Shape, draw: Draw) -> tuple[Callable, Any]:
-    """A prefix, and then a tree that goes on from its state."""
+    """A prefix, trees that go on from its one state, and rows that go on from states of their own."""
 
     def mix(kernels: Kernels, inputs: Any) -> Any:
-        prefix, rows = (Tokens(q, k, v, -jnp.exp(g - 3), jax.nn.log_sigmoid(b)) for q, k, v, g, b in inputs)
+        prefix, trees, rows = (
+            Tokens(q, k, v, -jnp.exp(g - 3), jax.nn.log_sigmoid(b)) for q, k, v, g, b in inputs
+        )
         first, state = delta_rule(kernels, prefix, None, True)
-        return first, state, delta_rule(kernels, rows, state, False, ends=Tree.of(_DEPTHS, 0).ends)[0]
+        assert state is not None
+        second, _ = delta_rule(kernels, trees, state, False, ends=Tree.of(_DEPTHS, 0).ends)
+        third, states = delta_rule(kernels, rows, jnp.concatenate([state, -state], 1), True, _ROW_LENGTHS)
+        real = np.arange(third.shape[1]) < _ROW_LENGTHS[:, None]
+        return first, state, second, third * real[..., None, None], states
 
-    def tokens(length: int) -> list[np.ndarray]:
-        size = 1, length, shape.delta_value_heads
+    def tokens(rows: int, length: int) -> list[np.ndarray]:
+        size = rows, length, shape.delta_value_heads
         dims = shape.delta_key_dim, shape.delta_key_dim, shape.delta_value_dim
         # A common direction, so that keys overlap as real ones do.
         vectors = [draw(*size, dim) + draw(1, 1, 1, dim) for dim in dims]
         return [*vectors, draw(*size, dtype=np.float32), draw(*size, dtype=np.float32)]
 
-    return mix, (tokens(248), tokens(_DEPTHS.size))
+    return mix, (tokens(1, 248), tokens(*_DEPTHS.shape), tokens(2, _ROW_LENGTHS.max()))
 
 
 def _convolution(shape: Shape, draw: Draw) -> tuple[Callable, Any]:
@@ -72,7 +80,7 @@ def _convolution(shape: Shape, draw: Draw) -> tuple[Callable, Any]:
             kernels, history, tokens, jnp.asarray(taps), Tree.of(_DEPTHS, reach).ancestors
         )
 
-    return mix, (draw(1, reach, width), draw(1, _DEPTHS.size, width))
+    return mix, (draw(1, reach, width), draw(*_DEPTHS.shape, width))
 
 
 # By the field of `Kernels` that each tries.

@@ -43,6 +43,10 @@ class Training(ABC):
     @abstractmethod
     def load(self) -> Trainer: ...
 
+    def first_state(self, state: "TrainState") -> "TrainState":
+        """For a run that is not resumed, once its first weights are in `state`."""
+        return state
+
     def check_compiled(self) -> None:
         """Once the trainer has compiled: raise a MemoryError if its programs cannot fit."""
         return

@@ -24,18 +24,19 @@ def prepare(config: Config, warn: Callable[[str], None]) -> "ChooseTraining":
     own_loss(config.loss)
     for name in _written_only(config):
         warn(f"{flag(name)} has no effect with --agent.kind choose.")
-    config = _with_exact_teacher(config)
+    config = with_exact_teacher(config)
     plan.check_memory(config, warn)
     return ChooseTraining(*build.resolve(config))
 
 
-def _with_exact_teacher(config: Config) -> Config:
+def with_exact_teacher(config: Config) -> Config:
+    if not config.schedule.imitate_updates:
+        return config
     players, teacher = envs.build(config.env).players, config.loss.teacher
-    if config.schedule.imitate_updates and not teacher:
+    if not teacher:
         cure = f"Give --loss.teacher, one of: {', '.join(players)}" if players else "This world has none"
         raise InputError(f"--schedule.imitate-updates needs a scripted player to imitate. {cure}.")
-    teacher = teacher and player_name(teacher, players, "--loss.teacher")
-    return replace(config, loss=replace(config.loss, teacher=teacher))
+    return replace(config, loss=replace(config.loss, teacher=player_name(teacher, players, "--loss.teacher")))
 
 
 def _written_only(config: Config) -> list[str]:
@@ -61,6 +62,9 @@ class ChooseTraining(Training):
     def load(self) -> Trainer:
         self._trainer = build.build_trainer(self.config, self.base)
         return self._trainer
+
+    def first_state(self, state: TrainState) -> TrainState:
+        return state if state.whitening is None else self._trainer.with_whitening(state, self.config.seed)
 
     def check_compiled(self) -> None:
         plan.check_compiled([self._trainer.collect, self._trainer.learn])

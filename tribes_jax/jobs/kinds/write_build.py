@@ -13,7 +13,7 @@ from tribes_jax.agents.write.agent import WriteAgent, build_agent
 from tribes_jax.agents.write.sampler import Sampler, check_slots
 from tribes_jax.envs.text_protocol import TextWorld
 from tribes_jax.errors import InputError
-from tribes_jax.jobs.build import pin_base
+from tribes_jax.jobs.build import pin_base, unrolls
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.seats import evaluation_mesh
 from tribes_jax.jobs.stored_base import check_origin
@@ -100,7 +100,8 @@ def seat_writer(config: Config, world: TextWorld, seat: str, overrides: Mapping[
     for note in record.get("notes", ()):
         print(note)
     agent, voices = build_agent(base, world.opening, config.agent, lora), adapters.voices(print)
-    model: Any = None if player and not world.voices else base.load(config.model.dtype, mesh)
+    unroll = unrolls(config, base.shape)
+    model: Any = None if player and not world.voices else base.load(config.model.dtype, mesh, unroll=unroll)
     stage = build_stage(config, world, agent, model, mesh, voices)
     record |= {"base": base.name, "random_weights": base.random_weights}
     return Seated(stage, adapters, jax.device_put(bank, replicated(mesh)), player, record)

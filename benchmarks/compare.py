@@ -13,7 +13,8 @@ from typing import Any
 
 from benchmarks import measures
 from benchmarks.measures import ON_GPU
-from tribes_jax.jobs.presets import load_config
+from tribes_jax.jobs.config import Config
+from tribes_jax.jobs.presets import load_config, override
 
 RANDOM = {"model.random_weights": True}
 # Nothing costs energy, so every unit lives to the end.
@@ -24,6 +25,8 @@ NOBODY_DIES = {
 SMALL_JOB = (
     {"rollout.worlds": 32} if ON_GPU else {"rollout.worlds": 4, "env.size": 3, "env.units": 2, "env.ticks": 4}
 )
+# A sixth of `tribes-smol`'s update, in minibatches of the same size.
+SHORT_EPISODES = {} if ON_GPU else {"env.ticks": 8, "optim.minibatches": 2}
 
 
 def alone(function: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
@@ -46,18 +49,29 @@ def beside(ours: dict[str, Any], **peers: dict[str, Any]) -> dict[str, Any]:
     return ratios | {"ours": ours, **peers}
 
 
+def in_both_dtypes(
+    measure: Callable[..., dict[str, Any]], config: Config, *arguments: Any, **peers: dict[str, Any]
+) -> dict[str, Any]:
+    """We run as the preset says. Where the best peer is quicker in another dtype, we run in that one too."""
+    found = beside(alone(measure, config, *arguments), **peers)
+    best = max(peers.values(), key=lambda peer: peer["rate"])
+    if best["dtype"] == found["ours"]["dtype"]:
+        return found
+    ours = alone(measure, override(config, {"model.dtype": best["dtype"]}), *arguments)
+    return found | {"times_best_in_its_dtype": ours["rate"] / best["rate"], "ours_in_its_dtype": ours}
+
+
 def same_tokens(preset: str, overrides: dict[str, Any], batches: list[int]) -> dict[str, Any]:
     config = load_config(preset, overrides)
-    return beside(
-        alone(measures.jax_tokens, config, batches), torch=alone(measures.torch_tokens, config, batches)
-    )
+    peer = alone(measures.torch_tokens, config, batches)
+    return in_both_dtypes(measures.jax_tokens, config, batches, torch=peer)
 
 
 def whole_job(preset: str, overrides: dict[str, Any], microbatches: list[int]) -> dict[str, Any]:
     """Both sides have the same rows. If the preset has a critic, only we pay for it."""
     config = load_config(preset, overrides)
     eager, compiled = (alone(measures.torch_job, config, microbatches, on) for on in (False, True))
-    return beside(alone(measures.jax_job, config), torch_eager=eager, torch_compiled=compiled)
+    return in_both_dtypes(measures.jax_job, config, torch_eager=eager, torch_compiled=compiled)
 
 
 def world(worlds: int) -> dict[str, Any]:
@@ -96,7 +110,7 @@ COMPARISONS: dict[str, Callable[[], dict[str, Any]]] = {
     "tokens-0.8b": lambda: same_tokens("tribes-0.8b", RANDOM, [64, 128] if ON_GPU else [4, 16]),
     "job-tiny": lambda: whole_job("tribes-tiny", {}, [128, 512]),
     "job-tiny-kev": lambda: whole_job("tribes-tiny", {"agent.layout": "kev"}, [32, 128]),
-    "job-smol": lambda: whole_job("tribes-smol", {}, [16]),
+    "job-smol": lambda: whole_job("tribes-smol", SHORT_EPISODES, [16]),
     "job-0.8b": lambda: whole_job("tribes-0.8b", RANDOM | SMALL_JOB, [128, 256] if ON_GPU else [16]),
     "growth": growth,
     "start-up": start_up,

@@ -80,6 +80,7 @@ def jax_tokens(config: Config, batches: list[int]) -> dict[str, Any]:
         "tried": tried,
         "matmul_peak": peak,
         "share_of_peak": flops / peak,
+        "dtype": config.model.dtype,
         "device": device,
     }
 
@@ -90,7 +91,8 @@ def torch_tokens(config: Config, batches: list[int]) -> dict[str, Any]:
 
     from benchmarks.torch_policy import DEVICE
 
-    eager, dtype = _torch_policies(config)[0], _torch_dtype()
+    dtype = _torch_dtype()
+    eager = _torch_policies(config, dtype)[0]
 
     def speed(policy: Any, rows: int) -> float:
         tokens = torch.as_tensor(_tokens(rows, policy.model.config.vocab_size), device=DEVICE)
@@ -109,7 +111,8 @@ def torch_tokens(config: Config, batches: list[int]) -> dict[str, Any]:
     tried = {f"{dtype}, {rows} rows": value for rows, value in speeds.items()}
     eager.compile_layers(dynamic=False)
     tried[f"{dtype}, {best} rows, compiled"] = speed(eager, best)
-    return {"rate": max(tried.values()), "tried": tried, "device": DEVICE, "lacks": _lacks(config)}
+    found = {"rate": max(tried.values()), "tried": tried}
+    return found | {"dtype": dtype, "device": DEVICE, "lacks": _lacks(config)}
 
 
 def jax_job(config: Config) -> dict[str, Any]:
@@ -121,7 +124,12 @@ def jax_job(config: Config) -> dict[str, Any]:
     device = _one_device(quickest_cpu_devices(config))
     config, base = resolve(for_a_trial(config))
     figures = time_updates(build_trainer(config, base), config.seed, TIMINGS, matmul_peak(config.model.dtype))
-    return {"rate": figures["decisions_per_s"]["median"], "device": device, **figures}
+    return {
+        "rate": figures["decisions_per_s"]["median"],
+        "dtype": config.model.dtype,
+        "device": device,
+        **figures,
+    }
 
 
 def torch_job(config: Config, microbatches: list[int], compiled: bool) -> dict[str, Any]:
@@ -132,7 +140,8 @@ def torch_job(config: Config, microbatches: list[int], compiled: bool) -> dict[s
     from benchmarks.torch_trainer import TorchTrainer
 
     config = replace(config, optim=replace(config.optim, lr=0.0))  # every repeat is a run's first update
-    policies = _torch_policies(config)
+    dtype = _torch_dtype()
+    policies = _torch_policies(config, dtype)
     for policy in policies if compiled else ():
         policy.compile_layers(dynamic=True)
 
@@ -149,7 +158,7 @@ def torch_job(config: Config, microbatches: list[int], compiled: bool) -> dict[s
     tried = {size: speed(trial, size) for size in microbatches} if len(microbatches) > 1 else {}
     microbatch = max(microbatches, key=lambda size: tried.get(size, 0))
     found = {"rate": speed(config, microbatch), "microbatch": microbatch, "trials": tried}
-    return found | {"compiled": compiled, "device": DEVICE, "lacks": _lacks(config)}
+    return found | {"compiled": compiled, "dtype": dtype, "device": DEVICE, "lacks": _lacks(config)}
 
 
 def jax_world(config: Config) -> dict[str, Any]:
@@ -194,26 +203,28 @@ def start_up() -> dict[str, Any]:
         return {"cold_seconds": seconds("cold"), "warm_seconds": seconds("warm")}
 
 
-def _torch_dtype() -> Any:
+def _torch_dtype() -> str:
     """Whichever of float32 and bfloat16 multiplies matrices quicker here."""
     import torch
 
     from benchmarks.torch_policy import DEVICE
 
-    def speed(dtype: Any) -> float:
-        x = torch.randn((512 if DEVICE == "cpu" else 8192,) * 2, dtype=dtype, device=DEVICE)
+    def speed(dtype: str) -> float:
+        x = torch.randn((512 if DEVICE == "cpu" else 8192,) * 2, dtype=getattr(torch, dtype), device=DEVICE)
         return rate(lambda: ((x @ x)[0, 0].item(), 1)[1], seconds=0.5)
 
-    return max((torch.float32, torch.bfloat16), key=speed)
+    return max(("float32", "bfloat16"), key=speed)
 
 
-def _torch_policies(config: Config) -> list[Any]:
+def _torch_policies(config: Config, dtype: str) -> list[Any]:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX would take most of the peer's GPU
+    import torch
+
     from benchmarks.torch_policy import TorchPolicy, load_base
     from tribes_jax.jobs.build import build_agent, resolve_base
 
     config, base = resolve_base(config)
-    model, prompt = load_base(base, _torch_dtype()), build_agent(config, base).prompt
+    model, prompt = load_base(base, getattr(torch, dtype)), build_agent(config, base).prompt
     return [TorchPolicy(model, config.lora, prompt) for _ in config.env.individual_weights]
 
 

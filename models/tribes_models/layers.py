@@ -58,8 +58,7 @@ class Linear(nnx.Module):
         a = lora[self.path]["a"].astype(x.dtype)
         b = lora[self.path]["b"][..., slice(*self.rows), :].astype(x.dtype)
         if low is not None:
-            # With `b` stored rank first, its gradient is a product that a CPU does five times as fast.
-            return project(x, weight) + (low @ jax.lax.optimization_barrier(b.T)).reshape(*x.shape[:-1], -1)
+            return project(x, weight) + products.project_up(self.kernels, low, b).reshape(*x.shape[:-1], -1)
         if a.ndim == 3:
             return project(x, weight) + jnp.einsum("btr,bor->bto", jnp.einsum("bti,bri->btr", x, a), b)
         if "in_use" in lora[self.path]:

@@ -1,5 +1,6 @@
 """Each fused kernel against plain XLA, and how a model's kernels are chosen. Pallas is interpreted here."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.small import assert_trees_close
 from tribes_models.base import find_base
-from tribes_models.kernels import CPU, XLA, choice
+from tribes_models.kernels import CPU, XLA, choice, products
 from tribes_models.kernels.choice import compared, suitable_kernels
 from tribes_models.kernels.comparison import error_against_xla
 from tribes_models.kernels.cudnn import cudnn_attention
@@ -26,6 +28,32 @@ causal = partial(jax.nn.dot_product_attention, is_causal=True)
 def test_a_pallas_kernel_equals_xla_in_both_passes(name):
     interpreted = replace(XLA, **{name: partial(getattr(HOPPER, name), interpret=True)})
     assert 0 < error_against_xla(name, interpreted, FEW_HEADS, jax.devices()[0]) < 0.01
+
+
+@pytest.mark.parametrize("product", [products.project, products.project_up])
+@pytest.mark.parametrize("rows", [1, 5, 200])
+def test_a_cpus_bfloat16_products_equal_xlas_in_both_passes(product, rows):
+    generator = np.random.default_rng(rows)
+    shapes = (rows, 256), (320, 256), (rows, 320)
+    x, weight, cotangent = (generator.standard_normal(shape).astype(jnp.bfloat16) for shape in shapes)
+
+    def both_passes(kernels):
+        result, pull_back = jax.vjp(partial(product, kernels), x, weight)
+        return result, *pull_back(cotangent)
+
+    for found, expected in zip(*(jax.jit(partial(both_passes, own))() for own in (CPU, XLA)), strict=True):
+        assert found.dtype == expected.dtype == jnp.bfloat16
+        assert_trees_close(found.astype(np.float32), expected.astype(np.float32), 1e-2)
+
+
+def test_a_cpu_is_asked_for_the_only_bfloat16_product_that_it_does_not_widen():
+    def total(x, weight):
+        return jnp.square(products.project(CPU, x, weight)).sum()
+
+    x, weight = jnp.ones((8, 256), jnp.bfloat16), jnp.ones((320, 256), jnp.bfloat16)
+    lines = jax.jit(jax.grad(total)).lower(x, weight).as_text().splitlines()
+    types = [re.findall(r"x(b?f\d+)>", line) for line in lines if "dot_general" in line]
+    assert types == [["bf16", "bf16", "f32"]] * 2
 
 
 def test_the_pallas_kernels_lower_for_cuda_in_both_passes():

@@ -41,7 +41,7 @@ class ModelSettings(Settings):
     )
 
     def dtype_on(self, platform: str) -> str:
-        # XLA's CPU backend widens bfloat16 for every product, so there it only costs time.
+        # Only some CPUs have bfloat16 instructions, and a seed should give the same run on all of them.
         quicker = "float32" if platform == "cpu" else "bfloat16"
         return quicker if self.dtype == "auto" else self.dtype
 

@@ -48,7 +48,8 @@ def _warm_up(program: Callable[..., Any], *arguments: Any) -> None:
 def matmul_peak(dtype: str) -> float:
     """FLOP/s of one device, or of the whole CPU however many devices it simulates."""
     on_cpu, rates = target_device().platform == "cpu", []
-    product = jax.jit(lambda x, y: jnp.matmul(x, y, precision="highest"))
+    result = jnp.float32 if on_cpu else None  # see `Kernels.float32_results`
+    product = jax.jit(lambda x, y: jnp.matmul(x, y, precision="highest", preferred_element_type=result))
     for m, k, n in _PRODUCTS["cpu" if on_cpu else "gpu"]:
         # Random values: a GPU draws less power on constants, and clocks higher.
         generator = np.random.default_rng(0)

@@ -82,8 +82,11 @@ class Workload(ABC):
 
     @property
     def weight_bytes(self) -> int:
-        widened = self._value_bytes > jnp.dtype(self.config.model.dtype).itemsize
-        return tree_bytes(self.model) * (3 if widened else 1)
+        """A CPU keeps a float32 copy of the bfloat16 weights that it indexes: all but unrolled layers."""
+        whole = tree_bytes(self.model)
+        if self._value_bytes == jnp.dtype(self.config.model.dtype).itemsize:
+            return whole
+        return whole + 2 * (whole - (self.layer_bytes if self.shape.repeats == 1 else 0))
 
     @property
     def layer_bytes(self) -> int:
@@ -126,7 +129,7 @@ class Workload(ABC):
 
     @property
     def _value_bytes(self) -> int:
-        """A CPU works in float32 whatever the dtype, on a widened copy of all the weights."""
+        """Between its products, a CPU works in float32 whatever the dtype."""
         return 4 if self.platform == "cpu" else jnp.dtype(self.config.model.dtype).itemsize
 
     def _kept_values(self, kind: str) -> float:

@@ -17,6 +17,8 @@ class Kernels:
     logit_block: int  # places whose logits exist at once
     expert_rows_per_read: int  # reading an expert's weights takes as long as multiplying so many rows
     most_transposed_rows: int  # a product with no more rows than this has its operands swapped
+    # XLA multiplies bfloat16 on a CPU only into a float32 result. For any other, it widens both operands.
+    float32_results: bool
     # Kernels written for the device. None leaves the work to plain XLA.
     fused_attention: Callable[..., jax.Array] | None = None
     fused_delta_rule: Callable[..., tuple[jax.Array, jax.Array]] | None = None
@@ -37,6 +39,7 @@ CPU = Kernels(
     logit_block=64,
     expert_rows_per_read=64,
     most_transposed_rows=128,
+    float32_results=True,
 )
 # Plain XLA on an accelerator: the reference for all other kernels.
 XLA = Kernels(
@@ -46,6 +49,7 @@ XLA = Kernels(
     logit_block=512,
     expert_rows_per_read=512,
     most_transposed_rows=0,
+    float32_results=False,
 )
 
 

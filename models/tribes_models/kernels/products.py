@@ -1,5 +1,6 @@
 """Matrix products in the forms that XLA runs quickest."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +14,9 @@ LARGE_MATRIX = 2**16
 def project(kernels: Kernels, x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
     """[..., in] x [out, in] -> [..., out], as one plain matrix product in both passes."""
     flat = x.reshape(-1, x.shape[-1])
-    if len(flat) <= kernels.most_transposed_rows and weight.size >= LARGE_MATRIX:
+    if kernels.float32_results and x.dtype == weight.dtype == jnp.bfloat16 and len(flat) > 1:
+        flat = _through_float32(flat, weight, dtype or x.dtype)
+    elif len(flat) <= kernels.most_transposed_rows and weight.size >= LARGE_MATRIX:
         # A CPU repacks the right operand at every call, which for few rows takes as long as the product.
         # The barriers keep the compiler from swapping the two back.
         columns = jnp.matmul(weight, jax.lax.optimization_barrier(flat.T), preferred_element_type=dtype)
@@ -21,6 +24,32 @@ def project(kernels: Kernels, x: jax.Array, weight: jax.Array, dtype: Any = None
     else:
         flat = jnp.einsum("ni,oi->no", flat, weight, preferred_element_type=dtype)
     return flat.reshape(*x.shape[:-1], -1)
+
+
+def project_up(kernels: Kernels, low: jax.Array, b: jax.Array) -> jax.Array:
+    """LoRA's second product: [tokens, rank] x [out, rank] -> [tokens, out]."""
+    # With `b` stored rank first, its gradient is a product that a CPU does five times as fast.
+    # XLA finds that form only if no conversion follows the product.
+    dtype = jnp.float32 if kernels.float32_results else low.dtype
+    return (low.astype(dtype) @ jax.lax.optimization_barrier(b.T).astype(dtype)).astype(low.dtype)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _through_float32(x: jax.Array, weight: jax.Array, dtype: Any) -> jax.Array:
+    """JAX's own backward pass would multiply by a float32 cotangent, and so widen the weight."""
+    return jnp.einsum("ni,oi->no", x, weight, preferred_element_type=jnp.float32).astype(dtype)
+
+
+def _pull_back(_: Any, operands: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, ...]:
+    x, weight = operands
+    cotangent = cotangent.astype(x.dtype)
+    pairs = (cotangent, weight), (cotangent.T, x)
+    return tuple(jnp.matmul(*pair, preferred_element_type=jnp.float32).astype(x.dtype) for pair in pairs)
+
+
+_through_float32.defvjp(
+    lambda x, weight, dtype: (_through_float32(x, weight, dtype), (x, weight)), _pull_back
+)
 
 
 def per_row_product(x: jax.Array, y: jax.Array) -> jax.Array:

@@ -170,6 +170,16 @@ def test_the_training_step_lowers_for_cuda_at_full_size_on_an_abstract_mesh(base
         )
 
 
+def test_with_remat_a_cpu_scans_the_layers_and_a_gpu_still_unrolls_them():
+    devices = {"cpu": this_cpu(), "gpu": GPUS["h100"]}
+    unrolled = {
+        (name, remat): planned(SMALL_QWEN, 1, device, optim__remat=remat).workload.shape.unrolled
+        for name, device in devices.items()
+        for remat in (False, True)
+    }
+    assert [case for case, found in unrolled.items() if not found] == [("cpu", True)]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("base", "changes"),

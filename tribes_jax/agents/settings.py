@@ -37,7 +37,8 @@ class ModelSettings(Settings):
     unroll: bool | None = setting(
         None,
         "Compile each layer apart, in place of a scan over them: quicker updates, for a longer compile. By "
-        "default `choose` does, for a dense base at least 256 wide and at most 32 deep.",
+        "default `choose` does, for a dense base at least 256 wide and at most 32 deep, except with "
+        "--optim.remat on a CPU.",
     )
 
     def dtype_on(self, platform: str) -> str:

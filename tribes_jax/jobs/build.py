@@ -100,10 +100,12 @@ def punctuates(config: Config, base: Base) -> bool:
     return base.name != EMBEDDED_NAME if asked is None else asked
 
 
-def unrolls(config: Config, shape: Shape) -> bool:
+def unrolls(config: Config, shape: Shape, platform: str | None = None) -> bool:
     """A writer compiles many more programs, and experts stay outside the scan anyway."""
     if config.model.unroll is not None:
         return config.model.unroll
+    if config.optim.remat and (platform or target_device().platform) == "cpu":
+        return False  # its compiler would recompute all unrolled layers at once, which saves no memory
     suits = shape.hidden >= WIDE_BASE and len(shape.layer_types) <= DEEPEST_UNROLLED and not shape.experts
     return suits and config.agent.kind == "choose"
 

@@ -29,8 +29,9 @@ from tribes_models.weights import MODEL_AXIS, abstract_model
 CACHE_COPIES = 4  # of one prefix while learning: itself, its cotangent, their sum, and the pull-back
 ACTING_COPIES, LEARNING_COPIES = 1.5, 4.0  # of a layer's float32 intermediates
 # A scan keeps only the projections' results. Unrolled layers keep what lies between them too.
-_UNROLLED_COPIES = {"cpu": 2.5, "gpu": 1.4}
+_UNROLLED_COPIES = {"cpu": {ATTENTION: 2.5, DELTANET: 6.5}, "gpu": {ATTENTION: 1.4, DELTANET: 1.4}}
 _RUNTIME = {"cpu": 1.0 * GIB, "gpu": 0.5 * GIB}  # Python, JAX and the compiler; or the kernels' work space
+_COMPILING_UNROLLED = 1.0 * GIB  # more, on the host
 
 
 class Footprint(NamedTuple):
@@ -112,7 +113,8 @@ class Workload(ABC):
         """From the parts, all but the runtime, in each stage of an update."""
         on_cpu = self.platform == "cpu"
         parts = [round(part * (local_devices if on_cpu else 1)) for part in max(stages, key=sum)]
-        return Footprint._make([*parts, round(_RUNTIME["cpu" if on_cpu else "gpu"])])
+        runtime = _RUNTIME["cpu"] + _COMPILING_UNROLLED * self.shape.unrolled if on_cpu else _RUNTIME["gpu"]
+        return Footprint._make([*parts, round(runtime)])
 
     def read_bytes(self, tokens: int) -> float:
         """The weights that one device reads to pass `tokens` through the model."""
@@ -134,10 +136,10 @@ class Workload(ABC):
 
     def _kept_values(self, kind: str) -> float:
         """What one token leaves in one layer for the backward pass."""
-        if self.config.optim.remat:
+        if self.config.optim.remat and not (self.platform == "cpu" and self.shape.unrolled):
             return self.shape.hidden
         kept = 2 * self.shape.hidden + self._projected(kind) / self.config.mesh.model
-        return kept * (_UNROLLED_COPIES[self.platform] if self.shape.unrolled else 1)
+        return kept * (_UNROLLED_COPIES[self.platform][kind] if self.shape.unrolled else 1)
 
     def _projected(self, kind: str) -> int:
         """The widths of a layer's projections out of the hidden state."""

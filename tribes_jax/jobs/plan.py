@@ -81,7 +81,7 @@ def make_plan(config: Config, device: Device, count: int, processes: int = 1) ->
 
 
 def _workload(config: Config, base: Base, platform: str) -> Workload:
-    shape = replace(base.shape, unrolled=unrolls(config, base.shape))
+    shape = replace(base.shape, unrolled=unrolls(config, base.shape, platform))
     if config.agent.kind == "write":
         world = offline_world(config)
         check_slots(config.rollout.max_in_flight, len(world.voices))

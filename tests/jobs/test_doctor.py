@@ -11,7 +11,7 @@ import pytest
 from tests.jobs.running import SMALL
 from tests.runs.made_up import WRITER, edit_json
 from tribes_jax import make
-from tribes_jax.agents.choose import ChooseAgent
+from tribes_jax.agents.choose import chosen_log_probabilities
 from tribes_jax.cli.main import main
 from tribes_jax.extras import install_command
 from tribes_jax.jobs import doctor_text, hardware
@@ -53,13 +53,10 @@ def test_the_embedded_base_passes_on_a_two_by_two_mesh(capsys, tmp_path, monkeyp
 def test_a_sampler_that_disagrees_with_the_trainer_fails_and_so_does_a_bank_that_stands_still(
     tmp_path, monkeypatch
 ):
-    sample = ChooseAgent.log_probabilities
+    def drifting(log_probabilities, actions):
+        return chosen_log_probabilities(jax.nn.log_softmax(1.5 * log_probabilities), actions)
 
-    def drifting(self, model, bank, prefix, facts, length=None, *remat):  # only the trainer passes `remat`
-        found = sample(self, model, bank, prefix, facts, length, *remat)
-        return found if remat else jax.nn.log_softmax(1.5 * found)
-
-    monkeypatch.setattr(ChooseAgent, "log_probabilities", drifting)
+    monkeypatch.setattr("tribes_jax.rl.rollout.chosen_log_probabilities", drifting)  # the sampler's alone
     patient = doctor(tmp_path, **{"model.dtype": "bfloat16", "optim.lr": 0})
     assert "but the limit is" in run_check("", patient.check_drift).detail
     assert "did not change" in run_check("", patient.check_update).detail

@@ -4,9 +4,11 @@ import pytest
 
 from tests.jobs.running import SMALL, refusal
 from tests.small import small_trainer
+from tribes_jax import make
 from tribes_jax.agents.choose import NO_SUCH_OPTION
 from tribes_jax.rl.decision_loss import imitation_loss
-from tribes_jax.rl.rollout import Decisions
+from tribes_jax.rl.keys import training_keys
+from tribes_jax.rl.rollout import Decisions, play, teacher_policy
 
 TAUGHT = {"loss.teacher": "forager", "schedule.imitate_updates": 6, "optim.minibatches": 2}
 
@@ -39,6 +41,16 @@ def test_answers_that_are_not_on_offer_are_counted_and_not_learned():
     terms = imitation_loss(log_probabilities, Decisions(np.uint8([[0], [1], [255]])))
     assert terms["off_menu"].tolist() == [0, 1, 1]
     assert terms["loss"].tolist() == pytest.approx([np.log(4), 0, 0])
+
+
+def test_noise_moves_the_units_and_leaves_the_teachers_answers():
+    world, keys = make("tribes", size=4, units=2, ticks=6), training_keys(jax.random.key(0), 8, 1)
+    calm, noisy = (
+        jax.jit(lambda noise=noise: play(world, teacher_policy(world, "idle"), keys, noise=noise)[0])()
+        for noise in (0, 0.5)
+    )
+    np.testing.assert_array_equal(noisy.decisions.actions, calm.decisions.actions)
+    assert (calm.rewards <= 0).all() and (noisy.rewards > 0).any()  # `idle` never eats
 
 
 @pytest.mark.parametrize(

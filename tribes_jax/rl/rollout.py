@@ -45,9 +45,22 @@ def start_episodes(world: Any, keys: EpisodeKeys, tasks: jax.Array | None = None
 
 
 def play(
-    world: World, policy: Policy, keys: EpisodeKeys, with_hindsight: bool = False, start: Any = None
+    world: World,
+    policy: Policy,
+    keys: EpisodeKeys,
+    with_hindsight: bool = False,
+    start: Any = None,
+    noise: float = 0,
 ) -> tuple[Rollout, dict[str, jax.Array]]:
-    """One episode in each world, and its scores, [worlds, teams]. `start` replaces the worlds' resets."""
+    """One episode in each world, and its scores, [worlds, teams]. `start` replaces the worlds' resets.
+
+    The player `random` makes the share `noise` of the moves. The rollout keeps the policy's own answers.
+    """
+
+    def disturb(key: jax.Array, obs: Any, actions: jax.Array) -> jax.Array:
+        coin_key, move_key = jax.random.split(key)
+        at_random = jax.random.uniform(coin_key, (len(actions), 1)) < noise
+        return jnp.where(at_random, world.players["random"](move_key, obs), actions)
 
     def tick(carry: tuple[Any, Any], number: jax.Array) -> tuple[tuple[Any, Any], Any]:
         state, before = carry
@@ -55,6 +68,8 @@ def play(
         hindsight = jax.vmap(world.hindsight().read)(state) if with_hindsight else None
         with jax.named_scope("world"):
             actions = decisions.actions.astype(jnp.int32)
+            if noise:
+                actions = jax.vmap(disturb)(fold_each(keys.policy, -number), before.obs, actions)
             state, after = jax.vmap(world.step)(fold_each(keys.world, number), state, actions)
         return (state, after), (
             Rollout(before.obs.alive, decisions, after.reward, hindsight),

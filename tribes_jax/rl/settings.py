@@ -122,6 +122,13 @@ class ScheduleSettings(Settings):
         None, "The scripted player that acts in those updates; by default the model does."
     )
     imitate_updates: int = setting(0, "The next updates imitate --loss.teacher.", low=0, high=MAX_UPDATES)
+    imitation_noise: float = setting(
+        0.0,
+        "`choose`: the share of those updates' moves that the player `random` makes. The teacher's answer is "
+        "still the one learned, also in states that its own play would not reach.",
+        low=0,
+        high=1,
+    )
     share_imitation: bool = setting(
         False,
         "`choose`: the first team's adapter imitates on all teams' decisions, and replaces the others. It "

@@ -146,7 +146,10 @@ class Trainer:
 
             if imitating is None:
                 return by_model()
-            return jax.lax.cond(imitating, lambda: play_own(teacher_policy(world, teacher)), by_model)
+            by_teacher = partial(
+                play_own, teacher_policy(world, teacher), noise=self.schedule.imitation_noise
+            )
+            return jax.lax.cond(imitating, by_teacher, by_model)
 
         keys = training_keys(_update_keys(state)[0], self.rollout.worlds, self.rollout.group_size)
         collect = on_own_worlds(

@@ -36,6 +36,8 @@ def with_exact_teacher(config: Config) -> Config:
     if not teacher:
         cure = f"Give --loss.teacher, one of: {', '.join(players)}" if players else "This world has none"
         raise InputError(f"--schedule.imitate-updates needs a scripted player to imitate. {cure}.")
+    if config.schedule.imitation_noise and "random" not in players:
+        raise InputError("--schedule.imitation-noise needs a scripted player named random. Leave it out.")
     return replace(config, loss=replace(config.loss, teacher=player_name(teacher, players, "--loss.teacher")))
 
 
@@ -43,7 +45,7 @@ def _written_only(config: Config) -> list[str]:
     """The settings of the `write` agent's loss that are not at their defaults."""
     sections = ("loss.", "filter.", "schedule.", "intrinsic.")
     read = ["discount", "entropy", "clip", "custom", "imitate_updates"]
-    read += ["teacher", "share_imitation"] if config.schedule.imitate_updates else []
+    read += ["teacher", "share_imitation", "imitation_noise"] if config.schedule.imitate_updates else []
     changed = (name for name in changes(Config(), config) if name.startswith(sections))
     return [name for name in changed if name.partition(".")[2] not in read]
 

@@ -74,6 +74,7 @@ def check_settings(config: Config, warn: Callable[[str], None]) -> None:
         "--schedule.share-imitation": config.schedule.share_imitation,
         "--optim.head-lr-scale": config.optim.head_lr_scale != 1,
         "--optim.whiten-head": config.optim.whiten_head,
+        "--schedule.imitation-noise": config.schedule.imitation_noise > 0,
     }
     for flag in filter(unread.get, unread):
         warn(f"{flag} has no effect with --agent.kind write.")

@@ -9,8 +9,10 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tribes_models.adapters import check_saved_tables, read_adapter
+from tribes_models.chat_files import template_source
 from tribes_models.checkpoint import locate_tensors
 from tribes_models.decoder import LanguageModel
+from tribes_models.digests import digest, shape_meaning, tokenizer_meaning
 from tribes_models.errors import ModelError
 from tribes_models.hub import locate, weight_files
 from tribes_models.published import PUBLISHED_SHAPES
@@ -63,6 +65,14 @@ class Base:
             with path.open("rb") as file:
                 whole.update(hashlib.file_digest(file, "sha256").digest())
         return "sha256:" + whole.hexdigest()
+
+    def definition_digests(self) -> dict[str, str]:
+        """A digest for each part that defines the base beside its weights. Saving it anew changes none."""
+        return {
+            "config.json": digest(shape_meaning(self.shape)),
+            "tokenizer": digest(tokenizer_meaning(self.tokenizer().description)),
+            "chat template": digest(self.folder and template_source(self.folder)),
+        }
 
 
 def find_base(name: str, revision: str | None = None, *, random_weights: bool = False) -> Base:

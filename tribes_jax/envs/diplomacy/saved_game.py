@@ -9,6 +9,7 @@ from tribes_jax.envs.diplomacy import orders, position
 from tribes_jax.envs.diplomacy.board import POWERS
 from tribes_jax.envs.diplomacy.state import Phase, Report, State
 from tribes_jax.errors import InputError
+from tribes_jax.settings_files import read_text
 
 FORMAT_VERSION = 1
 MOST_BYTES = 50_000_000
@@ -59,20 +60,8 @@ def moment(year: int, phase: int) -> int:
 
 def read_game(path: Path) -> SavedGame:
     """The game in a JSON file, or the first of a file that has one on each line."""
+    text = read_text(path, "saved game", MOST_BYTES).strip()
     try:
-        with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Give the path of a saved game.") from None
-    if len(data) > MOST_BYTES:
-        raise InputError(
-            f"{path} is over the limit of {MOST_BYTES:,} bytes. Put one game in a file of its own."
-        )
-    try:
-        try:
-            text = data.decode(json.detect_encoding(data)).strip()
-        except UnicodeDecodeError:
-            text = data.decode("cp1252").strip()
         record, end = json.JSONDecoder().raw_decode(text)
         others = [line for line in text[end:].split("\n") if line.strip()]
         if not all(line.lstrip().startswith("{") for line in others):

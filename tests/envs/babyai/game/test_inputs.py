@@ -118,9 +118,21 @@ def texts(words):
     return words.opening, {key: text.template for key, text in words.texts.items()}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_a_wording_saved_on_windows_is_the_same(tmp_path, encoding):
     assert texts(wording(tmp_path, PLAIN.replace("\n", "\r\n"), encoding)) == texts(load_template(" Plain"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"View": {"room": "é"}, "opening": {"role": "system", "content": "Hi"}}',
+        "view.room\xa0= 'é'\n[opening]\nrole = 'system'\ncontent = 'Hi'",
+    ],
+)
+def test_a_wording_is_read_as_a_config_is(tmp_path, text):
+    words = wording(tmp_path, text, "cp1252")
+    assert words.say("view.room") == "é" and words.opening == (("system", "Hi"),)
 
 
 def test_a_wording_keeps_what_it_leaves_out_and_runs_nothing(tmp_path):
@@ -133,7 +145,9 @@ def test_a_wording_keeps_what_it_leaves_out_and_runs_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "sets nothing"),
+        ("", "is empty"),
+        ("# soon", "sets nothing"),
+        ('[view]\nroom = "a"\nRoom = "b"', "sets 'view.room' twice"),
         ("[view", "not valid TOML"),
         ("format_version = 2", "format_version 2"),
         ('[view]\ncarying = ""', "Did you mean view.carrying"),

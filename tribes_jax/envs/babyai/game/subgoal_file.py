@@ -5,9 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tribes_jax.envs.babyai.game.user_files import read_text
+from tribes_jax.envs.babyai.game.user_files import regular_file
 from tribes_jax.envs.babyai.names import ANY, COLOURS, Door, Kind
 from tribes_jax.errors import InputError
+from tribes_jax.settings_files import read_text
 
 FLAG = "--env.subgoal-file"
 MOST_BYTES = 2_000_000
@@ -81,7 +82,8 @@ def convert(text: str) -> Pattern | None:
 
 def _rows(path: str) -> dict[int, dict[str, Any]]:
     rows: dict[int, dict[str, Any]] = {}
-    for place, line in enumerate(read_text(path, FLAG, MOST_BYTES).split("\n"), start=1):
+    text = read_text(regular_file(path, FLAG), "subgoal file", MOST_BYTES)
+    for place, line in enumerate(text.split("\n"), start=1):
         if not line.strip():
             continue
         try:

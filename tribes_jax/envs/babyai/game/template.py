@@ -1,15 +1,15 @@
-"""The words of the game, from a TOML file. Filling in `$name` is all that a file can ask for."""
+"""The words of the game, from a TOML or JSON file. Filling in `$name` is all that a file can ask for."""
 
 import string
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tribes_jax.envs.babyai.game.user_files import read_text
+from tribes_jax.envs.babyai.game.user_files import regular_file
 from tribes_jax.envs.text_protocol import Message
 from tribes_jax.errors import InputError, suggest
+from tribes_jax.settings_files import dotted, read_tables
 
 TEMPLATE_VERSION = 1
 SHIPPED = ("plain", "terse")
@@ -75,30 +75,19 @@ def load_template(wording: str) -> Template:
 
 
 def _entries(path: str | Path) -> dict[str, Any]:
-    try:
-        table = tomllib.loads(read_text(path, FLAG, MOST_BYTES))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Correct it.") from None
-    if not table:
+    entries = dotted(read_tables(regular_file(path, FLAG), "wording", MOST_BYTES), str(path))
+    if not entries:
         raise InputError(f"{path} sets nothing. Start from a copy of {_FOLDER / 'plain.toml'}.")
-    entries: dict[str, Any] = {}
-    for name, value in _normal(table).items():
-        if isinstance(value, dict) and name != "opening":
-            entries |= {f"{name}.{key}": text for key, text in _normal(value).items()}
-        else:
-            entries[name] = value
+    if single := [key for key in entries if key.startswith("opening.")]:  # [opening] for [[opening]]
+        entries["opening"] = [{key.removeprefix("opening."): entries.pop(key) for key in single}]
     return entries
-
-
-def _normal(table: Mapping[str, Any]) -> dict[str, Any]:
-    return {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
 
 
 def _opening(messages: Any, path: str | Path) -> tuple[Message, ...]:
     tables = messages if isinstance(messages, list) else [messages]
     opening = []
     for table in tables:
-        fields = _normal(table) if isinstance(table, dict) else {}
+        fields = dotted(table, str(path)) if isinstance(table, dict) else {}
         if set(fields) != {"role", "content"} or not all(isinstance(text, str) for text in fields.values()):
             raise InputError(f"{path}: give each [[opening]] a `role` and a `content`, both in quotes.")
         opening.append(Message(fields["role"].strip().lower(), fields["content"]))

@@ -74,6 +74,12 @@ def test_the_diplomacy_package_reads_what_is_written(run, tmp_path):
     assert run(text=json.dumps(export.to_saved_game_format(game)).encode())[-1]["state"] == last
 
 
+@pytest.mark.parametrize("time_sent", [1700000000, 1700000000.25, "noon"])
+def test_a_message_keeps_its_time(run, time_sent):
+    message = {"sender": "FRANCE", "recipient": "ITALY", "message": "Hi", "time_sent": time_sent}
+    assert run(ATTACK | {"messages": [message]})[0]["messages"] == [message]
+
+
 def test_ordinary_variations_of_a_file(run, capsys):
     text, expected = json.dumps({"phases": [ATTACK]}, indent=1), run(ATTACK)
     for data in (

@@ -142,7 +142,11 @@ def _notes(notes: Any, key: str, fields: tuple[str, ...]) -> list[dict[str, Any]
         raise InputError(f"Its {key} cannot be read. Give a list of objects with {', '.join(fields)}.")
     return [
         {field: str(note.get(field) or "") for field in fields}
-        | {extra: note[extra] for extra in ("phase", "time_sent") if isinstance(note.get(extra), int | str)}
+        | {
+            extra: note[extra]
+            for extra in ("phase", "time_sent")
+            if isinstance(note.get(extra), int | float | str)
+        }
         for note in map(_fields, notes)
     ]
 

@@ -52,6 +52,8 @@ def test_a_reply_is_read_as_the_published_wrapper_reads_it(reply, command):
         ("drop</think>toggle</think>```\nturn left\n```", "turn left"),
         ("<think>\nAction: drop", ""),
         ("<think></think>\n<think>\nAction: drop", ""),
+        ("Hmm <think>\nAction: drop\n</think>\nAction: toggle", "toggle"),
+        ("<think>One</think>\n<think>\nAction: drop\n</think>", ""),
         ("toggle<think>\nAction: drop", "toggle"),
     ],
 )

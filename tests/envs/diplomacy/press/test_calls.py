@@ -68,6 +68,41 @@ def test_a_raw_newline_stays_in_its_string():
     assert (call.args["message"], call.repairs) == ("a\nb \\d", {"loose_string"})
 
 
+FINISH = tagged('{"name": "finish_phase"}')
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [
+        "<think>Maybe %s but no.</think>",
+        "Hmm. <think>Maybe %s but no.</think>",
+        "<think>One.</think>\n<think>\nMaybe %s\n</think>\n",
+        "Maybe %s but no.</think>",
+        "<think>One <think>two</think> %s</think>",
+    ],
+)
+@pytest.mark.parametrize("inner", [FINISH, '{"name": "finish_phase"}', '<tool_call>{"name": "fin'])
+def test_no_thought_is_run_or_penalised_wherever_it_stands(thought, inner):
+    assert parse(thought % inner + " Not yet.") == ([], False)
+    for own in (tagged(GOOD), GOOD):
+        assert parse(thought % inner + own) == parse(own)
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_calls_around_thoughts_are_run(cut):
+    text = f"{tagged(GOOD)}<think>\n{FINISH}\n</think>\n{tagged(GOOD)} Hmm. <think>Maybe {FINISH} but"
+    assert parse(text, cut) == parse(tagged(GOOD) * 2)
+    assert parse(f"Hmm. <think>Maybe {FINISH} but", cut) == ([], False)
+
+
+@pytest.mark.parametrize("message", ["<think>", "a\n</think>\nb", "<think>a</think>"])
+def test_a_call_may_speak_of_thoughts(message):
+    as_json = json.dumps({"name": "write_diary", "args": {"message": message}})
+    as_xml = f"<function=write_diary><parameter=message>{message}</parameter></function>"
+    for text in (as_json, tagged(as_json), tagged(as_xml)):
+        assert [call.args for call in parse(text * 2).calls] == [{"message": message}] * 2
+
+
 def test_tags_inside_a_string_are_text():
     message = f"Write {tagged(GOOD)} and </tool_call> // or </think>"
     text = tagged(json.dumps({"name": "write_diary", "args": {"message": message}}))
@@ -227,6 +262,8 @@ def test_fuzzed_replies_never_crash_and_never_lose_a_sound_call():
         "\n",
         "}",
         "<think>",
+        '</think><tool_call>{"a": [',
+        "<think></think><function=a><parameter=b>",
         "<function=a><parameter=b>",
         "`",
         "<function=a></function>",

@@ -1,5 +1,6 @@
 """Tool calls out of a reply. What is read decides what is penalised, so leniency is part of the reward."""
 
+import contextlib
 import re
 from itertools import islice
 from typing import Any, NamedTuple
@@ -42,7 +43,7 @@ _NAMED = re.compile(
 _FUNCTION = re.compile(r"\s*+<function=([^<>]{1,100})>")
 _PARAMETER = re.compile(r"\s*+<parameter=([^<>]{1,100})>(.*?)</parameter>", re.DOTALL)
 _FUNCTION_END = re.compile(r"\s*+</function>")
-_THOUGHT = re.compile(r"\s*+<think>.*?(?:</think>|\Z)|.*?^</think>$", re.DOTALL | re.MULTILINE)
+_MARK = re.compile(rf"(?P<opens><think>)|(?P<closes></think>)|(?P<tag>(?i:{_OPEN.pattern}))|{_BARE.pattern}")
 _ATTEMPT = re.compile("|".join(["tool_call", "<tool", *TOOLS]), re.IGNORECASE)
 _CUT = "the reply ran out of tokens inside it"
 _ARGUMENT_KEYS = ("args", "arguments", "parameters", "input")
@@ -70,9 +71,7 @@ def write_call(name: str, args_json: str = "{}") -> str:
 
 def parse(text: str, cut: bool = False) -> Parsed:
     """`cut` says that the reply ran out of tokens, so that a call left open lacks more than its brackets."""
-    text = sound(text)
-    if thought := _THOUGHT.match(text):
-        text = text[thought.end() :]
+    text = _without_thoughts(sound(text))
     tagged = _OPEN.search(text) is not None
     calls: list[Call] = []
     at, broken = 0, False
@@ -92,6 +91,29 @@ def parse(text: str, cut: bool = False) -> Parsed:
         calls = []  # JSON in prose
     calls = capped(calls)
     return Parsed(calls, all(call.error for call in calls) and _ATTEMPT.search(text) is not None)
+
+
+def _without_thoughts(text: str) -> str:
+    """Each thought left out, wherever it stands. Tags inside a call's arguments are only text."""
+    if "think>" not in text:
+        return text
+    kept: list[str] = []
+    start = at = blocks = 0
+    while mark := _MARK.search(text, at):
+        at = mark.end()
+        if mark["opens"]:
+            kept.append(text[start : mark.start()])
+            end = text.find("</think>", at)
+            start = at = len(text) if end < 0 else end + len("</think>")
+        elif mark["closes"]:  # the prompt opened it
+            kept, start = [], at
+        elif blocks <= MAX_CALLS:
+            blocks += 1
+            reader = Reader(text, at if mark["tag"] else mark.start())
+            with contextlib.suppress(Unreadable):
+                _block(reader, tagged=bool(mark["tag"]), cut=False)
+                at = reader.at
+    return "\n".join([*kept, text[start:]])
 
 
 def capped(calls: list[Call]) -> list[Call]:

@@ -8,6 +8,8 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
+KEY = "sk-made-up-for-this-test"
+
 
 class Answer(NamedTuple):
     body: object

@@ -7,7 +7,7 @@ from email.utils import formatdate
 
 import pytest
 
-from tests.envs.diplomacy.press.mock_server import Answer, MockServer, error, holding, said
+from tests.envs.diplomacy.press.mock_server import KEY, Answer, MockServer, error, holding, said
 from tests.envs.diplomacy.press.playing import Game, call, play_out
 from tribes_jax.envs.diplomacy.press import endpoint
 from tribes_jax.envs.diplomacy.press.calls import MAX_CALLS
@@ -19,19 +19,10 @@ from tribes_jax.errors import InputError, RunError
 
 pytest.importorskip("openai")
 
-KEY = "sk-made-up-for-this-test"
 NAMED = {"endpoint_model": "asked", "endpoint_key_variable": "MOCK_KEY"}
 REQUEST = {"model": "asked", "messages": [{"role": "user", "content": "Hi"}]}
 EVENTS = {"Content-Type": "text/event-stream"}
 HOLDS = ["A PAR H", "A MAR H", "F BRE H"]
-
-
-@pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setenv("MOCK_KEY", KEY + "\n")
-    monkeypatch.setattr(endpoint, "FIRST_WAIT", 0.002)
-    with MockServer() as server:
-        yield server
 
 
 def client(server, **settings):
@@ -235,29 +226,6 @@ def test_the_caps_hold_over_a_resume(server, tmp_path):
             client(server).meter.keep_in(file)
 
 
-@pytest.mark.parametrize("answer", [said(), said()._replace(blank_lines=500), Answer("{"), None])
-def test_calls_with_no_price_count_against_the_cap_at_the_mean_cost(server, tmp_path, answer):
-    server.script, server.otherwise = [said(cost=0.25), error(503), said(cost=0.75)], answer
-    file, one_by_one = tmp_path / "usage.json", {"endpoint_concurrency": 1, "endpoint_retries": 0}
-    first = client(server, **one_by_one)
-    first.meter.keep_in(file)
-    first.ask([REQUEST] * 3)
-    second = client(server, endpoint_max_spend=2.0, endpoint_deadline=0.3, **one_by_one)
-    second.meter.keep_in(file)
-    with pytest.raises(RunError, match=r"\$2.0000 \(\$1.0000 of it estimated"):
-        second.ask([REQUEST] * 9)
-    usage = json.loads(file.read_text())
-    names = ("calls", "priced_calls", "unpriced_calls", "cost", "estimated_cost")
-    assert [usage[name] for name in names] == [5, 2, 2, 1, 1]
-
-
-def test_without_a_cap_calls_with_no_price_are_only_counted(server):
-    server.script = [said(cost=0.25)]
-    api = client(server, endpoint_concurrency=1)
-    api.ask([REQUEST] * 3)
-    assert [api.meter.totals[name] for name in ("unpriced_calls", "cost", "estimated_cost")] == [2, 0.25, 0]
-
-
 def test_nothing_is_called_unless_an_endpoint_is_named_and_seated(server, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", server.url)
     with pytest.raises(InputError, match=r"--env.endpoint-url"):
@@ -368,6 +336,19 @@ def test_reasoning_details_go_back_unchanged(server, calls):
         game.use("list_units")
     own = [turn for turn in server.requests[-1]["messages"] if turn["role"] == "assistant"]
     assert own[0]["reasoning_details"] == details and "reasoning_details" not in own[1]
+
+
+@pytest.mark.parametrize("thought", ["Let me see.", ""])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_reasoning_content_goes_back_even_when_empty(server, thought, streamed):
+    game, answer = against(server), said(None, [("list_units", "{}")])
+    message = answer.body["choices"][0]["message"]
+    message["reasoning_content"] = thought
+    stream = events({"choices": [{"delta": message, "finish_reason": "tool_calls"}]})
+    server.script = [Answer(stream, 200, EVENTS) if streamed else answer, said()]
+    for _ in range(2):
+        game.use("list_units")
+    assert server.requests[-1]["messages"][2]["reasoning_content"] == thought
 
 
 def test_an_opponent_is_told_of_calls_that_were_not_run(server):

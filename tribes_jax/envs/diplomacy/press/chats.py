@@ -123,5 +123,4 @@ class EndpointChat:
 
 
 def _echo(reply: Completion) -> dict[str, Any]:
-    reasoning = {"reasoning_details": reply.reasoning} if reply.reasoning else {}
-    return {"role": "assistant", "content": reply.text, **reasoning}
+    return {"role": "assistant", "content": reply.text, **(reply.reasoning or {})}

@@ -17,7 +17,7 @@ class Completion(NamedTuple):
     tool_calls: list[dict[str, Any]]
     cut: bool
     model: str  # which may not be the one asked for
-    reasoning: Any = None  # some providers want it back with the next call
+    reasoning: dict[str, Any] | None = None  # fields that some providers want back with the next call
 
 
 class Failure(Exception):
@@ -71,20 +71,18 @@ def completion(reply: dict[str, Any]) -> Completion:
     content, calls = message.get("content"), message.get("tool_calls")
     if isinstance(content, list):
         content = "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
+    reasoning = (
+        {"reasoning_details": message["reasoning_details"]} if message.get("reasoning_details") else {}
+    )
+    if isinstance(thought := message.get("reasoning_content"), str):  # DeepSeek wants it even when empty
+        reasoning["reasoning_content"] = sound(thought)
     return Completion(
         sound(content) if isinstance(content, str) else "",
         [call for call in calls if isinstance(call, dict)] if isinstance(calls, list) else [],
         choice.get("finish_reason") == "length",
         sound(str(reply.get("model") or "unnamed")[:200]),
-        message.get("reasoning_details"),
+        reasoning or None,
     )
-
-
-def reported(reply: dict[str, Any], name: str) -> float | None:
-    """One number of the reply's `usage`."""
-    usage = reply.get("usage")
-    value = usage.get(name) if isinstance(usage, dict) else None
-    return float(value) if isinstance(value, int | float) and 0 <= value < 1e15 else None
 
 
 def _seconds(retry_after: str | None) -> float | None:
@@ -101,6 +99,7 @@ def _join_events(body: str) -> dict[str, Any]:
     reply: dict[str, Any] = {}
     choice: dict[str, Any] = {}
     pieces: list[str] = []
+    thoughts: list[str] = []
     calls: dict[int, dict[str, Any]] = {}
     lines = [line.strip() for line in body.split("\n") if line.strip() and not line.startswith(":")]
     if lines and lines[0].startswith("{"):  # comments kept the line open for an ordinary reply
@@ -112,13 +111,15 @@ def _join_events(body: str) -> dict[str, Any]:
             choice |= {key: part[key] for key in ("error", "finish_reason") if part.get(key)}
             delta = part.get("delta") or {}
             pieces.append(delta.get("content") or "")
+            if delta.get("reasoning_content") is not None:
+                thoughts.append(delta["reasoning_content"])
             for piece in delta.get("tool_calls") or []:
                 empty = {"id": piece.get("id"), "function": {"name": "", "arguments": ""}}
                 function = calls.setdefault(piece.get("index", 0), empty)["function"]
                 for key in function:
                     function[key] += (piece.get("function") or {}).get(key) or ""
     if choice:  # else the stream broke off
-        reply["choices"] = [
-            choice | {"message": {"content": "".join(pieces), "tool_calls": [*calls.values()]}}
-        ]
+        message = {"content": "".join(pieces), "tool_calls": [*calls.values()]}
+        thought = {"reasoning_content": "".join(thoughts)} if thoughts else {}
+        reply["choices"] = [choice | {"message": message | thought}]
     return reply

@@ -1,6 +1,7 @@
 """Calls to an OpenAI-compatible API: a bounded number at once, each with a deadline, none past a cap."""
 
 import asyncio
+import contextlib
 import os
 import random
 import threading
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from tribes_jax.envs.diplomacy.press import completions
+from tribes_jax.envs.diplomacy.press import bills, completions
 from tribes_jax.envs.diplomacy.press.completions import Completion, Failure
 from tribes_jax.envs.diplomacy.press.meter import Meter
 from tribes_jax.envs.diplomacy.settings import DiplomacySettings, tell_once
@@ -73,6 +74,8 @@ class Endpoint:
             http_client=openai.DefaultAsyncHttpxClient(follow_redirects=False),
         )
         self._slots = asyncio.Semaphore(settings.endpoint_concurrency)
+        self._answered = asyncio.Event()
+        self._in_flight = 0
         self._stop: str | None = None
         self._dead_batches = 0
         self._unpriced = False
@@ -137,15 +140,16 @@ class Endpoint:
         # The slot is held while waiting, so a server that asks for a pause gets one.
         async with self._slots:
             while True:
-                self._stop = self._stop or self.meter.cap_reached()
-                if self._stop:
+                if not await self._admit(retry=attempt > 0):
                     return None
-                totals["calls"] += 1
-                totals["retries"] += attempt > 0
+                self._in_flight += 1
                 try:
                     return await self._call(request)
                 except Failure as error:
                     failure = Failure(self._printable(str(error)), error.verdict, error.wait)
+                finally:
+                    self._in_flight -= 1
+                    self._answered.set()
                 if failure.verdict == "stop":
                     cure = f"Check its credit, and {self._about_key()}."
                     self._stop = f"{self.url} refuses to go on ({failure}). {cure}"
@@ -156,6 +160,19 @@ class Endpoint:
                 await asyncio.sleep(min(pause, LONGEST_WAIT))
                 attempt += 1
 
+    async def _admit(self, retry: bool) -> bool:
+        """Count one more call if the caps have room for it. Those in flight may cost less than feared."""
+        while self._in_flight and not self._stop and self.meter.cap_reached():
+            self._answered.clear()
+            await self._answered.wait()
+        self._stop = self._stop or self.meter.cap_reached()
+        if not self._stop:
+            try:
+                self.meter.send(retry)
+            except RunError as error:  # a call that cannot be recorded is not made
+                self._stop = str(error)
+        return not self._stop
+
     async def _call(self, request: Request) -> Completion:
         deadline = self.settings.endpoint_deadline
         body = request | {self._length: self.settings.endpoint_max_tokens}
@@ -164,36 +181,35 @@ class Endpoint:
             async with asyncio.timeout(deadline):
                 text = await self._client.post("/chat/completions", body=body, cast_to=str)
         except (TimeoutError, self._openai.APITimeoutError):
-            self._charge({})  # the server may finish it all the same
             raise Failure(f"no whole reply in {deadline:g} seconds", "retry") from None
         except self._openai.APIStatusError as error:
+            self._settle_error(error.status_code, error.response.text)
             retry_after = error.response.headers.get("retry-after")
             raise completions.failure(error.status_code, error.body, retry_after) from None
         except self._openai.APIError as error:
-            self._charge({})
             raise Failure(f"no connection: {error.__cause__ or error}", "retry") from None
-        try:
-            reply = completions.decode(self._hide_key(text))
-        except Failure:
-            self._charge({})
-            raise
-        self._charge(reply)
+        reply = completions.decode(self._hide_key(text))
+        self._unpriced = not self._charge(reply)
         result = completions.completion(reply)
         self.meter.models[result.model] += 1
         self.meter.totals["empty_replies"] += not (result.text.strip() or result.tool_calls)
         return result
 
-    def _charge(self, reply: dict[str, Any]) -> None:
-        prompt, written, cost = (
-            completions.reported(reply, name) for name in ("prompt_tokens", "completion_tokens", "cost")
-        )
-        prices = self.settings.endpoint_prices
-        if cost is None and prices and prompt is not None and written is not None:
-            cost = (prompt * prices[0] + written * prices[1]) / 1e6
-        self._unpriced = cost is None
-        self.meter.charge(cost)
-        self.meter.totals["prompt_tokens"] += prompt or 0
-        self.meter.totals["reply_tokens"] += written or 0
+    def _settle_error(self, status: int, body: str) -> None:
+        with contextlib.suppress(Failure):
+            if self._charge(completions.decode(body)):
+                return
+        if not bills.may_be_billed(status):
+            self.meter.waive()
+
+    def _charge(self, reply: dict[str, Any]) -> bool:
+        """Whether the reply says what it cost."""
+        bill = bills.read(reply, self.settings.endpoint_prices, self.settings.endpoint_max_tokens)
+        self.meter.totals["prompt_tokens"] += bill.prompt_tokens
+        self.meter.totals["reply_tokens"] += bill.reply_tokens
+        if bill.cost is not None:
+            self.meter.charge(bill.cost, bill.at_full_length)
+        return bill.cost is not None
 
     def _about_key(self) -> str:
         if self._key:

@@ -1,8 +1,12 @@
 """What an endpoint has been asked and has cost, against the run's caps."""
 
+import contextlib
 import json
 import math
+import threading
 from collections import Counter
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from tribes_jax.envs.diplomacy.settings import DiplomacySettings
@@ -15,37 +19,68 @@ COUNTS = (
     *("calls", "retries", "failures", "empty_replies", "prompt_tokens", "reply_tokens"),
     *("priced_calls", "unpriced_calls", *DOLLARS),
 )
+_FILE: ContextVar[Path | None] = ContextVar("usage_file", default=None)
+
+
+@contextlib.contextmanager
+def counted_in(file: Path | None) -> Iterator[None]:
+    """A world made inside keeps its count in `file` from the start, so the caps hold for its trial calls."""
+    token = _FILE.set(file)
+    try:
+        yield
+    finally:
+        _FILE.reset(token)
 
 
 class Meter:
+    """A call counts as unpriced from before it is sent, so no kill or lost reply makes it free."""
+
     def __init__(self, settings: DiplomacySettings) -> None:
         self.settings = settings
         self.totals = dict.fromkeys(COUNTS, 0.0)
         self.models: Counter[str] = Counter()  # replies, by the model that the server says wrote them
+        self.dearest = 0.0  # what a call with no price, or none yet, is taken to cost
         self._reported = dict(self.totals)
         self._file: Path | None = None
+        self._saving = threading.Lock()
+        if file := _FILE.get():
+            self.keep_in(file)
 
-    def charge(self, cost: float | None) -> None:
-        """None is a call that may be billed, at an unknown price. A cap must not take it for free."""
-        totals = self.totals
-        if cost is not None:
-            totals["priced_calls"] += 1
-            totals["cost"] += cost
-            return
-        totals["unpriced_calls"] += 1
-        if self.settings.endpoint_max_spend is not None:
-            totals["estimated_cost"] += totals["cost"] / max(totals["priced_calls"], 1)
+    def send(self, retry: bool) -> None:
+        self.totals["calls"] += 1
+        self.totals["retries"] += retry
+        self.totals["unpriced_calls"] += 1
+        self._estimate()
+        self.save()
+
+    def charge(self, cost: float, at_most: float = 0.0) -> None:
+        """The price of a call that was sent. `at_most` is what it might have come to."""
+        self.totals["unpriced_calls"] -= 1
+        self.totals["priced_calls"] += 1
+        self.totals["cost"] += cost
+        self.dearest = max(self.dearest, cost, at_most)
+        self._estimate()
+
+    def waive(self) -> None:
+        """A call that was sent was turned away before any work."""
+        self.totals["unpriced_calls"] -= 1
+        self._estimate()
+
+    def _estimate(self) -> None:
+        self.totals["estimated_cost"] = self.totals["unpriced_calls"] * self.dearest
 
     def cap_reached(self) -> str | None:
+        """Why one more call may not be sent."""
         settings, calls, estimate = self.settings, self.totals["calls"], self.totals["estimated_cost"]
-        cost = self.totals["cost"] + estimate
+        cost, most = self.totals["cost"] + estimate, settings.endpoint_max_spend
         if calls >= settings.endpoint_max_calls:
             cap = settings.flag("endpoint_max_calls")
             return f"The endpoint has had {calls:,.0f} calls, which reaches {cap}. Raise it to go on."
-        if settings.endpoint_max_spend is not None and cost >= settings.endpoint_max_spend:
+        if most is not None and (cost >= most or round(cost + self.dearest, 9) > most):
             cap = settings.flag("endpoint_max_spend")
             part = f" (${estimate:,.4f} of it estimated, for calls with no price)" if estimate else ""
-            return f"The endpoint has cost ${cost:,.4f}{part}, which reaches {cap}. Raise it to go on."
+            how = "which reaches" if cost >= most else f"and one more call of ${self.dearest:,.4f} would pass"
+            return f"The endpoint has cost ${cost:,.4f}{part}, {how} {cap}. Raise it to go on."
         return None
 
     def since_last(self) -> dict[str, float]:
@@ -55,33 +90,36 @@ class Meter:
 
     def keep_in(self, file: Path) -> None:
         """Add what `file` holds of the run's earlier jobs, and keep it up to date from now on."""
-        if file != self._file and file.exists():
-            totals, models = _read(file)
+        if file.resolve() != self._file and file.exists():
+            totals, models, dearest = _read(file)
             self.models.update(models)
+            self.dearest = max(self.dearest, dearest)
             for name in COUNTS:
                 self.totals[name] += totals[name]
                 self._reported[name] += totals[name]
-        self._file = file
+            self._estimate()
+        self._file = file.resolve()
         self.save()
 
     def save(self) -> None:
         if self._file is None:
             return
-        totals = {
-            name: round(value, 9) if name in DOLLARS else int(value) for name, value in self.totals.items()
-        }
-        write_json(self._file, {"format_version": FORMAT_VERSION, **totals, "models": self.models})
+        with self._saving:  # the thread that calls and the one that waits for it both save
+            totals = {name: round(n, 9) if name in DOLLARS else int(n) for name, n in self.totals.items()}
+            rest = {"dearest_call": round(self.dearest, 9), "models": dict(self.models)}
+            write_json(self._file, {"format_version": FORMAT_VERSION, **totals, **rest})
 
 
-def _read(file: Path) -> tuple[dict[str, float], dict[str, int]]:
+def _read(file: Path) -> tuple[dict[str, float], dict[str, int], float]:
     try:
         stored = json.loads(file.read_bytes())
         newer = stored["format_version"] > FORMAT_VERSION
         if not newer:
             totals = {name: float(stored[name]) for name in COUNTS}
-            if not all(0 <= value < math.inf for value in totals.values()):
+            dearest = float(stored.get("dearest_call", totals["cost"] / max(totals["priced_calls"], 1)))
+            if not all(0 <= value < math.inf for value in (*totals.values(), dearest)):
                 raise ValueError
-            return totals, {name: int(count) for name, count in stored["models"].items()}
+            return totals, {name: int(count) for name, count in stored["models"].items()}, dearest
     except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError):
         raise InputError(
             f"{file} is damaged. Correct it, or delete it to count the endpoint's use from zero."

@@ -1,9 +1,11 @@
 """Small files that a kill or a full disk never leaves half written."""
 
 import contextlib
+import errno
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -41,9 +43,23 @@ def write_bytes(path: Path, data: bytes) -> None:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
+            if path.is_file():
+                shutil.copymode(path, partial)  # what was private stays so
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Put a file, or a folder's list of names, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot, for a folder
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -51,8 +67,12 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(_finite(value), indent=indent, allow_nan=False)
 
 
+def json_bytes(value: Any) -> bytes:
+    return (to_json(value, indent=2) + "\n").encode()
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_bytes(path, (to_json(value, indent=2) + "\n").encode())
+    write_bytes(path, json_bytes(value))
 
 
 def read_json(path: Path, newest: int | None = None) -> dict[str, Any]:

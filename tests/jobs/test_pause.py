@@ -33,7 +33,7 @@ def test_a_signal_saves_the_last_finished_update_and_says_how_to_go_on(stand_in,
         wait_until(lambda: "hanging" in output.read_text(), child, output)
         child.send_signal(number)
         child.send_signal(number)  # make and Slurm both pass a signal on, so it often comes twice
-        assert child.wait(PATIENCE) == 1
+        assert child.wait(PATIENCE) == 128 + number
     assert_paused_at_2(folder)
     *_, message, command = output.read_text().splitlines()
     assert message.startswith("Paused with update 2 saved") and "Traceback" not in output.read_text()
@@ -47,7 +47,7 @@ def test_a_signal_during_start_up_leaves_nothing(tmp_path):
     with process(STAND_IN, *SMALL, "--out", folder, output=output) as child:
         wait_until(folder.exists, child, output, interval=0.001)
         child.terminate()
-        assert child.wait(PATIENCE) == 1
+        assert child.wait(PATIENCE) == 143
     assert "Stopped before training began" in output.read_text() and not folder.exists()
 
 
@@ -62,7 +62,7 @@ def test_a_signal_to_one_process_pauses_the_whole_job(tmp_path, other_is_killed)
             leader.terminate()
         else:
             other.terminate()
-            assert other.wait(PATIENCE) == 1, outputs[1].read_text()
-        assert leader.wait(PATIENCE) == 1, outputs[0].read_text()
+            assert other.wait(PATIENCE) == 143, outputs[1].read_text()
+        assert leader.wait(PATIENCE) == 143, outputs[0].read_text()
     assert_paused_at_2(folder)
     assert "Paused with update 2 saved" in outputs[0].read_text()

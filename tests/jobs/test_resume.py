@@ -112,6 +112,8 @@ def test_after_a_kill_each_update_is_recorded_once(run, lost):
     for update in lost:
         (run / f"checkpoints/{update}").rename(run / f"checkpoints/{update}.orbax-checkpoint-tmp")
     (run / "adapters/step_6/STABLE").unlink()
+    if 2 in lost:
+        (run / "latest.json").unlink()
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"update": 7, "lo')
     assert train("--resume", run) == 0

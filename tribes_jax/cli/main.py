@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -29,7 +30,7 @@ ALIASES = {"evaluate": "eval"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. The status is 0 when it is done, 2 for bad input and 1 for anything else."""
+    """Run a command. The status is 0 when it is done, 2 for bad input, 130 for Ctrl-C, or else 1."""
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except (InputError, ModelError, RunError) as error:
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1 if isinstance(error, RunError) else 2
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
-        return 1
+        return 128 + signal.SIGINT
     except BrokenPipeError:
         # The reader left, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from tribes_jax.errors import InputError, RunError
-from tribes_jax.files import write_json
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.devices import quickest_cpu_devices, start_devices
 from tribes_jax.jobs.memory import naming_memory_settings
-from tribes_jax.jobs.outputs import check_report_path, check_writable
+from tribes_jax.jobs.outputs import check_report_path, check_writable, write_json_output
 from tribes_jax.terminal import RANDOM_MARK
 
 BENCH_VERSION = 1
@@ -79,7 +78,7 @@ def bench(
         points.append(point | _scaling(point, points))
         _show(points[-1], config.model.random_weights)
         if json_path:
-            write_json(json_path, report)
+            write_json_output(json_path, report)
         if plot_path:
             from tribes_jax.analysis.speed_plot import plot_speed
 

@@ -13,10 +13,9 @@ from tribes_jax.analysis.arena import Arena, Entrant
 from tribes_jax.analysis.evaluate import Match, episode_count
 from tribes_jax.analysis.tribes import ledger
 from tribes_jax.errors import InputError
-from tribes_jax.files import write_json
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.devices import start_devices
-from tribes_jax.jobs.outputs import check_evaluation_path
+from tribes_jax.jobs.outputs import check_evaluation_path, write_json_output
 from tribes_jax.jobs.seats import PlayerLoader, evaluation_mesh, name_seats
 from tribes_jax.terminal import cell, random_mark, table
 
@@ -62,7 +61,7 @@ def evaluate(
         "env": config.stored_env(),
     }
     if out is not None:
-        write_json(out, result)
+        write_json_output(out, result)
     show_scores(result, names)
     if out is not None:
         print(f"Written to {out}")

@@ -1,30 +1,66 @@
-"""Checking where a job's result will go, before the work that makes it."""
+"""The files that a user names for a job's result: checked before the work, and written after it."""
 
 import json
 import os
+import re
+import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from tribes_jax.errors import InputError
+from tribes_jax.files import json_bytes, write_bytes, writing
+
+
+def is_stream(path: Path) -> bool:
+    """A pipe, a terminal, /dev/null or the like, which is written to and never read or replaced."""
+    return path.is_fifo() or path.is_char_device() or bool(re.fullmatch(r"/dev/(std\w+|fd/\d+)", str(path)))
+
+
+def write_output(path: Path, data: bytes) -> None:
+    """A link stays a link, and a file is replaced in one step."""
+    if is_stream(path):
+        sys.stdout.flush()  # it may be the same stream
+        with writing(path), path.open("ab") as stream:
+            stream.write(data)
+    else:
+        write_bytes(path.resolve(), data)
+
+
+def write_json_output(path: Path, value: Any) -> None:
+    write_output(path, json_bytes(value))
 
 
 def check_writable(path: Path, flag: str) -> None:
     try:
         if path.is_dir():
             raise InputError(f"{flag} {path} is a folder. Give the name of a file.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
+        if path.exists() and not os.access(path, os.W_OK):
+            raise InputError(f"{flag} {path} is read-only. Give another path.")
+        if is_stream(path):
+            return
+        target = Path(os.path.realpath(path))
+        if os.path.lexists(target) and not target.is_file():
+            raise InputError(f"{flag} {path} is no file that can be written. Give another path.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:
         raise InputError(f"{flag} {path} cannot be written: {error.strerror}. Give another path.") from None
+
+
+def holds_data(path: Path) -> bool:
+    """Whether writing `path` would replace anything."""
+    return not is_stream(path) and path.is_file() and path.stat().st_size > 0
 
 
 def check_report_path(path: Path, flag: str, own_key: str) -> None:
     """A job may replace a JSON report of its own, which it knows by `own_key`, but no other file."""
     check_writable(path, flag)
-    if path.exists() and path.stat().st_size:
+    if holds_data(path):
         try:
-            ours = {own_key, "format_version"} <= json.loads(path.read_bytes()).keys()
-        except (OSError, ValueError, AttributeError):
+            with path.open("rb") as file:  # only its start is read of what is no JSON object
+                ours = file.peek(1).startswith(b"{") and {own_key, "format_version"} <= json.load(file).keys()
+        except (OSError, ValueError):
             ours = False
         if not ours:
             raise InputError(f"{flag} {path} holds something else, which would be lost. Give another path.")

@@ -17,13 +17,14 @@ from typing import Any
 
 from tribes_jax.jobs.hosts import Hosts
 
-_PAUSE = {"failure": None, "status": 1}
-
 
 class Watcher:
-    """Calls `on_stop(failure)` on a signal to any process of the job, or when another one fails."""
+    """Calls `on_stop(failure)` on a signal to any process of the job, or when another one fails.
 
-    def __init__(self, on_stop: Callable[[str | None], None], *, takes_signals: bool = True) -> None:
+    It returns whether the run was saved. A pause that was not is a failure.
+    """
+
+    def __init__(self, on_stop: Callable[[str | None], bool], *, takes_signals: bool = True) -> None:
         self.hosts = Hosts()
         # Whoever holds this is not interrupted. The watcher never gives it back.
         self.shield = threading.RLock()
@@ -70,20 +71,21 @@ class Watcher:
     def _watch(self, inbox: socket.socket, numbers: set[int]) -> None:
         reason: Any = None
         while reason is None and not self._closed:
-            if select.select([inbox], [], [], 0.25)[0] and numbers & set(inbox.recv(64)):
-                reason = _PAUSE
+            if select.select([inbox], [], [], 0.25)[0] and (received := numbers & set(inbox.recv(64))):
+                reason = {"failure": None, "status": 128 + min(received)}  # as a shell reports a signal
                 self.hosts.announce("stop", reason)
             else:
                 reason = self.hosts.heard("stop")
         with self.shield:
             if self._closed:
                 return
+            saved = False
             try:
-                self._on_stop(reason["failure"])
+                saved = self._on_stop(reason["failure"])
             except Exception:
                 traceback.print_exc()
             finally:
-                exit_now(reason["status"])
+                exit_now(reason["status"] if saved else 1)
 
 
 def exit_now(status: int) -> None:

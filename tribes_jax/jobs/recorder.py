@@ -9,7 +9,6 @@ from typing import Any
 
 from tribes_jax.errors import RunError
 from tribes_jax.jobs.config import CheckpointSettings
-from tribes_jax.jobs.hosts import Hosts
 from tribes_jax.runs.checkpoints import Arrays, save_checkpoint
 from tribes_jax.runs.folder import METRICS, checkpoint_path
 from tribes_jax.runs.metrics import append_metrics, sync_metrics
@@ -17,17 +16,15 @@ from tribes_jax.runs.writer import RunWriter
 
 # Each save in line holds a copy of the state. A disk that falls further behind than this slows training.
 _SAVES_IN_LINE = 2
-_SECONDS_TO_AGREE = 5.0
 
 
 class Recorder:
-    """Every process has one and saves checkpoints; the leader's has the `writer` and writes the rest."""
+    """Every process has one. The state is whole on each, so only the leader's has a `writer`, and saves."""
 
     def __init__(
         self,
         folder: Path,
         writer: RunWriter | None,
-        hosts: Hosts,
         settings: CheckpointSettings,
         write_adapters: Callable[[int, Arrays], None],
         arrays: Arrays,
@@ -36,19 +33,19 @@ class Recorder:
     ) -> None:
         self.update = int(arrays["update"])
         self._arrays = arrays
-        self.folder, self._writer, self._hosts, self._settings = folder, writer, hosts, settings
+        self.folder, self._writer, self._settings = folder, writer, settings
         self._write_adapters = write_adapters
         self._last_queued = self.update if saved else None
         self._saves: deque[Future[None]] = deque()
         self._skipped_in_a_row = 0
         self._gate = threading.Condition()
-        self._stop_at: int | None = None
+        self._stopped = False
 
     def finish_update(self, arrays: Arrays, record: dict[str, Any]) -> None:
         """Take in one more update. After `stop`, this never returns."""
         update, settings = record["update"], self._settings
         with self._gate:
-            self._gate.wait_for(lambda: self._stop_at is None or update <= self._stop_at)
+            self._gate.wait_for(lambda: not self._stopped)
             self._collect(leave=_SAVES_IN_LINE - 1)
             self._skipped_in_a_row = self._skipped_in_a_row + 1 if record["skipped_steps"] else 0
             if self._skipped_in_a_row == 1:
@@ -56,7 +53,6 @@ class Recorder:
             if self._writer:
                 append_metrics(self.folder / METRICS, record)
             self.update, self._arrays = update, arrays
-            self._gate.notify_all()
             if self._skipped_in_a_row >= settings.max_skipped_updates:
                 self._collect()
                 raise NonFinite(self._skipped_in_a_row, good=update - self._skipped_in_a_row)
@@ -71,25 +67,11 @@ class Recorder:
             self._queue_save(adapters=True)
             self._collect()
 
-    def stop(self, *, together: bool) -> None:
+    def stop(self) -> None:
         """Take no further update and save the last one. Any thread may call; no device is needed."""
         with self._gate:
-            self._stop_at = self.update
-            if self._hosts.count == 1 or (together and self._agree()):
-                self.save()
-            elif self._writer:
-                # Saves in line may be waiting for a process that is gone.
-                self._write(self.update, self._arrays, checkpoint=True, adapters=True, together=False)
-
-    def _agree(self) -> bool:
-        """Stop where the furthest process is. It needed the others to get there, so they are close."""
-        try:
-            self._stop_at = max(self._hosts.gather("pause", self.update, _SECONDS_TO_AGREE))
-            self._gate.notify_all()
-            arrived = self._gate.wait_for(lambda: self.update == self._stop_at, _SECONDS_TO_AGREE)
-            return all(self._hosts.gather("arrived", arrived, 2 * _SECONDS_TO_AGREE))
-        except TimeoutError:
-            return False
+            self._stopped = True
+            self.save()
 
     def _queue_save(self, *, adapters: bool) -> None:
         update, arrays, checkpoint = self.update, self._arrays, self._last_queued != self.update
@@ -101,13 +83,13 @@ class Recorder:
             try:
                 if before:
                     before.result()
-                self._write(update, arrays, checkpoint=checkpoint, adapters=adapters, together=True)
+                self._write(update, arrays, checkpoint=checkpoint, adapters=adapters)
                 future.set_result(None)
             except BaseException as error:
                 future.set_exception(error)
 
         self._saves.append(future)
-        # Not an executor, whose threads Python waits for at exit even if another process never comes.
+        # Not an executor, whose threads Python waits for at exit even if the disk hangs.
         threading.Thread(target=work, name="save", daemon=True).start()
 
     def _collect(self, leave: int = 0) -> None:
@@ -116,19 +98,16 @@ class Recorder:
             self._saves[0].result()
             self._saves.popleft()
 
-    def _write(
-        self, update: int, arrays: Arrays, *, checkpoint: bool, adapters: bool, together: bool
-    ) -> None:
-        path = checkpoint_path(self.folder, update)
-        if checkpoint and (together or not path.exists()):
-            if self._writer:
-                sync_metrics(self.folder / METRICS)
-            save_checkpoint(path, arrays, together=together)
-        if self._writer:
-            self._writer.mark_latest(update)
-            self._writer.keep_newest(self._settings.keep, self._settings.pinned)
-            if adapters:
-                self._write_adapters(update, arrays["banks"])
+    def _write(self, update: int, arrays: Arrays, *, checkpoint: bool, adapters: bool) -> None:
+        if not self._writer:
+            return
+        if checkpoint:
+            sync_metrics(self.folder / METRICS)
+            save_checkpoint(checkpoint_path(self.folder, update), arrays)
+        self._writer.mark_latest(update)
+        self._writer.keep_newest(self._settings.keep, self._settings.pinned)
+        if adapters:
+            self._write_adapters(update, arrays["banks"])
 
 
 class NonFinite(RunError):

@@ -12,11 +12,10 @@ from tribes_jax.analysis.text_viewer import TextViewer
 from tribes_jax.envs.babyai.viewer import BabyAIViewer
 from tribes_jax.envs.tribes.viewer import TribesViewer
 from tribes_jax.errors import InputError
-from tribes_jax.files import write_bytes
 from tribes_jax.jobs.build import resolve_base
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.devices import start_devices
-from tribes_jax.jobs.outputs import check_writable
+from tribes_jax.jobs.outputs import check_writable, holds_data, write_output
 from tribes_jax.jobs.presets import override
 from tribes_jax.jobs.replay_game import check_game_out, write_game
 from tribes_jax.jobs.replay_small import record_learners
@@ -69,7 +68,7 @@ def replay(
         write_game(game, out)
         return game
     data = replay_files.encode(record, viewer, out.suffix)
-    write_bytes(out, data)
+    write_output(out, data)
     print(f"Written to {out} ({len(data) / 1000:,.0f} kB)")
     return record
 
@@ -118,7 +117,7 @@ def _check_out(out: Path) -> None:
     if out.suffix.lower() not in replay_files.SUFFIXES:
         raise InputError(f"--out {out} names no known format. End it in .html, .gif or .json.")
     check_writable(out, "--out")
-    if out.exists() and not replay_files.may_replace(out):
+    if holds_data(out) and not replay_files.may_replace(out):
         raise InputError(f"--out {out} holds something else, which would be lost. Give another path.")
 
 

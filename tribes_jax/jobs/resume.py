@@ -12,7 +12,7 @@ from tribes_jax.errors import InputError
 from tribes_jax.jobs.config import Config, flag
 from tribes_jax.jobs.config_values import show
 from tribes_jax.jobs.small_plan import check_resume
-from tribes_jax.runs.folder import Run
+from tribes_jax.runs.folder import LATEST, STABLE, WARM_START, Run, adapter_snapshots
 
 # These say what the saved weights mean.
 LOCKED = (
@@ -37,6 +37,20 @@ def changes(old: Config, new: Config) -> dict[str, list[Any]]:
     return {
         name: [before.get(name), value] for name, value in new.flat().items() if before.get(name) != value
     }
+
+
+def check_checkpoints(run: Run) -> None:
+    """A run with no checkpoint starts again, unless it once had one."""
+    if run.update is not None:
+        return
+    snapshots = [path for path in adapter_snapshots(run.folder).values() if (path / STABLE).exists()]
+    if snapshots or any((run.folder / name).exists() for name in (LATEST, WARM_START)):
+        weights = (
+            f", or begin a new run with `--warm-start {shlex.quote(str(snapshots[-1]))}`" if snapshots else ""
+        )
+        raise InputError(
+            f"Cannot resume {run}: its checkpoints are gone. Restore its checkpoints/ from a copy{weights}."
+        )
 
 
 def check_settings(run: Run, old: Config, new: Config, *, fork: bool) -> None:

@@ -8,10 +8,15 @@ from typing import Any
 
 from tribes_jax import envs
 from tribes_jax.errors import InputError
-from tribes_jax.files import write_bytes, write_json
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.devices import start_devices
-from tribes_jax.jobs.outputs import check_not_a_file, check_report_path, check_writable
+from tribes_jax.jobs.outputs import (
+    check_not_a_file,
+    check_report_path,
+    check_writable,
+    write_json_output,
+    write_output,
+)
 from tribes_jax.jobs.seats import PlayerLoader, evaluation_mesh, name_seats
 from tribes_jax.jobs.study_tables import to_csv
 from tribes_jax.terminal import RANDOM_MARK, table
@@ -28,6 +33,12 @@ class Request:
     out: Path | None = None
     devices: int | None = None
     overrides: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if (world := self.config.env.name) != "tribes":
+            raise InputError(f"`tribes study` is for Tribes, and this world is {world}. Use `tribes eval`.")
+        if self.config.agent.kind != "choose":
+            raise InputError("`tribes study` is for agents that choose. Leave --agent.kind out.")
 
 
 class Study:
@@ -81,13 +92,15 @@ class Study:
         print(f"\nEach figure is over {request.episodes} held-out worlds; in brackets is its 95% interval.")
         if request.out is not None:
             report, picture, *sheets = self._files(request.out)
-            write_json(report, result)  # first, since it is what marks the others as this study's
+            write_json_output(report, result)  # first, since it is what marks the others as this study's
             for name, path in zip(self.tables, sheets, strict=True):
-                write_bytes(
+                write_output(
                     path, to_csv([row | {"random_weights": self.random_weights} for row in found[name]])
                 )
             subject = f" of {self.names[0]}" if len(self.names) == 1 else ""
-            write_bytes(picture, draw(result, self.title(f"{self.kind}{subject}, {request.episodes} worlds")))
+            write_output(
+                picture, draw(result, self.title(f"{self.kind}{subject}, {request.episodes} worlds"))
+            )
             print(f"Written to {request.out}: {', '.join(path.name for path in (report, picture, *sheets))}")
         return result
 

@@ -45,7 +45,7 @@ class _Job:
         self.recorder: Recorder | None = None  # set once the folder is a run
 
     def run(self) -> Path:
-        started = time.perf_counter()
+        started, failed = time.perf_counter(), False
         with self.watcher:
             try:
                 folder = self._train()
@@ -57,11 +57,12 @@ class _Job:
                 self._stop(None)
                 raise
             except Exception as error:
+                failed = True
                 self.watcher.dismiss()
                 self._fail(error)
                 raise
             finally:
-                self._close(seconds_for_loggers=60)
+                self._close(seconds_for_loggers=60, failed=failed)
 
     def _train(self) -> Path:
         devices = self.start.connect()
@@ -77,7 +78,7 @@ class _Job:
         with self.watcher.shield:
             saved = hosts.decide("begin", partial(self._begin, training, folder, arrays))
             self.recorder = Recorder(
-                folder, self.start.writer, hosts, config.checkpoint, snapshot, arrays, saved=saved
+                folder, self.start.writer, config.checkpoint, snapshot, arrays, saved=saved
             )
         loop = Loop(config, training, trainer, folder, hosts, self.recorder, self.display, self.loggers)
         loop.run(state, profile=self.launch.profile)
@@ -92,22 +93,27 @@ class _Job:
         self.display.say(f"Run folder: {folder}")
         return update in checkpoints(folder)
 
-    def _stop(self, failure: str | None) -> None:
-        """A pause, or another process's failure. The watcher's thread calls it before ending the process."""
+    def _stop(self, failure: str | None) -> bool:
+        """A pause, or another process's failure. The watcher's thread calls it before ending the process.
+
+        False if the last update could not be saved.
+        """
+        saved = True
         self.display.stop()
         try:
             if self.recorder:
-                self.recorder.stop(together=failure is None)
+                self.recorder.stop()
         except RunError as error:
-            failure = str(error)
+            failure, saved = str(error), False
         if failure:
             self.log.write(f"error: {failure}")
             with contextlib.suppress(OSError):
                 print(f"error: {failure}", file=sys.stderr)
         self.display.say(self._how_to_go_on("Stopped" if failure else "Paused"))
         self.display.silent = True  # the main thread is still at work
-        self._close(seconds_for_loggers=5)
-        self.hosts.part()
+        self._close(seconds_for_loggers=5, failed=failure is not None)
+        self._part()
+        return saved
 
     def _fail(self, error: Exception) -> None:
         """Keep the error and the last finished update. The caller reports the error."""
@@ -122,18 +128,24 @@ class _Job:
         if self.recorder:
             if self.recorder.update and not isinstance(error, NonFinite):
                 try:
-                    self.recorder.stop(together=False)
+                    self.recorder.stop()
                 except Exception as second:
                     self.log.write(f"The last update could not be saved: {second}")
             self.display.say(self._how_to_go_on("Stopped"))
         if self.hosts.count > 1:
-            self.hosts.part()
+            self._part()
             # Runs before JAX's own farewell, which would wait minutes for processes that have gone.
             atexit.register(exit_now, status)
 
-    def _close(self, seconds_for_loggers: float) -> None:
+    def _part(self) -> None:
+        """A launcher may kill all processes once one has ended, so none ends before the leader has saved."""
+        with contextlib.suppress(RuntimeError, TimeoutError):
+            self.hosts.decide("saved", lambda: True)
+        self.hosts.part()
+
+    def _close(self, seconds_for_loggers: float, *, failed: bool) -> None:
         self.display.stop()
-        self.loggers.close(seconds_for_loggers)
+        self.loggers.close(seconds_for_loggers, failed=failed)
         if self.start.writer:
             self.start.writer.close()
 

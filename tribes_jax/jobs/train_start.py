@@ -78,6 +78,7 @@ class Start:
         if self._source and self._out:
             self._in_place = self._source.folder.resolve() == self._out.resolve()
             self._stored = stored_config(self._source.config(), str(self._source.folder / CONFIG))
+            resume.check_checkpoints(self._source)
             resume.check_settings(self._source, self._stored, config, fork=not self._in_place)
 
     def connect(self) -> Devices:
@@ -112,6 +113,7 @@ class Start:
 
         def claim() -> tuple[str, int | None]:
             self.writer = RunWriter(self._out or fresh_folder(Path("runs")), new=not self._in_place)
+            self.writer.prove_room()
             # Looked up again, since another trainer may have saved until the lock was ours.
             resumed = self._launch.resume
             return str(self.writer.folder), None if resumed is None else open_run(resumed).update
@@ -163,6 +165,7 @@ class Start:
         """On the leader: make the folder a run that stands at `arrays`, and return its provenance."""
         assert self.writer
         writer, source, say = self.writer, self._source, self._display.say
+        writer.prove_room(arrays)
         update, changed = int(arrays["update"]), resume.changes(self._stored, self.config)
         devices = {**dataclasses.asdict(self._devices), "mesh": self._mesh}
         if source:

@@ -4,21 +4,25 @@ Nothing here touches a device. So a checkpoint fits any topology, and can be sav
 busy with an update that has hours to go.
 """
 
+import contextlib
 import errno
 import functools
 import hashlib
 import json
 import logging
 import os
+import re
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tribes_jax.files import cannot_write, check_version
+from tribes_jax.errors import RunError
+from tribes_jax.files import PARTIAL, cannot_write, check_version, sync
 
 CHECKPOINT_VERSION = 1
 
@@ -89,22 +93,35 @@ def digest(arrays: Arrays) -> str:
     return total.hexdigest()
 
 
-def save_checkpoint(path: Path, arrays: Arrays, *, together: bool = False) -> None:
-    """Write the folder `path`, which appears whole or not at all. With `together`, every process calls."""
-    import jax
+def save_checkpoint(path: Path, arrays: Arrays) -> None:
+    """Write the folder `path`. It gets that name only once it is on the disk, and has been read back."""
+    with trial_checkpoint(path, arrays) as partial:
+        partial.rename(path)
+        sync(path.parent)
 
-    path = path.absolute()
-    stamp = {"format_version": CHECKPOINT_VERSION, "sha256": digest(arrays)}
+
+@contextlib.contextmanager
+def trial_checkpoint(path: Path, arrays: Arrays) -> Iterator[Path]:
+    """A checkpoint beside `path` that is known to be whole. It is removed unless the block renames it."""
+    partial = path.with_name(path.name + PARTIAL)
     try:
-        _checkpointer(together).save(path, arrays, custom_metadata=stamp)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(partial, ignore_errors=True)
+        _write(partial, arrays)
+        for part in (*partial.rglob("*"), partial):  # Orbax does not flush its JSON files
+            sync(part)
+        load_checkpoint(partial)
+        yield partial
+    except DamagedCheckpoint as damage:
+        raise RunError(f"{path} was written and could not be read back: {damage}. Check the disk.") from None
     except (OSError, ValueError) as error:
         cause = _refusal(error)
         if cause is None:
             raise
-        if jax.process_index() == 0:
-            for leftover in path.parent.glob(f"{path.name}.orbax-checkpoint-tmp*"):
-                shutil.rmtree(leftover, ignore_errors=True)
         raise cannot_write(path, cause) from error
+    finally:
+        for ending in ("", ".orbax-checkpoint-tmp"):
+            shutil.rmtree(f"{partial}{ending}", ignore_errors=True)
 
 
 def load_checkpoint(path: Path) -> Arrays:
@@ -115,13 +132,14 @@ def load_checkpoint(path: Path) -> Arrays:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DamagedCheckpoint("its _CHECKPOINT_METADATA cannot be read") from error
     check_version(version, CHECKPOINT_VERSION, path)
-    checkpointer = _checkpointer(together=False)
-    try:
-        arrays = checkpointer.restore(path.absolute())
-    except MemoryError:
-        raise
-    except Exception as error:  # Orbax and TensorStore report damage under many types
-        raise DamagedCheckpoint("some of its files are missing or cannot be read") from error
+    checkpointer = _checkpointer()
+    with _under_plain_name(path) as plain:
+        try:
+            arrays = checkpointer.restore(plain)
+        except MemoryError:
+            raise
+        except Exception as error:  # Orbax and TensorStore report damage under many types
+            raise DamagedCheckpoint("some of its files are missing or cannot be read") from error
     if digest(arrays) != expected:
         raise DamagedCheckpoint("its arrays do not match their checksum")
     return arrays
@@ -133,14 +151,50 @@ def _names(path: tuple[Any, ...]) -> list[str]:
     return [jax.tree_util.keystr((key,), simple=True) for key in path]
 
 
-def _checkpointer(together: bool) -> Any:
+def _write(path: Path, arrays: Arrays) -> None:
+    stamp = {"format_version": CHECKPOINT_VERSION, "sha256": digest(arrays)}
+    if _has_locks(path.parent):
+        with _under_plain_name(path) as plain:
+            _checkpointer().save(plain, arrays, custom_metadata=stamp)
+        return
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as local:
+        _checkpointer().save(Path(local, path.name), arrays, custom_metadata=stamp)
+        shutil.copytree(Path(local, path.name), path)
+
+
+def _has_locks(folder: Path) -> bool:
+    """TensorStore locks each file that it writes, and some cluster file systems cannot."""
+    import fcntl
+
+    with tempfile.TemporaryFile(dir=folder) as file:
+        try:
+            for lock in (fcntl.flock, fcntl.lockf):
+                lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                lock(file, fcntl.LOCK_UN)
+        except OSError:
+            return False
+    return True
+
+
+@contextlib.contextmanager
+def _under_plain_name(path: Path) -> Iterator[Path]:
+    """Orbax reads a path as a pattern or a URL, and as UTF-8. So it gets a link in place of any odd one."""
+    path = path.absolute()
+    if re.fullmatch(r"[\w ./-]+", str(path), re.ASCII) and ".__lock" not in str(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as links:
+        Path(links, "folder").symlink_to(path.parent)
+        yield Path(links, "folder", path.name)
+
+
+def _checkpointer() -> Any:
     import jax
     import orbax.checkpoint as ocp
 
     _hush_echoes()
-    # Naming the processes makes Orbax meet at the coordinator, where it would otherwise queue on the devices.
-    processes = set(range(jax.process_count())) if together else {jax.process_index()}
-    options = ocp.options.MultiprocessingOptions(primary_host=min(processes), active_processes=processes)
+    own = jax.process_index()  # alone, so that no other process waits at a barrier for a slow disk
+    options = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options)
     return ocp.Checkpointer(handler, multiprocessing_options=options)
 

@@ -136,7 +136,7 @@ def split_name(name: str) -> tuple[Path, int | None]:
     """A folder, and the update that `FOLDER@N` or `FOLDER/checkpoints/N` names."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
     numbered = re.fullmatch(r"(.+)(@|/checkpoints/)(\d{1,18})", path.as_posix().strip(), re.DOTALL)
-    if numbered and not (numbered[2] == "@" and os.path.isdir(path)):  # noqa: PTH112
+    if numbered and not (os.path.isdir(path) if numbered[2] == "@" else _holds_run(path)):  # noqa: PTH112
         return Path(numbered[1]), int(numbered[3])
     return path, None
 

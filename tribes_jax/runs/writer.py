@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 
-from tribes_jax.errors import InputError
+from tribes_jax.errors import InputError, RunError
 from tribes_jax.files import PARTIAL, now, write_bytes, write_json, writing
 from tribes_jax.runs import folder as layout
-from tribes_jax.runs.checkpoints import Arrays, save_checkpoint
+from tribes_jax.runs.checkpoints import Arrays, save_checkpoint, trial_checkpoint
 from tribes_jax.runs.folder import CONFIG, LATEST, METRICS, PROVENANCE, RUN_VERSION, STABLE, WARM_START, Run
 from tribes_jax.runs.metrics import metrics_up_to
 from tribes_jax.runs.tables import read_rows, write_rows
@@ -49,17 +50,13 @@ class RunWriter:
             if new and not (folder / _LOCK).exists():
                 self._refuse_another_run()
             folder.mkdir(parents=True, exist_ok=True)
-            probe = folder / f"{os.getpid()}{PARTIAL}"
             self._lock.acquire()
-            try:
-                probe.write_bytes(b"\n")
-            finally:
-                probe.unlink(missing_ok=True)
             if new:
                 self._refuse_another_run()
         except filelock.Timeout:
             raise InputError(
-                f"Another trainer is running in {folder}. Stop it, or give another --out."
+                f"Another trainer is running in {folder}. Stop it, or give another --out. (Where the file "
+                f"system has no locks, a killed one leaves {_LOCK} behind: remove that.)"
             ) from None
         except (InputError, OSError) as error:
             self._lock.release()
@@ -69,6 +66,16 @@ class RunWriter:
             raise InputError(
                 f"Cannot write to {folder}: {cause}. Give an --out that can be written."
             ) from None
+
+    def prove_room(self, arrays: Arrays | None = None) -> None:
+        """Write, read and remove a checkpoint: of `arrays`, or else a small one."""
+        checkpoints = self.folder / "checkpoints"  # it may be a link to another disk
+        trial = (checkpoints if checkpoints.is_dir() else self.folder) / "trial"
+        try:
+            with trial_checkpoint(trial, arrays or {"one": np.ones(1)}):
+                pass
+        except RunError as error:
+            raise InputError(f"{self.folder} cannot hold a checkpoint. {error}") from None
 
     def close(self) -> None:
         """Free the lock. A folder in which no run began is removed."""
@@ -105,26 +112,30 @@ class RunWriter:
         self.mark_latest(update)
 
     def rewind(self, update: int) -> Path | None:
-        """Clear away what came after `update`. With later checkpoints, it moves to the folder returned."""
+        """Move all that came after `update` to the folder returned, if anything did."""
         folder = self.folder
         kinds = (layout.checkpoints, layout.evaluations, layout.adapter_snapshots, layout.rollouts)
         listings = [listing(folder) for listing in kinds]
-        for name in layout.TABLES:
-            read_rows(folder / name, update)  # a damaged one is refused before anything moves
+        # A damaged table is refused here, before anything moves.
+        rows_go = [read_rows(folder / name) != read_rows(folder / name, update) for name in layout.TABLES]
+        metrics = folder / METRICS
+        rows_go.append(metrics.exists() and metrics.read_bytes() != metrics_up_to(metrics, update))
         # Oldest checkpoint first, and metrics last: a kill on the way leaves a run that can still be resumed.
         later = [path for listing in listings for number, path in listing.items() if number > update]
+        # Such a snapshot is unfinished, or was copied by a tool that leaves out empty files.
+        later += [path for n, path in listings[2].items() if n <= update and not (path / STABLE).exists()]
         aside = None
         with writing(folder):
-            if max(listings[0], default=0) > update:
+            if later or any(rows_go):
                 aside = fresh_folder(folder / "superseded")
                 for name in (CONFIG, PROVENANCE, METRICS, *layout.TABLES):
                     if (folder / name).exists():
-                        shutil.copyfile(folder / name, aside / name)
+                        write_bytes(aside / name, (folder / name).read_bytes())
                 for path in later:
                     target = aside / path.relative_to(folder)
                     target.parent.mkdir(exist_ok=True)
-                    path.rename(target)
-            for path in (*later, *self._unfinished()):
+                    shutil.move(path, target)
+            for path in self._unfinished():
                 _remove(path)
         self._take_rows(folder, update)
         if update in listings[0]:
@@ -151,11 +162,10 @@ class RunWriter:
         write_bytes(self.folder / METRICS, metrics_up_to(source / METRICS, update))
 
     def _unfinished(self) -> list[Path]:
-        patterns = [f"{name}{PARTIAL}" for name in ("*.json*", "checkpoints/*", *layout.TABLES)]
+        names = (CONFIG, PROVENANCE, LATEST, WARM_START, METRICS, "evaluation-*.json", *layout.TABLES)
+        patterns = [f"{name}{PARTIAL}" for name in (*names, "checkpoints/*")]
         patterns.append("checkpoints/*.orbax-checkpoint-tmp*")
-        snapshots = layout.adapter_snapshots(self.folder).values()
-        unstable = [path for path in snapshots if not (path / STABLE).exists()]
-        return [*unstable, *(path for pattern in patterns for path in self.folder.glob(pattern))]
+        return [path for pattern in patterns for path in self.folder.glob(pattern)]
 
     def _refuse_another_run(self) -> None:
         if layout.is_run(self.folder):

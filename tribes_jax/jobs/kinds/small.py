@@ -12,12 +12,11 @@ from tribes_jax.analysis.small import measures
 from tribes_jax.envs.babyai.engine import BabyAI
 from tribes_jax.envs.babygrid.world import BabyGrid
 from tribes_jax.errors import InputError
-from tribes_jax.files import write_json
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.devices import start_devices
 from tribes_jax.jobs.hardware import GIB, local_device
 from tribes_jax.jobs.kinds import Training
-from tribes_jax.jobs.outputs import check_evaluation_path
+from tribes_jax.jobs.outputs import check_evaluation_path, write_json_output
 from tribes_jax.jobs.presets import stored_config
 from tribes_jax.jobs.small_plan import check_resume, make_plan
 from tribes_jax.rl.mesh import make_mesh
@@ -145,7 +144,7 @@ def evaluate(
     result = training.evaluate(state, seed)
     result |= {"seed": seed, "seats": [{"name": source}], "env": config.stored_env()}
     if out is not None:
-        write_json(out, result)
+        write_json_output(out, result)
     print(*training.summary(result), sep="\n")
     if out is not None:
         print(f"Written to {out}")

@@ -18,7 +18,7 @@ from tribes_jax.jobs.devices import start_devices
 from tribes_jax.jobs.display import paired_change
 from tribes_jax.jobs.evaluate import count_episodes, show_scores
 from tribes_jax.jobs.kinds.write_build import BARE_BASE, seat_writer
-from tribes_jax.jobs.outputs import check_evaluation_path, check_writable
+from tribes_jax.jobs.outputs import check_evaluation_path, check_writable, write_json_output
 from tribes_jax.rl.mesh import replicated
 from tribes_jax.rl.write.episodes import Stage, scripted_outcomes
 from tribes_jax.runs.folder import STABLE, adapter_snapshots, evaluation_path, on_disk, open_run
@@ -55,7 +55,7 @@ def evaluate(
         "env": config.stored_env(),
     }
     if out is not None:
-        write_json(out, result)
+        write_json_output(out, result)
     show_scores(result, [seat])
     if out is not None:
         print(f"Written to {out}")

@@ -14,6 +14,11 @@ import jax
 jax.config.update("jax_num_cpu_devices", 4)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_record_of_trust(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def reference_data():
     folder = os.environ.get("TRIBES_REFERENCE_DATA")

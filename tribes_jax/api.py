@@ -38,7 +38,7 @@ def train(
     launch = job.Launch(_path(out), _text(resume), _text(warm_start), devices, own_process=False)
     plain = {name: value for name, value in (("updates", updates), ("seed", seed)) if value is not None}
     start = starting_config(launch.resume, launch.warm_start, _text(config))
-    settings = configure(start, _text(config), _overrides(sections) | plain, resumed=resume is not None)
+    settings = configure(start, _text(config), _overrides(sections) | plain)
     return job.train(settings, launch)
 
 

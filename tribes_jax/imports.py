@@ -1,12 +1,16 @@
 """Finding a user's own code by a name such as `package.module:function`."""
 
 import importlib
+import importlib.util
+import os
 import re
 import sys
 from collections.abc import Callable
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+from tribes_jax import trust
 from tribes_jax.errors import InputError
 
 _NAME = r"[^\W\d]\w*"
@@ -25,12 +29,34 @@ def import_path(text: str, label: str) -> str:
             f"{label} is {text[:200]!r}; give package.module:name, of a module that is installed or lies "
             "under the working folder."
         )
-    return f"{module}:{name}"
+    return type(text)(f"{module}:{name}")  # which keeps `Untrusted`
+
+
+def trust_code(text: str) -> None:
+    if source_file(text):
+        trust.remember(*_code(text))
+
+
+def is_trusted_code(text: str) -> bool:
+    """Whether the user has named this before, when it led to the same file."""
+    return text.startswith("__main__:") or trust.is_remembered(*_code(text))
+
+
+def untrusted_code(text: str, label: str) -> InputError:
+    if not (file := source_file(text)):
+        return _no_module(text, label)
+    return InputError(
+        f"A stored config names the Python code {text}, in {file}. If you trust that, run `tribes trust` on "
+        f"the run or export once, or give {label} {text} to a command that takes it."
+    )
 
 
 def import_callable(text: str, label: str) -> Callable[..., Any]:
     """The working folder is searched last, so that its files never hide an installed package."""
-    module, _, name = import_path(text, label).partition(":")
+    text = import_path(text, label)
+    if isinstance(text, trust.Untrusted):
+        raise untrusted_code(text, label)
+    module, _, name = text.partition(":")
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
     try:
@@ -40,10 +66,7 @@ def import_callable(text: str, label: str) -> Callable[..., Any]:
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise InputError(f"{label} {text} cannot be imported: {error}. Install that.") from None
-        raise InputError(
-            f"{label} is {text}, but there is no module {module}. Work in the folder that holds it, "
-            "install it, or add its folder to PYTHONPATH."
-        ) from None
+        raise _no_module(text, label) from None
     if module == "__main__" and not hasattr(found, name):
         raise InputError(
             f"{label} is {text}, which was defined in a script or notebook. Open the run from there, or move "
@@ -55,4 +78,35 @@ def import_callable(text: str, label: str) -> Callable[..., Any]:
             f"{label} is {text}, but {module} has no class or function {name}. "
             f"It defines: {', '.join(own) or 'none'}."
         )
+    trust_code(text)
     return getattr(found, name)
+
+
+def source_file(text: str) -> str:
+    """The file that `import_callable` reads for `text`, or "". Nothing is imported, not even a package."""
+    module = import_path(text, "A stored name").partition(":")[0]
+    if module in sys.modules:
+        file = getattr(sys.modules[module], "__file__", None)
+    else:
+        first, *rest = module.split(".")
+        importlib.invalidate_caches()
+        spec = PathFinder.find_spec(first, [*sys.path, str(Path.cwd())])
+        if spec is None and first not in sys.modules:
+            spec = importlib.util.find_spec(first)  # an editable install may have a finder of its own
+        folders = list(spec.submodule_search_locations or ()) if spec else []
+        for part in rest:
+            spec = PathFinder.find_spec(part, folders)
+            folders = list(spec.submodule_search_locations or ()) if spec else []
+        file = spec and spec.origin
+    return os.path.realpath(file) if file else ""
+
+
+def _code(text: str) -> tuple[str, str]:
+    return str(import_path(text, "A stored name")), source_file(text)
+
+
+def _no_module(text: str, label: str) -> InputError:
+    return InputError(
+        f"{label} is {text}, but there is no module {text.partition(':')[0]}. Work in the folder that holds "
+        "it, install it, or add its folder to PYTHONPATH."
+    )

@@ -29,7 +29,7 @@ def parse(line):
         ("--env.individual-weights 0,0.5,0.5,1", {"env.individual_weights": (0, 0.5, 0.5, 1)}),
         ("--mesh.data 2 --mesh.data auto", {"mesh.data": None}),
         ("--model.base Tiny --agent.layout KEV", {"agent.layout": "kev"}),
-        ("--model.base Qwen/Qwen3.5_Base", {"model.base": "Qwen/Qwen3.5_Base"}),
+        ("--model.base Qwen/Qwen3.5_Base", {"model.base": "Qwen/Qwen3.5_Base", "optim.lr": 1e-4}),
     ],
 )
 def test_settings_as_flags(line, values):

@@ -40,7 +40,9 @@ def builder(during):
     def build_trainer(config, base):
         trainer = build_real_trainer(config, base)
         trainer.compile, trainer.update = lambda state: None, update
-        trainer.init = functools.partial(_first_state, trainer.init, (config.lora, trainer.mesh))
+        trainer.init = functools.partial(
+            _first_state, trainer.init, (config.lora, trainer.mesh, config.env.name)
+        )
         return trainer
 
     return build_trainer

@@ -13,11 +13,12 @@ from tests.runs.made_up import WRITER, edit_json, make_run, quick_export, read, 
 from tribes_jax.cli.main import main
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.export import export
-from tribes_jax.jobs.presets import load_config, override
+from tribes_jax.jobs.presets import load_config
+from tribes_jax.jobs.train_start import starting_config
 from tribes_jax.jobs.verify import verify
 from tribes_jax.runs.manifest import write_manifest
 from tribes_jax.runs.peft import write_snapshot
-from tribes_jax.runs.warm_start import inherited_settings, read_warm_start
+from tribes_jax.runs.warm_start import read_warm_start
 from tribes_jax.runs.weights import is_foreign, read_banks
 from tribes_jax.runs.writer import RunWriter
 from tribes_models.base import find_base
@@ -82,7 +83,7 @@ def test_a_warm_start_crosses_between_writing_and_choosing(run, tmp_path):
     assert same(start.banks, {"lora": chose["lora"]}) and "is left out" in start.record["notes"][0]
     start = read_warm_start(str(run), SHAPE, ["policy"], lora, 0, "", head=True)
     assert same(start.banks["lora"], wrote["lora"]) and start.banks["head"]["key"]["weight"].any()
-    config = override(load_config(), inherited_settings(str(run), unless_in="tribes"))
+    config = starting_config(None, str(run), None)
     assert (config.env, config.agent) == (load_config(run).env, load_config(run).agent)
 
 

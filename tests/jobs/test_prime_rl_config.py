@@ -108,7 +108,7 @@ def test_what_is_unsaid_takes_prime_rls_defaults(load):
         values, expected | {"loss.sampler_kl": 0.001, "loss.mask_low": 0.2, "agent.max_reply_tokens": 2048}
     )
     assert len(values["lora.targets"]) == 7 and "out_proj" not in values["lora.targets"]
-    assert len(unused) == 1 and unused[0].startswith("full fine-tuning")
+    assert len(unused) == 2 and "names none" in unused[0] and unused[1].startswith("full fine-tuning")
 
 
 def test_old_names_serve_and_an_environments_values_win(load):
@@ -142,7 +142,7 @@ def test_old_names_serve_and_an_environments_values_win(load):
         ),
         (
             'max_steps = 40\ntrainer.scheduler = { type = "cosine", min_lr = 5e-7 }',
-            {"optim.warmup_updates": 10, "optim.decay_updates": 40, "optim.final_lr_share": 0.5},
+            {"optim.warmup_updates": 10, "optim.decay_updates": None, "optim.final_lr_share": 0.5},
             "",
         ),
         ('trainer.scheduler.type = "linear"', {"optim.warmup_updates": 10}, "decay_steps"),
@@ -162,7 +162,7 @@ def test_old_names_serve_and_an_environments_values_win(load):
     ],
 )
 def test_each_part_of_the_schema(text, expected, listed, load):
-    values, unused = load(text)
+    values, unused = load(f"{text}\ntrainer.model.ac = {{}}")
     assert_has(values, expected)
     assert listed in "\n".join(unused)
 

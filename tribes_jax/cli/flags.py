@@ -90,8 +90,7 @@ def parse_with_config(
     options = parser.parse(rest)
     overrides |= {name: getattr(options, name) for name in plain if getattr(options, name) is not None}
     options.overrides = overrides
-    start, resumed = stored(options) if stored else None, vars(options).get("resume") is not None
-    config = configure(start, options.config, overrides, resumed=resumed)
+    config = configure(stored(options) if stored else None, options.config, overrides)
     for name in plain:
         setattr(options, name, getattr(config, name))
     return options, config

@@ -24,6 +24,7 @@ COMMANDS = {
     "bench": ("bench", "Measure speed, compile time and memory."),
     "plan": ("plan", "Say whether a configuration fits some devices, with no weights and no GPU."),
     "doctor": ("doctor", "Try a base on this machine's devices, before a long run."),
+    "trust": ("trust", "Let a run or an export import the code that it names, and use your keys."),
     "presets": ("presets", "List the presets, or show every setting of one."),
 }
 ALIASES = {"evaluate": "eval"}

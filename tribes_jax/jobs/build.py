@@ -119,5 +119,11 @@ def build_trainer(config: Config, base: Base, mesh: Mesh | None = None) -> Train
 
 def trainer_on(config: Config, agent: ChooseAgent, model: LanguageModel, mesh: Any) -> Trainer:
     """With an abstract model or mesh, its programs can be lowered but not run."""
-    settings = (config.rollout, config.loss, config.optim, config.critic, config.schedule)
+    settings = (
+        config.rollout,
+        config.loss,
+        config.optim.for_run(config.updates),
+        config.critic,
+        config.schedule,
+    )
     return Trainer(envs.build(config.env), agent, model, mesh, *settings)

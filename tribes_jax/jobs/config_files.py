@@ -36,7 +36,9 @@ def flatten(tree: Mapping[str, Any], source: str) -> dict[str, Any]:
 
 
 def _from_version_1(values: dict[str, Any]) -> dict[str, Any]:
-    """There `choose` read no punctuation, and ignored the settings of imitation."""
+    """There the decay began during the warm-up, and `choose` read no punctuation and never imitated."""
+    if values.get("optim.warmup_updates") and values.get("optim.decay_updates"):
+        values = {"optim.decay_start": 0} | values
     if values.get("agent.kind") != "choose":
         return values
     return {"agent.punctuation": False} | values | {"schedule.imitate_updates": 0, "loss.teacher": None}

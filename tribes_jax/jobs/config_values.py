@@ -14,10 +14,13 @@ from decimal import Decimal, InvalidOperation
 from typing import Any, NamedTuple
 
 from tribes_jax import envs
+from tribes_jax.envs.own.settings import own_instance
 from tribes_jax.errors import InputError
 from tribes_jax.imports import import_path, is_import_path
 from tribes_jax.jobs.config import DEFAULT_WORLD, Config, flag, section_classes
+from tribes_jax.rl.settings import PRETRAINED_LR, EmbeddedBaseRate, OptimSettings
 from tribes_jax.settings import TRUTH
+from tribes_jax.trust import Untrusted
 
 MAX_TEXT = 4096
 _SMALL_LENGTH = {"agent.kind", "learner.episodes", "learner.block", "learner.stages"}
@@ -105,8 +108,13 @@ def layer(below: Mapping[str, Any], above: Mapping[str, Any], source: str | None
             raise InputError(f"{error} A world of your own is package.module:Class.") from None
     if world != old_world:
         values = {name: value for name, value in values.items() if not name.startswith("env.")}
+    elif isinstance(old_world, Untrusted) and not isinstance(world, Untrusted):
+        above = {name: value for name, value in values.items() if name.startswith("env.")} | dict(above)
     known = options(world)
     for name, value in above.items():
+        if isinstance(world, Untrusted) and name.startswith("env."):  # only its code could check them
+            values[name] = _unchecked(value, _label(name, source))
+            continue
         if name not in known:
             meant = nearest(name, known)
             if source is None:
@@ -114,7 +122,9 @@ def layer(below: Mapping[str, Any], above: Mapping[str, Any], source: str | None
             raise InputError(f"{source}: there is no setting {name[:100]!r}. Did you mean {meant!r}?")
         if source is None and isinstance(value, list) and len(value) == 1 and not known[name].many:
             (value,) = value  # the flag of a user's world is named like a list of ours
-        values[name] = _convert(value, known[name], _label(name, source))
+        values[name] = converted = _convert(value, known[name], _label(name, source))
+        if isinstance(value, Untrusted | EmbeddedBaseRate) and converted is not None:
+            values[name] = type(value)(converted)
     if str(values.get("model.base")).lower() == "tiny":  # in a path or a hub id, case counts
         values["model.base"] = "tiny"
     if "model.revision" not in above and values.get("model.base") != below.get("model.base"):
@@ -129,9 +139,22 @@ def build(values: Mapping[str, Any]) -> Config:
     sections = section_classes(values.get("env.name", DEFAULT_WORLD))
     grouped: dict[str, dict[str, Any]] = {section: {} for section in ("", *sections)}
     for name, value in values.items():
-        section, _, key = name.rpartition(".")
+        section, _, key = name.partition(".") if "." in name else ("", "", name)
         grouped[section][key] = value
-    return Config(**grouped[""], **{name: cls(**grouped[name]) for name, cls in sections.items()})  # type: ignore[arg-type]
+    pretrained = values.get("model.base", "tiny") != "tiny"
+    if pretrained and isinstance(values.get("optim.lr", OptimSettings.lr), EmbeddedBaseRate):
+        grouped["optim"]["lr"] = PRETRAINED_LR
+    makers: dict[str, Any] = dict(sections)
+    if is_import_path(values.get("env.name")):
+        makers["env"] = lambda **own: own_instance(own)
+    return Config(**grouped[""], **{name: make(**grouped[name]) for name, make in makers.items()})
+
+
+def _unchecked(value: Any, label: str) -> Any:
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, str | int | float) for item in items):
+        raise InputError(f"{label} is {repr(value)[:100]}; it must be a number, text, or a list of them.")
+    return tuple(items) if items is value else value
 
 
 def _label(name: str, source: str | None) -> str:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,19 @@ from tribes_jax.jobs import baby_model_config, prime_rl_config
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.config_files import flatten, read_tree
 from tribes_jax.jobs.config_values import build, layer, nearest, normal_name
+from tribes_jax.jobs.stored_trust import distrusted, is_stored
+from tribes_jax.rl.settings import EmbeddedBaseRate
 
 DEFAULT_PRESET = "tribes-tiny"
 # Other programs' files. A module has `recognises(tree)`, and `translate(tree, source) -> (values, unused)`.
 _IMPORTERS = {"Prime-RL": prime_rl_config, "baby-model": baby_model_config}
-_OURS_ALONE = ("extends", "format_version", "updates", "lora", "rollout", "loss", "optim", "checkpoint")
+# No other program's file has these at its top.
+_OURS_ALONE = {"extends", "format_version", *(field.name for field in fields(Config))} - {
+    "model",
+    "seed",
+    "log",
+    "agent",
+}
 
 
 def preset_files() -> dict[str, Path]:
@@ -32,45 +41,26 @@ def describe_preset(path: Path) -> str:
 
 def load_config(source: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """The preset or file `source`, under `overrides` such as `{"optim.lr": 1e-3}`."""
-    values = _values(_find(DEFAULT_PRESET if source is None else str(source), Path()), ())
+    values = _values(preset_files()[DEFAULT_PRESET] if source is None else _find(str(source), Path()))
     return build(layer(values, flatten(overrides or {}, "The command line")))
 
 
-def stored_config(stored: Mapping[str, Any], source: str = "config.json") -> Config:
-    """The Config in the contents of a config.json."""
-    return build(layer({}, flatten(stored, source), source))
+def stored_config(stored: Mapping[str, Any], source: str = "config.json", *, resumed: bool = False) -> Config:
+    """The Config in the contents of a config.json, which may be a stranger's."""
+    return build(layer({}, distrusted(flatten(stored, source), source, resumed=resumed), source))
 
 
 def override(config: Config, overrides: Mapping[str, Any], source: str | Path | None = None) -> Config:
     """`config` under what the preset or file `source` sets, if given, and then under `overrides`."""
     values = config.flat()
     if source is not None:
-        values = layer(values, _values(_find(str(source), Path()), ()), str(source))
+        values = layer(values, _values(_find(str(source), Path())), str(source))
     return build(layer(values, flatten(overrides, "The command line")))
 
 
-def configure(
-    stored: Config | None, source: str | None, overrides: Mapping[str, Any], *, resumed: bool = False
-) -> Config:
+def configure(stored: Config | None, source: str | None, overrides: Mapping[str, Any]) -> Config:
     """`overrides` on top of the preset or file `source`, and both on top of any `stored` settings."""
-    if stored is None:
-        return load_config(source, overrides)
-    config = override(stored, overrides, source)
-    if not resumed:
-        _check_named_service(stored, config, overrides)
-    return config
-
-
-def _check_named_service(stored: Config, config: Config, overrides: Mapping[str, Any]) -> None:
-    """Stored weights may be a stranger's, whose settings must not choose where a key is sent."""
-    address = config.env.outside_service
-    if address and address == vars(stored.env).get("endpoint_url") and "env.endpoint_url" not in overrides:
-        variable = config.env.endpoint_key_variable
-        key = f", with the key in {variable}" if variable else ""
-        raise InputError(
-            f"These weights were trained against {address}{key}. To call it, name it with "
-            "--env.endpoint-url. To play without it, give --env.opponents dumbbot."
-        )
+    return load_config(source, overrides) if stored is None else override(stored, overrides, source)
 
 
 def _find(source: str, folder: Path) -> Path:
@@ -89,14 +79,21 @@ def _find(source: str, folder: Path) -> Path:
     )
 
 
-def _values(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _values(path: Path, children: tuple[Path, ...] = (), stored: bool = False) -> dict[str, Any]:
+    """`stored`: a run's or an export's file extends this one."""
     if path.resolve() in children:
         raise InputError(f"{path} extends itself, directly or through other files. Remove one `extends`.")
-    values, note = _own_terms(read_tree(path), str(path))
+    tree = read_tree(path)
+    values, note = _own_terms(tree, str(path))
+    is_preset = path.resolve() in preset_files().values()
+    if stored := not is_preset and (stored or is_stored(path, tree)):
+        values = distrusted(values, str(path))
     parent = values.pop("extends", None)
     if parent is not None and not isinstance(parent, str):
         raise InputError(f"{path}: extends is {parent!r}; it must be the name of one preset or file.")
-    below = {} if parent is None else _values(_find(parent, path.parent), (*children, path.resolve()))
+    below = {} if parent is None else _values(_find(parent, path.parent), (*children, path.resolve()), stored)
+    if is_preset and "optim.lr" in values and "model.base" not in below | values:
+        values["optim.lr"] = EmbeddedBaseRate(values["optim.lr"])
     values = layer(below, values, str(path))
     if note:
         print(note, file=sys.stderr)

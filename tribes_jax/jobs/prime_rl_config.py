@@ -9,7 +9,14 @@ from tribes_jax.errors import InputError
 from tribes_jax.jobs.config_values import layer, normal_name
 from tribes_jax.settings import MAX_UPDATES
 
-_SECTIONS = ("orchestrator", "trainer", "inference", "ckpt", "max_steps", "seq_len")
+_SECTIONS = ("orchestrator", "trainer")
+# Where its releases have listed the environments to train on, the newest first.
+_ENVIRONMENTS = (
+    "orchestrator.train.source",
+    "orchestrator.train.env",
+    "orchestrator.env",
+    "orchestrator.environment",
+)
 _DEFAULTS: dict[str, Any] = {
     "env.name": "babyai",
     "env.tasks": "benchmark",
@@ -157,11 +164,18 @@ def _leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def _environment(file: _File) -> None:
-    listed = [*(file.entries("orchestrator.train.env") or ()), *(file.entries("orchestrator.env") or ())]
+    listed = [entry for key in _ENVIRONMENTS for entry in file.entries(key) or ()]
     if len(listed) > 1:
         raise InputError(f"{file.source} trains on {len(listed)} environments, and a run has one. Keep one.")
-    file.environment = listed[0] if listed else "orchestrator.train.env"
-    key, name = file.take("ENV.env.taskset.id", "ENV.taskset.id", "ENV.id") or ("", "babyai")
+    file.environment = listed[0] if listed else _ENVIRONMENTS[0]
+    named = file.take("ENV.env.taskset.id", "ENV.taskset.id", "ENV.env.id", "ENV.id")
+    if not named and listed:
+        raise InputError(f'{file.source}: {listed[0]} has no id. For BabyAI, give id = "agentboard-babyai".')
+    # In a layout that is not known here, any id may be that of the environment.
+    ids = [item for item in file.left.items() if re.fullmatch(r"orchestrator\..*\.id", item[0])]
+    key, name = named or next(iter(ids), ("", "babyai"))
+    if not key:
+        file.reasons.append("Prime-RL's default environment (the file names none, so BabyAI is trained)")
     if "babyai" not in re.sub(r"\W|_", "", str(name).lower()):
         raise InputError(
             f"{file.source}: {key} is {str(name)[:60]!r}, and of Prime-RL's environments tribes-jax has only "
@@ -219,7 +233,7 @@ def _optimizer(file: _File) -> None:
     if "updates" not in values:
         raise InputError(f"{file.source} has a cosine schedule with no end. Set max_steps.")
     lowest = file.checked("optim.lr", *file.take("trainer.scheduler.min_lr") or ("", 0))
-    values["optim.decay_updates"] = values["updates"]
+    values["optim.decay_updates"] = None
     values["optim.final_lr_share"] = min(1, lowest / values["optim.lr"]) if values["optim.lr"] else 0
 
 

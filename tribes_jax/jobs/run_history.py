@@ -50,6 +50,13 @@ def comparable(values: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
+def with_decay_end(stretch: Stretch) -> Stretch:
+    """A decay that follows `updates` is another schedule for each number of them."""
+    own = stretch.settings
+    end = own["updates"] if own["optim.decay_updates"] is None else own["optim.decay_updates"]
+    return stretch._replace(settings=own | {"optim.decay_updates": end})
+
+
 def stretches(run: Run, config: Config) -> list[Stretch]:
     """Oldest first. `config` is the run's stored one. Stretches that a later start rewound are left out."""
     provenance, settings = run.provenance(), comparable(config.flat())

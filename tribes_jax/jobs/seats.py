@@ -37,13 +37,16 @@ def first_trained_config(checkpoint: str | None, seats: Sequence[str]) -> Config
     scripted = {name for settings in envs.SETTINGS.values() for name in settings.players}
     stored = (seat for seat in seats if _scripted_name(seat) not in scripted and on_disk(seat))
     for source in [checkpoint] if checkpoint else stored:
-        if is_run(source):  # reading its checkpoint would start JAX before the devices are chosen
-            return stored_config(open_run(source).config(), source)
-        if learners := learners_config(source):
-            return stored_config(learners, source)
-        if not is_foreign(source):
-            return stored_config(read_banks(source).config or {}, source)
+        if (settings := stored_settings(source)) is not None:
+            return stored_config(settings, source)
     return None
+
+
+def stored_settings(source: str) -> dict[str, Any] | None:
+    """The config.json of a run or an export. An adapter made elsewhere has none."""
+    if is_run(source):  # reading its checkpoint would start JAX before the devices are chosen
+        return open_run(source).config()
+    return learners_config(source) or (None if is_foreign(source) else read_banks(source).config or {})
 
 
 def name_seats(world: World, seats: str | Sequence[str]) -> list[str]:

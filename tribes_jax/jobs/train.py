@@ -17,6 +17,7 @@ from tribes_jax.jobs.kinds import Training
 from tribes_jax.jobs.loggers import Loggers
 from tribes_jax.jobs.pause import Watcher, exit_now
 from tribes_jax.jobs.recorder import NonFinite, Recorder
+from tribes_jax.jobs.stored_trust import trust_own
 from tribes_jax.jobs.train_loop import Loop
 from tribes_jax.jobs.train_start import Launch, Start
 from tribes_jax.runs.checkpoints import Arrays, state_to_arrays
@@ -74,6 +75,7 @@ class _Job:
         training, trainer, state = self.start.load(hosts)
         config, arrays = self.start.config, state_to_arrays(state)
 
+        trust_own(config.flat(), folder)
         snapshot = partial(training.write_snapshot, folder)
         with self.watcher.shield:
             saved = hosts.decide("begin", partial(self._begin, training, folder, arrays))

@@ -39,11 +39,6 @@ class Loop:
         config, first = self.config, self.recorder.update
         if first == config.updates and first > 0:
             self.display.say(f"The run has its {first} updates already. To train on, raise --updates.")
-        if first < config.updates and 0 < config.optim.decay_updates < config.updates - 1:
-            self.display.say(
-                f"After update {config.optim.decay_updates} the learning rate stays at its lowest. "
-                "--optim.decay-updates moves that."
-            )
         # A kill may have come between a checkpoint and the evaluation that was due with it.
         if self.hosts.decide("evaluate", lambda: not evaluation_path(self.folder, first).exists()):
             self._evaluate_if_due(first, state)

@@ -16,7 +16,7 @@ from tribes_jax.jobs.display import Display
 from tribes_jax.jobs.hosts import Cluster, Hosts
 from tribes_jax.jobs.kinds import Trainer, Training, kind_of
 from tribes_jax.jobs.memory import naming_memory_settings
-from tribes_jax.jobs.presets import load_config, override, stored_config
+from tribes_jax.jobs.presets import stored_config
 from tribes_jax.runs.checkpoints import Arrays, arrays_to_state
 from tribes_jax.runs.folder import CONFIG, WARM_START, Run, open_run
 from tribes_jax.runs.provenance import base_facts, later_starts, new_provenance, with_resume
@@ -50,18 +50,19 @@ class Launch:
 
 
 def starting_config(resumed: str | None, warm_start: str | None, config: str | None) -> Config | None:
-    """A resumed run brings all its settings, and a warm start those that say what its weights mean."""
+    """What lies under `--config` and the flags: the settings of the run that is resumed, or of the source."""
     if resumed is not None:
-        run = open_run(resumed)
-        return stored_config(run.config(), str(run.folder / CONFIG))
+        return _resumed_config(open_run(resumed))
     if warm_start is not None:
         from tribes_jax.runs.warm_start import inherited_settings
 
-        if config is not None:
-            return override(Config(), inherited_settings(warm_start))
-        below = load_config()
-        return override(below, inherited_settings(warm_start, unless_in=below.env.name))
+        if inherited := inherited_settings(warm_start, whole=config is None):
+            return stored_config(inherited, warm_start)
     return None
+
+
+def _resumed_config(run: Run) -> Config:
+    return stored_config(run.config(), str(run.folder / CONFIG), resumed=True)
 
 
 class Start:
@@ -77,7 +78,7 @@ class Start:
         self._warm: WarmStart | None = None
         if self._source and self._out:
             self._in_place = self._source.folder.resolve() == self._out.resolve()
-            self._stored = stored_config(self._source.config(), str(self._source.folder / CONFIG))
+            self._stored = _resumed_config(self._source)
             resume.check_checkpoints(self._source)
             resume.check_settings(self._source, self._stored, config, fork=not self._in_place)
 
@@ -172,6 +173,9 @@ class Start:
             say(f"{'Resuming' if self._in_place else 'Forking'} {source.folder} at update {update}")
             for name, (old, new) in changed.items():
                 say(f"  changed: {flag(name)} {show(old)} -> {show(new)}")
+            logged = source.config().get("log", {}).get("wandb")
+            if logged and not self._stored.log.wandb and not self.config.log.wandb:
+                say("  You did not begin this run here, so it logs to W&B only with --log.wandb.")
         if source and self._in_place:
             provenance = with_resume(source.provenance(), update, changed, devices)
             if aside := writer.rewind(update):

@@ -1,12 +1,17 @@
 """The `rollout`, `loss`, `filter`, `schedule`, `intrinsic`, `critic`, `optim` and `mesh` sections."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tribes_jax.errors import InputError
 from tribes_jax.settings import MAX_UPDATES, Settings, setting
 
 POLICY_GRADIENTS = ("dppo", "importance", "clipped")
 OBJECTIVES = (*POLICY_GRADIENTS, "imitation", "echo")
+PRETRAINED_LR = 1e-4
+
+
+class EmbeddedBaseRate(float):
+    """A default or preset learning rate that suits only the embedded base. Others get `PRETRAINED_LR`."""
 
 
 @dataclass(frozen=True)
@@ -200,7 +205,12 @@ class OptimSettings(Settings):
     """Adam, with a state of its own for each team."""
 
     section = "optim"
-    lr: float = setting(3e-3, "Peak learning rate.", low=0, high=1)
+    lr: float = setting(
+        EmbeddedBaseRate(3e-3),
+        "Peak learning rate. On any base but the embedded one, the default is 0.0001.",
+        low=0,
+        high=1,
+    )
     head_lr_scale: float = setting(
         1.0, "`choose`: the pointer head's learning rate is this multiple of the adapter's.", low=0, high=1e6
     )
@@ -210,8 +220,14 @@ class OptimSettings(Settings):
     warmup_updates: int = setting(
         0, "Updates over which the rate rises in equal steps to its peak.", low=0, high=MAX_UPDATES
     )
-    decay_updates: int = setting(
-        0, "Updates over which the rate falls by a cosine; 0 keeps it constant.", low=0, high=MAX_UPDATES
+    decay_updates: int | None = setting(
+        0,
+        "The update at which a cosine decay of the rate ends. `auto` is --updates, and 0 keeps it constant.",
+        low=0,
+        high=MAX_UPDATES,
+    )
+    decay_start: int | None = setting(
+        None, "The update after which it begins; by default the last of the warm-up.", low=0, high=MAX_UPDATES
     )
     final_lr_share: float = setting(0.1, "Share of the peak rate left after the decay.", low=0, high=1)
     beta1: float = setting(0.9, "Decay of Adam's mean gradient.", low=0, high=0.999999)
@@ -237,6 +253,10 @@ class OptimSettings(Settings):
         high=65_536,
     )
     remat: bool = setting(False, "Recompute each layer in the backward pass: less memory, more time.")
+
+    def for_run(self, updates: int) -> "OptimSettings":
+        """With the end of the decay worked out."""
+        return replace(self, decay_updates=updates) if self.decay_updates is None else self
 
     def minibatch_count(self, most_decisions: int) -> int:
         return self.minibatches or min(32, -(-most_decisions // 1024))

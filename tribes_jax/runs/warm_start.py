@@ -1,5 +1,6 @@
 """Beginning a run with another's weights, and warm-start.json, which says whose."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,20 +19,25 @@ class WarmStart(NamedTuple):
     record: dict[str, Any]  # warm-start.json
 
 
-def inherited_settings(source: str, *, unless_in: str | None = None) -> dict[str, Any]:
-    """The sections that say what the weights in `source` mean. A foreign adapter has none.
+def inherited_settings(source: str, *, whole: bool) -> dict[str, Any]:
+    """The settings of `source` that suit a new run from its weights. A foreign adapter has none.
 
-    `unless_in` is the world that the other settings suit. Weights from another bring all theirs but the seed.
+    Unless `whole`, only the learning rate and the sections that say what the weights mean.
     """
     if weights.is_foreign(source):
         return {}
     config = open_run(source).config() if is_run(source) else weights.read_banks(source).config or {}
     weights.refuse_small(config, source)
-    sections = {name: dict(config.get(name, {})) for name in ("model", "lora", "agent")}
-    if unless_in not in (None, config["env"]["name"]):
-        sections = {name: own for name, own in config.items() if name not in ("seed", "mesh")} | sections
-    sections["model"].pop("dtype", None)  # that suited the devices of the time
-    return sections | {"format_version": config["format_version"]}
+    # The schedule counts from the source's start, and its imitation would undo what the weights have learned.
+    names = config.keys() - {"seed", "mesh", "schedule"} if whole else ("model", "lora", "agent")
+    found = {name: copy.deepcopy(config.get(name, {})) for name in (*names, "format_version")}
+    found["model"].pop("dtype", None)  # that suited the devices of the time
+    if whole and found["loss"].get("objective") != "imitation":
+        found["loss"]["teacher"] = None
+    optim = found.setdefault("optim", {"lr": config["optim"]["lr"]})
+    if optim.get("decay_updates"):
+        optim |= {"decay_updates": None, "decay_start": None}
+    return found
 
 
 def read_warm_start(

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from tribes_jax.envs.settings import WorldSettings
 from tribes_jax.errors import InputError
 from tribes_jax.settings import setting
+from tribes_jax.trust import Untrusted
 
 if TYPE_CHECKING:
     from tribes_jax.envs.protocol import World
@@ -248,8 +249,24 @@ class DiplomacySettings(WorldSettings):
     def text_world(self) -> "TextWorld":
         from tribes_jax.envs.diplomacy.press.world import DiplomacyPress
 
+        self._refuse_untrusted()
         self._tell_of_unseated()
         return DiplomacyPress(self)
+
+    def _refuse_untrusted(self) -> None:
+        """A stored config may be a stranger's, which must not choose where a key goes, nor which one."""
+        address, variable = self.outside_service, self.endpoint_key_variable
+        if isinstance(address, Untrusted):
+            raise InputError(
+                f"A stored config would call {address}{f', with the key in {variable}' if variable else ''}. "
+                f"To call it, name it with {self.flag('endpoint_url')}. To play without it, give "
+                f"{self.flag('opponents')} {DEFAULT_OPPONENT}."
+            )
+        if address and isinstance(variable, Untrusted):
+            raise InputError(
+                f"A stored config would send the environment variable {variable} to {address}. Name the "
+                f"variable that you mean with {self.flag('endpoint_key_variable')}, or give none."
+            )
 
 
 def _plain_url(url: str) -> bool:

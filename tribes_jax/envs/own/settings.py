@@ -3,16 +3,18 @@
 import dataclasses
 import functools
 import inspect
+import keyword
 import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tribes_jax.envs.settings import WorldSettings
 from tribes_jax.errors import InputError
-from tribes_jax.imports import import_callable, import_path
+from tribes_jax.imports import import_callable, import_path, untrusted_code
 from tribes_jax.settings import setting
+from tribes_jax.trust import Untrusted
 
 if TYPE_CHECKING:
     from tribes_jax.envs.protocol import World
@@ -36,7 +38,13 @@ class OwnSettings(WorldSettings):
     def text_world(self) -> "TextWorld":
         return self._played_by("write")
 
+    def __reduce__(self) -> Any:
+        """Its class is made on demand, so another process cannot find it by name."""
+        return own_instance, (dataclasses.asdict(self),)
+
     def rules(self) -> Any:
+        if isinstance(self.name, Untrusted):
+            raise untrusted_code(self.name, _LABEL)
         values = {name: value for name, value in dataclasses.asdict(self).items() if name != "name"}
         try:
             return type(self).factory(**values)
@@ -67,7 +75,29 @@ def shell(rules: Any, name: str) -> Any:
     raise InputError(f"{name} gives a {type(rules).__name__}, which is no ChooseWorld and no WriteWorld.")
 
 
+def own_instance(values: Mapping[str, Any]) -> OwnSettings:
+    """Of an untrusted world, the settings are those that were stored. They can be read, but not played."""
+    name = values["name"]
+    kind = _stored_class(tuple(values)) if isinstance(name, Untrusted) else own_settings(name)
+    return kind(**values)
+
+
+@functools.cache
+def _stored_class(keys: tuple[str, ...]) -> Any:
+    for key in keys:
+        if not key.isidentifier() or keyword.iskeyword(key) or key.startswith("_") or _is_taken(key):
+            raise InputError(f"A stored config has the setting env.{key[:100]}, which no world can have.")
+    fields: list[Any] = [(key, Any, None) for key in keys]
+    return dataclasses.make_dataclass("Settings", fields, bases=(OwnSettings,), frozen=True)
+
+
+def _is_taken(key: str) -> bool:
+    return (key not in ("name", "players") and hasattr(OwnSettings, key)) or key == "factory"
+
+
 def own_settings(name: str) -> type[OwnSettings]:
+    if isinstance(name, Untrusted):
+        return OwnSettings
     return _settings_class(import_path(name, _LABEL), import_callable(name, _LABEL))
 
 
@@ -83,7 +113,7 @@ def _settings_class(name: str, factory: Callable[..., Any]) -> Any:
         whole_for_real = type(parameter.default) is int and parameter.annotation in (float, "float")
         default = float(parameter.default) if whole_for_real else parameter.default
         if kind := _setting_type(default):
-            if key != key.lower() or (key != "players" and hasattr(OwnSettings, key)) or key == "factory":
+            if key != key.lower() or key == "name" or _is_taken(key):
                 raise InputError(f"The argument {key!r} of {name} cannot be a flag. Give it another name.")
             fields.append((key, kind, setting(default, f"An argument of {name}.")))
     namespace = {"factory": staticmethod(factory)}

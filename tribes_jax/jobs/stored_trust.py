@@ -1,0 +1,68 @@
+"""Which settings of a run or an export need the user's own word, and whether they have had it."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tribes_jax import trust
+from tribes_jax.imports import is_import_path, is_trusted_code, trust_code
+from tribes_jax.runs.folder import CONFIG, PROVENANCE, split_name
+from tribes_jax.trust import Untrusted
+
+_CODE = ("env.name", "loss.custom")
+_ENDPOINT, _KEY, _WANDB = "env.endpoint_url", "env.endpoint_key_variable", "log.wandb"
+# A folder with any of these was written by a trainer, and may have been downloaded.
+_STORED_BESIDE = (
+    PROVENANCE,
+    "upload-manifest.json",
+    "adapters.safetensors",
+    "adapter_config.json",
+    "adapters/*/adapter_config.json",
+)
+
+
+def is_stored(path: Path, tree: Mapping[str, Any]) -> bool:
+    """Whether a settings file came with a run or an export, as opposed to being the user's own."""
+    if path.name.lower() == CONFIG and "format_version" in tree:
+        return True
+    return any(any(path.absolute().parent.glob(pattern)) for pattern in _STORED_BESIDE)
+
+
+def distrusted(values: Mapping[str, Any], source: str, *, resumed: bool = False) -> dict[str, Any]:
+    """Stored settings, with those marked that the user has not given.
+
+    Calls to an endpoint cost money, so even in the user's own run only a resume makes them unasked.
+    """
+    found, folder = dict(values), _folder(source)
+    for name in _CODE:
+        if is_import_path(found.get(name)) and not is_trusted_code(found[name]):
+            found[name] = Untrusted(found[name])
+    for name in (_ENDPOINT, _KEY):
+        own = (resumed or name == _KEY) and trust.is_remembered(folder, name, str(found.get(name)))
+        if found.get(name) is not None and not own:
+            found[name] = Untrusted(found[name])
+    if _WANDB in found and not trust.is_remembered(folder, _WANDB, str(found[_WANDB])):
+        found[_WANDB] = False
+    return found
+
+
+def trust_stored(values: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """Take these settings of the folder `source` as the user's own. Returns those that needed it."""
+    code = {name: values[name] for name in _CODE if is_import_path(values.get(name))}
+    for text in code.values():
+        trust_code(text)
+    services = {name: values[name] for name in (_ENDPOINT, _KEY, _WANDB) if values.get(name)}
+    for name, value in services.items():
+        trust.remember(_folder(source), name, str(value))
+    return code | services
+
+
+def trust_own(values: Mapping[str, Any], folder: Path) -> None:
+    """For a run that the user trains: all but what stayed unused and untrusted."""
+    trust_stored({name: own for name, own in values.items() if not isinstance(own, Untrusted)}, str(folder))
+
+
+def _folder(source: str) -> str:
+    path = split_name(source)[0]
+    return os.path.realpath(path.parent if path.name == CONFIG else path)

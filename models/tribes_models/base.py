@@ -9,15 +9,15 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tribes_models.adapters import check_saved_tables, read_adapter
-from tribes_models.chat_files import template_source
-from tribes_models.checkpoint import locate_tensors
+from tribes_models.checkpoint import locate_tensors, refuse_rival_weights, with_stored_head
 from tribes_models.decoder import LanguageModel
-from tribes_models.digests import digest, shape_meaning, tokenizer_meaning
+from tribes_models.digests import definition_digests
 from tribes_models.errors import ModelError
-from tribes_models.hub import locate, weight_files
+from tribes_models.hub import locate
 from tribes_models.published import PUBLISHED_SHAPES
 from tribes_models.shape import Shape, read_shape
 from tribes_models.tokenizer import Tokenizer, read_tokenizer, stand_in_tokenizer
+from tribes_models.weight_files import weight_files
 from tribes_models.weights import published_slots, random_model, read_model
 
 DTYPES = ("float32", "bfloat16")
@@ -68,11 +68,7 @@ class Base:
 
     def definition_digests(self) -> dict[str, str]:
         """A digest for each part that defines the base beside its weights. Saving it anew changes none."""
-        return {
-            "config.json": digest(shape_meaning(self.shape)),
-            "tokenizer": digest(tokenizer_meaning(self.tokenizer().description)),
-            "chat template": digest(self.folder and template_source(self.folder)),
-        }
+        return definition_digests(self.shape, self.tokenizer(), self.folder)
 
 
 def find_base(name: str, revision: str | None = None, *, random_weights: bool = False) -> Base:
@@ -82,5 +78,7 @@ def find_base(name: str, revision: str | None = None, *, random_weights: bool = 
     folder, pinned = locate(name, revision, weights=not random_weights)
     shape = read_shape(folder / "config.json")
     if not random_weights:
+        refuse_rival_weights(folder)
+        shape = with_stored_head(folder, shape)
         locate_tensors(folder, shape, published_slots(shape))
     return Base(name if pinned else str(folder), pinned, shape, folder, random_weights)

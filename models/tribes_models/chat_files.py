@@ -1,34 +1,40 @@
-"""What a base's folder says about chats: its template, its named tokens and the ids that end a text."""
+"""What a base's folder says about chats: its templates, and the ids that end a text."""
 
 from pathlib import Path
 from typing import Any
 
 from tribes_models.errors import ModelError
-from tribes_models.shape import read_json
+from tribes_models.shape import read_optional, text_settings
+
+DEFAULT = "default"  # the name of the template for a chat without tools or documents
 
 
-def read_optional(folder: Path, name: str) -> dict[str, Any]:
-    return read_json(folder / name) if (folder / name).is_file() else {}
-
-
-def template_source(folder: Path) -> str | None:
-    """From where transformers looks for it."""
-    if (path := folder / "chat_template.jinja").is_file():
-        try:
-            return path.read_text("utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise ModelError(f"Cannot read {path}: {error}. It must be UTF-8 text.") from error
-    source = read_optional(folder, "tokenizer_config.json").get("chat_template")
-    if isinstance(source, list):
-        named = {own.get("name"): own.get("template") for own in source if isinstance(own, dict)}
-        source = named.get("default")
-    return source if isinstance(source, str) and source else None
+def chat_templates(folder: Path) -> dict[str, str]:
+    """By name. Files come before tokenizer_config.json, and last comes that of an image processor."""
+    found: dict[str, str] = {}
+    for name in ("chat_template.json", "tokenizer_config.json"):
+        stated = read_optional(folder, name).get("chat_template")
+        if isinstance(stated, list):
+            stated = {str(own.get("name")): own.get("template") for own in stated if isinstance(own, dict)}
+        named = stated if isinstance(stated, dict) else {DEFAULT: stated}
+        found |= {key: source for key, source in named.items() if isinstance(source, str) and source}
+    paths = {DEFAULT: folder / "chat_template.jinja"}
+    paths |= {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    return found | {name: _read_text(path) for name, path in paths.items() if path.is_file()}
 
 
 def stop_ids(folder: Path) -> list[int]:
     """Each `eos_token_id` that generation_config.json or config.json states, in that order."""
-    config, ids = read_optional(folder, "config.json"), []
-    for source in (read_optional(folder, "generation_config.json"), config, config.get("text_config") or {}):
+    config = read_optional(folder, "config.json")
+    ids: list[Any] = []
+    for source in (read_optional(folder, "generation_config.json"), config, text_settings(config)):
         stated = source.get("eos_token_id")
         ids += stated if isinstance(stated, list) else [stated]
     return [n for n in ids if type(n) is int]
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path}: {error}. It must be UTF-8 text.") from error

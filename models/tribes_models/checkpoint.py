@@ -1,7 +1,10 @@
 """A base's safetensors files: which tensor is where, and whether they are what the config implies."""
 
-from collections.abc import Iterator, Mapping
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,23 +13,47 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from tribes_models.errors import ModelError
-from tribes_models.hub import INDEX, weight_files
-from tribes_models.shape import Shape
+from tribes_models.shape import MOST_EXPERTS, Shape, read_json, text_settings
 from tribes_models.slots import Slot
+from tribes_models.weight_files import weight_files, weight_sets
 
-PREFIXES = ("model.language_model.", "language_model.", "model.")
 SKIPPED = ("model.visual.", "visual.", "mtp.")  # Qwen3.5's vision tower and multi-token head
 FLOATS = ("BF16", "F16", "F32", "F64")
 EMBEDDING, OUTPUT_HEAD = "embed_tokens.weight", "lm_head.weight"
+
+_PREFIX = re.compile(r"\A(?:model\.|language_model\.)+")
+_DECODER = ("embed_tokens.", "layers.", "norm.", "lm_head.")  # no other tensor has a part in the logits
+_FUSED = re.compile(r"(.*\.mlp\.experts)\.(gate_up_proj|down_proj)")
+_COMPARED = 2**24  # values at a time
 
 
 class Stored(NamedTuple):
     path: Path
     key: str
+    part: tuple[Any, ...] = ()  # an index into the tensor
 
     def read(self) -> np.ndarray:
         with opened(self.path) as file:  # for one tensor only, so that the file's pages do not pile up
-            return file.get_tensor(self.key)
+            return file.get_slice(self.key)[self.part] if self.part else file.get_tensor(self.key)
+
+    def read_finite(self) -> np.ndarray:
+        values = self.read()
+        # As integers, which is far quicker for 16 bits. Of either sign, infinity and NaN are the largest.
+        signed, unsigned = (f"{kind}{values.itemsize}" for kind in "iu")
+        limits = np.array([np.inf, -np.inf], values.dtype).view(unsigned)
+        if values.view(signed).max() >= limits[0] or values.view(unsigned).max() >= limits[1]:
+            raise ModelError(
+                f"The tensor {self.key} in {self.path} is not finite: it holds NaN or infinity. "
+                "Use a checkpoint from before its training diverged, or fetch it again."
+            )
+        return values
+
+
+class _Header(NamedTuple):
+    stored: Stored
+    name: str  # below the model's prefix
+    dtype: str
+    size: tuple[int, ...]
 
 
 @contextmanager
@@ -39,59 +66,112 @@ def opened(path: Path) -> Iterator[Any]:
 
 
 def below_prefix(key: str) -> str:
-    return next((key.removeprefix(prefix) for prefix in PREFIXES if key.startswith(prefix)), key)
+    return _PREFIX.sub("", key)
+
+
+def with_stored_head(folder: Path, shape: Shape) -> Shape:
+    """As in transformers, the tensors have the last word on whether the head is tied to the embedding."""
+    found = {header.name: header for header in _headers(weight_files(folder))}
+    if EMBEDDING in found and OUTPUT_HEAD in found:
+        tied = shape.tied_head and _equal(found[EMBEDDING], found[OUTPUT_HEAD])
+    else:  # transformers' class for text reads the setting in text_config, and that for images the outer one
+        inner = text_settings(read_json(folder / "config.json"))
+        tied = shape.tied_head or bool(inner.get("tie_word_embeddings"))
+    return replace(shape, tied_head=bool(tied))
 
 
 def locate_tensors(folder: Path, shape: Shape, slots: Mapping[str, Slot]) -> dict[str, Stored]:
     """The file and key of each of `slots`, from the headers alone."""
-    if shape.tied_head:  # some tied checkpoints store the table twice
+    if shape.tied_head:  # the table may be stored under either name, or under both
         slots = {**slots, OUTPUT_HEAD: slots[EMBEDDING]}
     located: dict[str, Stored] = {}
-    for path, key, dtype, size in _headers(folder):
-        name = below_prefix(key)
-        if key.startswith(SKIPPED) or key.endswith(".rotary_emb.inv_freq"):  # the latter follows from theta
-            continue
+    for stored, name, dtype, size in _headers(weight_files(folder)):
+        tensor = f"The tensor {stored.key} in {stored.path}"
         if dtype not in FLOATS:
             raise ModelError(
-                f"The tensor {key} in {path} is {dtype}. Quantised weights are not supported; "
-                "use the bf16 release."
+                f"{tensor} is {dtype}. Quantised weights are not supported; use the bf16 release."
             )
         if name not in slots:
-            raise ModelError(f"{path} holds the tensor {key}, which has no place in this architecture.")
-        if name in located:
             raise ModelError(
-                f"The tensor {key} in {path} repeats {located[name].key} in {located[name].path}."
+                f"{stored.path} holds the tensor {stored.key}, which has no place in the model that "
+                "config.json describes. transformers would drop it, and so run another model than was "
+                "saved. Use the config.json that came with these weights, or delete the tensor."
             )
+        if name in located:
+            raise ModelError(f"{tensor} repeats {located[name].key} in {located[name].path}.")
         if size != slots[name].published_shape:
             raise ModelError(
-                f"The tensor {key} in {path} has shape {size}, "
+                f"{tensor} has shape {size}{' for each expert' if stored.part else ''}, "
                 f"but config.json implies {slots[name].published_shape}."
             )
-        located[name] = Stored(path, key)
-    if missing := sorted(slots.keys() - located.keys() - ({OUTPUT_HEAD} if shape.tied_head else set())):
-        raise ModelError(f"{folder} lacks the tensor {missing[0]} ({len(missing)} missing in all).")
+        located[name] = stored
+    if shape.tied_head and (table := located.get(EMBEDDING) or located.get(OUTPUT_HEAD)):
+        located |= {EMBEDDING: table, OUTPUT_HEAD: table}
+    if missing := sorted(slots.keys() - located.keys()):
+        cure = (
+            " Save the model with its head, or set tie_word_embeddings in config.json if it is tied."
+            if missing == [OUTPUT_HEAD]
+            else ""
+        )
+        raise ModelError(
+            f"{folder} lacks the tensor {missing[0]} ({len(missing)} missing in all), "
+            f"which transformers would draw at random.{cure}"
+        )
     return located
 
 
-def check_tied_copy(located: Mapping[str, Stored]) -> None:
-    if OUTPUT_HEAD in located and not np.array_equal(located[OUTPUT_HEAD].read(), located[EMBEDDING].read()):
-        raise ModelError(
-            f"{OUTPUT_HEAD} in {located[OUTPUT_HEAD].path} differs from {EMBEDDING}, but config.json ties "
-            "them. Set tie_word_embeddings to false there."
-        )
+def refuse_rival_weights(folder: Path) -> None:
+    """Or an adapter could be trained on one set of weights, and served on the other."""
+    (entry, paths), *others = weight_sets(folder).items()
+    for other, rivals in others:
+        if rivals == paths:
+            continue
+        ours, theirs = ({header.name: header for header in _headers(own)} for own in (paths, rivals))
+        if ours.keys() != theirs.keys() or not all(_equal(ours[name], theirs[name]) for name in ours):
+            raise ModelError(
+                f"{folder} holds two different models: {other}, which transformers would read, and the "
+                f"one in {entry}. One was probably saved over the other. Move away the one you do not mean."
+            )
 
 
-def _headers(folder: Path) -> Iterator[tuple[Path, str, str, tuple[int, ...]]]:
-    paths = weight_files(folder)
-    if not (folder / INDEX).is_file() and not paths[0].is_file():
-        raise ModelError(
-            f"{folder} has neither {paths[0].name} nor {INDEX}. Only safetensors are read, never pickles "
-            "such as pytorch_model.bin; transformers' save_pretrained converts them."
-        )
+def _equal(one: _Header, other: _Header) -> bool:
+    if one.size != other.size or not one.size or not {one.dtype, other.dtype} <= set(FLOATS):
+        return False
+    pairs = [(one.stored, other.stored)]
+    if not (one.stored.part or other.stored.part):
+        rows, step = one.size[0], max(1, _COMPARED // max(1, math.prod(one.size[1:])))
+        parts = [(slice(start, min(start + step, rows)),) for start in range(0, rows, step)]
+        pairs = [(one.stored._replace(part=part), other.stored._replace(part=part)) for part in parts]
+    return all(np.array_equal(x.read().astype("f4"), y.read().astype("f4")) for x, y in pairs)
+
+
+def _headers(paths: Sequence[Path]) -> Iterator[_Header]:
+    """The decoder's tensors, with fused experts as if each were stored by itself."""
     for path in paths:
-        if not path.is_file():
-            raise ModelError(f"{path} is listed in {INDEX}, but is not there. Fetch or copy it again.")
         with opened(path) as file:
             for key in file.keys():  # noqa: SIM118 (not a dict)
-                part = file.get_slice(key)
-                yield path, key, part.get_dtype(), tuple(part.get_shape())
+                name = below_prefix(key)
+                if name.startswith(_DECODER) and not name.endswith(".rotary_emb.inv_freq"):  # theta gives it
+                    own = file.get_slice(key)
+                    yield from _unfused(
+                        _Header(Stored(path, key), name, own.get_dtype(), tuple(own.get_shape()))
+                    )
+
+
+def _unfused(header: _Header) -> Iterator[_Header]:
+    """transformers keeps a layer's experts as [experts, out, in], with the gate's rows before the up's."""
+    fused = _FUSED.fullmatch(header.name)
+    if not fused or len(header.size) != 3:
+        yield header
+        return
+    experts, rows, columns = header.size
+    cuts = (
+        {"down_proj": (0, rows)}
+        if fused[2] == "down_proj"
+        else {"gate_proj": (0, rows // 2), "up_proj": (rows // 2, rows)}
+    )
+    for expert in range(min(experts, MOST_EXPERTS + 1)):
+        for projection, (start, stop) in cuts.items():
+            stored = header.stored._replace(part=(expert, slice(start, stop)))
+            name = f"{fused[1]}.{expert}.{projection}.weight"
+            yield _Header(stored, name, header.dtype, (stop - start, columns))

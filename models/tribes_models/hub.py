@@ -1,17 +1,35 @@
 """Finding a base's files: in the package, in a folder, or on the Hugging Face Hub."""
 
 import os
-from pathlib import Path, PureWindowsPath
+from collections.abc import Sequence
+from pathlib import Path
 
 from tribes_models.errors import ModelError
-from tribes_models.shape import read_json, read_shape
+from tribes_models.shape import read_shape
+from tribes_models.weight_files import ADAPTER_CONFIGS, INDEX, entry_names, files_of, refuse_inner_adapter
 
 EMBEDDED_NAME = "tiny"
 EMBEDDED_REVISION = "v1"  # the default
 EMBEDDED_REVISIONS = ("v1", "v2")
 EMBEDDED_FOLDER = Path(__file__).parent / "embedded" / f"{EMBEDDED_NAME}-{EMBEDDED_REVISION}"
-INDEX = "model.safetensors.index.json"
-CHAT_FILES = ("chat_template.jinja", "generation_config.json", "special_tokens_map.json")
+_NEEDED = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+# Few bases need these, so a cache without them still serves where there is no network.
+_WANTED = (
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "*processor_config.json",  # vLLM reads those of a base that can also see images
+)
+BASE_FILES = _NEEDED + _WANTED  # all that makes a base, apart from its weights and its licence
+LICENCE_FILES = ("LICEN[CS]E*", "Licen[cs]e*", "licen[cs]e*", "NOTICE*", "COPYING*")
 
 
 def locate(base: str, revision: str | None = None, *, weights: bool = True) -> tuple[Path, str | None]:
@@ -24,44 +42,61 @@ def locate(base: str, revision: str | None = None, *, weights: bool = True) -> t
         return EMBEDDED_FOLDER.with_name(f"{EMBEDDED_NAME}-{revision}"), revision
     folder = Path(os.path.expanduser(base))  # noqa: PTH111 (Path's raises for an unknown user)
     if base and os.path.isdir(folder):  # noqa: PTH112 (Path's raises for a name that is too long)
-        if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
-            raise ModelError(f"{folder} holds an adapter, not a base. Name the base that it was trained on.")
-        if not (folder / "config.json").is_file():
-            raise ModelError(f"{folder} holds no config.json, so it is not a model's folder.")
+        _check(folder, weights)
         return folder.resolve(), None
     if not base or base.startswith((".", "/", "~")) or os.path.lexists(folder):
         raise ModelError(f"The base {base!r} is not a folder. Give `{EMBEDDED_NAME}`, a folder or a hub id.")
 
     # The config comes first, so that an unsupported base is refused before gigabytes are fetched.
-    folder = _download(base, revision, ["config.json", INDEX, "tokenizer*.json", "LICENSE*", *CHAT_FILES])
+    folder = _download(base, revision, [*_NEEDED, INDEX], [*_WANTED, *LICENCE_FILES, *ADAPTER_CONFIGS])
+    _check(folder, weights)
     read_shape(folder / "config.json")
     if weights:
-        _download(base, folder.name, [path.relative_to(folder).as_posix() for path in weight_files(folder)])
+        entries = entry_names(folder)
+        if indexes := [entry for entry in entries if entry.endswith(".json") and entry != INDEX]:
+            _download(base, folder.name, indexes, [])
+        paths = [path for entry in entries for path in files_of(folder, entry)]
+        # Which of them are needed shows only afterwards, since an index may be a leftover.
+        _download(base, folder.name, [], [path.relative_to(folder).as_posix() for path in paths])
     return folder, folder.name
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """Shards are found through the index, since their names follow no one pattern."""
-    if not (folder / INDEX).is_file():
-        return [folder / "model.safetensors"]
-    names = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
-        raise ModelError(f"{folder / INDEX} has no weight_map from tensors to file names.")
-    for name in set(names.values()):
-        # By name alone, for the hub's cache is all links. Windows' rules know both kinds of slash.
-        if (path := PureWindowsPath(name)).anchor or ".." in path.parts:
-            raise ModelError(f"{folder / INDEX} names {name!r}, which is outside the model's folder.")
-    return [folder / name for name in sorted(set(names.values()))]
+def _check(folder: Path, weights: bool) -> None:
+    if not (folder / "config.json").is_file():
+        if (folder / "adapter_config.json").is_file():
+            raise ModelError(f"{folder} holds an adapter, not a base. Name the base that it was trained on.")
+        raise ModelError(f"{folder} holds no config.json, so it is not a model's folder.")
+    if weights:
+        refuse_inner_adapter(folder)
 
 
-def _download(hub_id: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+def _download(hub_id: str, revision: str | None, needed: Sequence[str], wanted: Sequence[str]) -> Path:
+    """With no network, the cache serves if it has the `needed` files."""
+    from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
+        try:
+            return Path(snapshot_download(hub_id, revision=revision, allow_patterns=[*needed, *wanted]))
+        except errors.LocalEntryNotFoundError:
+            patterns = ["config.json", *needed]
+            return Path(
+                snapshot_download(hub_id, revision=revision, allow_patterns=patterns, local_files_only=True)
+            )
     except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
-        reason = str(error).strip().partition("\n")[0]
+        if isinstance(error, errors.GatedRepoError):
+            reason = (
+                f"It is gated. Ask for access at https://huggingface.co/{hub_id}, and run `hf auth login`"
+            )
+        elif isinstance(error, errors.RevisionNotFoundError):
+            reason = "It has no such branch, tag or commit. Check --model.revision"
+        else:
+            first = (
+                error.__context__ if isinstance(error.__context__, errors.LocalEntryNotFoundError) else error
+            )
+            reason = (
+                f"{' '.join(str(first).split())} Check its name, the network and your token (`hf auth login`)"
+            )
         raise ModelError(
-            f"Cannot fetch the base {hub_id}{f' at revision {revision}' if revision else ''} ({reason}) "
-            "Check its name, the network and your token (`hf auth login`), or give a folder that holds it."
+            f"Cannot fetch the base {hub_id}{f' at revision {revision}' if revision else ''}. {reason}, "
+            "or give a folder that holds it."
         ) from error

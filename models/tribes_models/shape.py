@@ -15,6 +15,37 @@ FAMILIES = {name: name for name in ("llama", "qwen3", "qwen3_moe", "qwen3_5")} |
 MOST_LAYERS = 1024
 MOST_EXPERTS = 1024
 
+# What transformers takes for a setting that config.json leaves out, as some of its releases do when saving.
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_DEFAULT_SIZES = {
+    "llama": (32_000, 4096, 11_008, 32, 32),
+    "qwen3": (151_936, 4096, 22_016, 32, 32),
+    "qwen3_moe": (151_936, 2048, 6144, 24, 32),
+    "qwen3_5": (248_320, 4096, 12_288, 32, 16),
+}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "qwen3": {"max_position_embeddings": 32_768, "head_dim": 128},
+    "qwen3_moe": {
+        "max_position_embeddings": 32_768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+    },
+    "qwen3_5": {
+        "max_position_embeddings": 32_768,
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+    },
+}
+_DEFAULT_KV_HEADS = {"qwen3": 32, "qwen3_moe": 4, "qwen3_5": 4}
+_OLD_LAYER_TYPES = {"attention": ATTENTION, "mamba": DELTANET}
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -70,14 +101,24 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_optional(folder: Path, name: str) -> dict[str, Any]:
+    return read_json(folder / name) if (folder / name).is_file() else {}
+
+
 def read_shape(path: Path) -> Shape:
     config = read_json(path)
     try:
         return shape_from_config(config)
     except KeyError as error:
         raise ModelError(f"{path} lacks the setting {error}.") from error
-    except (TypeError, ValueError, OverflowError) as error:
+    except (AttributeError, TypeError, ValueError, OverflowError) as error:
         raise ModelError(f"{path}: {error}") from error
+
+
+def text_settings(outer: dict[str, Any]) -> dict[str, Any]:
+    """Where a config wraps a text model and a vision tower, the settings of the former."""
+    inner = outer.get("text_config")
+    return inner if outer.get("model_type") == "qwen3_5" and isinstance(inner, dict) else outer
 
 
 def shape_from_config(outer: dict[str, Any]) -> Shape:
@@ -87,13 +128,15 @@ def shape_from_config(outer: dict[str, Any]) -> Shape:
         raise ModelError(
             f"the architecture {outer['model_type']!r} is not supported; use one of {', '.join(FAMILIES)}."
         )
-    config = {**outer, **(outer.get("text_config") or {})}
-    rope = {**config, **(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
-    _refuse_unsupported(config, rope)
+    config = dict(zip(_SIZES, _DEFAULT_SIZES[family], strict=True)) | _DEFAULTS[family] | text_settings(outer)
+    _refuse_unsupported(outer | config)
+    _refuse_windows(family, config)
+    rope = _rope(config)
     hybrid = family == "qwen3_5"
     count = partial(_count, config)
     hidden, heads = count("hidden_size"), count("num_attention_heads")
-    head_dim = count("head_dim", {"qwen3": 128, "qwen3_5": 256}.get(family, hidden // heads))
+    head_dim = count("head_dim", hidden // heads)
+    config.setdefault("num_key_value_heads", min(heads, _DEFAULT_KV_HEADS.get(family, heads)))
     shape = Shape(
         family=family,
         vocabulary=count("vocab_size"),
@@ -103,7 +146,7 @@ def shape_from_config(outer: dict[str, Any]) -> Shape:
         heads=heads,
         kv_heads=count("num_key_value_heads", heads),
         head_dim=head_dim,
-        rotary_dim=int(head_dim * _positive(rope, "partial_rotary_factor", 0.25 if hybrid else 1)),
+        rotary_dim=int(head_dim * _positive(rope, "partial_rotary_factor", 1)),
         rope_theta=_positive(rope, "rope_theta", 10_000),
         norm_eps=_positive(config, "rms_norm_eps", 1e-6),
         tied_head=outer.get("tie_word_embeddings", config.get("tie_word_embeddings", False)),
@@ -154,7 +197,10 @@ def _check_proportions(shape: Shape) -> None:
     if shape.delta_key_heads and shape.delta_value_heads % shape.delta_key_heads:
         raise ModelError("linear_num_value_heads must be a multiple of linear_num_key_heads.")
     if shape.family != "qwen3_5" and shape.rotary_dim != shape.head_dim:
-        raise ModelError(f"partial_rotary_factor is not supported for {shape.family}.")
+        raise ModelError(
+            f"partial_rotary_factor is ambiguous for {shape.family}: transformers ignores it, though "
+            "the weights may have been trained with it. Delete it to get transformers' logits."
+        )
     if shape.rotary_dim % 2 or shape.rotary_dim > shape.head_dim:
         raise ModelError("head_dim times partial_rotary_factor must be even, and at most head_dim.")
 
@@ -163,6 +209,7 @@ def _layer_types(config: dict[str, Any], hybrid: bool) -> tuple[str, ...]:
     depth = _count(config, "num_hidden_layers", most=MOST_LAYERS)
     interval = _count(config, "full_attention_interval", 4) if hybrid else 1
     types = config.get("layer_types") or [DELTANET if (n + 1) % interval else ATTENTION for n in range(depth)]
+    types = [_OLD_LAYER_TYPES.get(kind, kind) for kind in types]
     if unknown := set(types) - ({ATTENTION, DELTANET} if hybrid else {ATTENTION}):
         raise ModelError(f"layers of type {', '.join(sorted(unknown))} are not supported.")
     if len(types) != depth:
@@ -170,17 +217,48 @@ def _layer_types(config: dict[str, Any], hybrid: bool) -> tuple[str, ...]:
     return tuple(types)
 
 
-def _refuse_unsupported(config: dict[str, Any], rope: dict[str, Any]) -> None:
+def _rope(config: dict[str, Any]) -> dict[str, Any]:
+    shared = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    new, old = (config.get(key) or {} for key in ("rope_parameters", "rope_scaling"))
+    rope = shared | (old or new)
+    if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
+        raise ModelError(f"rope scaling of type {kind!r} is not supported.")
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise ModelError("rope_parameters for each type of layer are not supported.")
+    if lost := [key for key in shared if key in new and new[key] != rope[key]]:
+        raise ModelError(
+            f"{lost[0]} is ambiguous: transformers drops the one in rope_parameters, because rope_scaling "
+            "is there too. Keep only one of those two."
+        )
+    return rope
+
+
+def _refuse_windows(family: str, config: dict[str, Any]) -> None:
+    """The switch is often on with no window, or with no layer that uses it."""
+    if not config.get("use_sliding_window") or config.get("sliding_window", 4096) is None:
+        return
+    if family == "qwen3_moe" or (
+        family == "qwen3"
+        and not config.get("layer_types")
+        and config.get("max_window_layers", 28) < config["num_hidden_layers"]
+    ):
+        raise ModelError("sliding windows (use_sliding_window) are not supported.")
+
+
+def _refuse_unsupported(config: dict[str, Any]) -> None:
     for key in ("quantization_config", "quantization"):
         if config.get(key):
             raise ModelError(f"quantised weights ({key}) are not supported; use the bf16 release.")
-    for key in ("rope_type", "type"):
-        if rope.get(key, "default") != "default":
-            raise ModelError(f"rope scaling of type {rope[key]!r} is not supported.")
-    if config.get("hidden_act", "silu") != "silu":
+    if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise ModelError(f"the activation {config['hidden_act']!r} is not supported, only silu.")
-    for key in ("attention_bias", "mlp_bias", "use_sliding_window", "rope_interleaved"):
+    for key in ("attention_bias", "mlp_bias", "per_layer_config", "configuration_files"):
         if config.get(key):
             raise ModelError(f"{key} is not supported.")
-    if config.get("attn_output_gate") is False:
-        raise ModelError("attn_output_gate = false is not supported.")
+    for key in ("attn_output_gate", "is_causal"):
+        if config.get(key) is False:
+            raise ModelError(f"{key} = false is not supported.")
+    if config.get("rope_interleaved"):
+        raise ModelError(
+            "rope_interleaved is ambiguous: transformers ignores it, though the weights may have been "
+            "trained with it. Delete it to get transformers' logits."
+        )

@@ -2,7 +2,7 @@
 
 import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ import tokenizers
 from tribes_models.errors import ModelError
 from tribes_models.hub import EMBEDDED_FOLDER
 from tribes_models.shape import read_json
+from tribes_models.tokenizer_classes import SPACE
+from tribes_models.tokenizer_files import join_files
 
 Span = tuple[int, int]
 
@@ -21,9 +23,9 @@ class Tokenizer:
     `tokenizers` 1.0 has another API than the releases that transformers takes, and both serve here.
     """
 
-    def __init__(self, description: dict[str, Any]) -> None:
-        """`description` is what a tokenizer.json holds."""
-        self.description = description
+    def __init__(self, description: dict[str, Any], named: Mapping[str, str] | None = None) -> None:
+        """`description` is what a tokenizer.json holds. `named` has the text of eos_token and its like."""
+        self.description, self.named = description, dict(named or {})
         own: Any = tokenizers.Tokenizer.from_str(
             json.dumps(description | {"padding": None, "truncation": None})
         )
@@ -45,8 +47,23 @@ class Tokenizer:
         return self._own.token_to_id(token)
 
     @property
+    def added_ids(self) -> list[int]:
+        return [token["id"] for token in self.description["added_tokens"]]
+
+    @property
     def highest_id(self) -> int:
-        return max(self._own.get_vocab().values())
+        """Of those that text can become. A folder often names a padding token that its model lacks."""
+        special = {token["id"] for token in self.description["added_tokens"] if token["special"]}
+        return max(set(self._own.get_vocab().values()) - special)
+
+    def resumed(self, *, after_token: bool) -> "Tokenizer":
+        """For text that goes on after a special token, or else after other text.
+
+        SentencePiece puts a space before a whole text, and in its older form after each special token too.
+        """
+        steps = {part: self.description.get(part) for part in ("normalizer", "pre_tokenizer")}
+        changed = {part: _unprefixed(step, after_token) for part, step in steps.items()}
+        return self if changed == steps else Tokenizer(self.description | changed, self.named)
 
     def locate(self, text: str, parts: Sequence[Span]) -> tuple[list[int], list[Span]]:
         """The ids of `text`, and for each span of its characters the span of the ids that touch it."""
@@ -70,17 +87,35 @@ class Tokenizer:
         return first, stop if end > start else first
 
 
+def _unprefixed(step: dict[str, Any] | None, after_token: bool) -> dict[str, Any] | None:
+    if step is None:
+        return None
+    if (kind := step["type"]) == "Sequence":
+        key = "normalizers" if "normalizers" in step else "pretokenizers"
+        # A ByteLevel among others puts its space before every word, and so marks no start.
+        inner = [own if own["type"] == "ByteLevel" else _unprefixed(own, after_token) for own in step[key]]
+        return step | {key: [own for own in inner if own]}
+    if kind == "Metaspace" and (step.get("prepend_scheme") == "first" or not after_token):
+        return {key: own for key, own in step.items() if key != "add_prefix_space"} | {
+            "prepend_scheme": "never"
+        }
+    if kind == "ByteLevel" and step.get("add_prefix_space") and not after_token:
+        return step | {"add_prefix_space": False}
+    return None if kind == "Prepend" and step["prepend"] == SPACE and not after_token else step
+
+
 def _shared_start(part: str, whole: str) -> int:
     """Only the end of `part` can differ."""
     return next(size for size in range(len(part), -1, -1) if whole.startswith(part[:size]))
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:
-    description = read_json(folder / "tokenizer.json")
     try:
-        return Tokenizer(description)
-    except Exception as error:  # the library raises nothing more specific
-        raise ModelError(f"Cannot read {folder / 'tokenizer.json'}: {error}") from error
+        description, named, _ = join_files(folder)
+        return Tokenizer(description, named)
+    except Exception as error:  # the library raises nothing more specific, and the files may hold any JSON
+        reason = f"a file lacks {error}." if isinstance(error, KeyError) else error
+        raise ModelError(f"Cannot read the tokenizer of {folder}: {reason}") from error
 
 
 def stand_in_tokenizer() -> Tokenizer:
@@ -91,4 +126,4 @@ def stand_in_tokenizer() -> Tokenizer:
     """
     description = read_json(EMBEDDED_FOLDER / "tokenizer.json")
     description["added_tokens"] = [token for token in description["added_tokens"] if token["special"]]
-    return Tokenizer(description)
+    return Tokenizer(description, join_files(EMBEDDED_FOLDER).named)

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
-from tribes_models.checkpoint import check_tied_copy, locate_tensors
+from tribes_models.checkpoint import locate_tensors
 from tribes_models.decoder import LanguageModel
 from tribes_models.kernels import Kernels, plain_kernels
 from tribes_models.kernels.choice import kernels_for, target_device
@@ -46,9 +46,7 @@ def random_model(shape: Shape, dtype: str, mesh: Mesh | None = None, seed: int =
 def read_model(folder: Path, shape: Shape, dtype: str, mesh: Mesh | None = None) -> LanguageModel:
     """Checks every name and shape first, then streams the tensors to their devices."""
     located = locate_tensors(folder, shape, published_slots(shape))
-    if shape.tied_head:
-        check_tied_copy(located)
-    return _fill(shape, dtype, mesh, lambda slot, name: located[name].read(), "Loading weights")
+    return _fill(shape, dtype, mesh, lambda slot, name: located[name].read_finite(), "Loading weights")
 
 
 def published_slots(shape: Shape) -> dict[str, Slot]:

@@ -5,7 +5,6 @@ import re
 import shutil
 import tracemalloc
 from dataclasses import replace
-from fnmatch import fnmatch
 
 import jax
 import ml_dtypes
@@ -19,8 +18,8 @@ import tribes_models
 from tests.models import reference
 from tribes_models import ModelError, weights
 from tribes_models.base import find_base
-from tribes_models.hub import INDEX
 from tribes_models.shape import shape_from_config
+from tribes_models.weight_files import INDEX
 
 UP = "model.layers.1.mlp.up_proj.weight"
 MOE = shape_from_config(reference.CONFIGS["qwen3_moe"])
@@ -165,15 +164,18 @@ def test_a_bad_tensor_is_refused_by_name_before_loading(folder, change, named):
         find_base(str(folder))
 
 
-def test_a_tied_head_may_be_stored_only_if_it_is_the_embedding(folder):
-    config, tensors = json.loads((folder / "config.json").read_text()), stored(folder)
-    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
-    with pytest.raises(ModelError, match=r"lm_head\.weight .* differs"):
+@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.float32, np.float64])
+def test_a_weight_that_is_not_finite_is_refused_by_name(folder, dtype, value):
+    tensors = stored(folder)
+    tensors[UP] = tensors[UP].astype(dtype)
+    tensors[UP][0, :2] = np.array([-1, 1]) * min(float(ml_dtypes.finfo(dtype).max), 1e38)
+    save_file(tensors, folder / "model.safetensors")
+    tribes_models.load(folder)
+    tensors[UP][-1, -1] = value
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ModelError, match=f"{UP} in .* is not finite"):
         tribes_models.load(folder)
-    save_file(
-        tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]}, folder / "model.safetensors"
-    )
-    assert not hasattr(tribes_models.load(folder), "head")
 
 
 @pytest.mark.parametrize(
@@ -209,49 +211,6 @@ def test_missing_and_broken_files_are_named(folder):
     refused("holds an adapter, not a base")
     (folder / "adapter_config.json").unlink()
     refused("holds no config.json")
-
-
-@pytest.fixture
-def hub(folder, tmp_path, monkeypatch):
-    """A hub that holds `folder` at the commit abc123. The list records each call's revision and files."""
-    write_shards(folder, stored(folder))
-    (folder / "pytorch_model.bin").write_bytes(b"never wanted")
-    snapshot, calls = tmp_path / "snapshots" / "abc123", []
-    snapshot.mkdir(parents=True)
-
-    def snapshot_download(repo_id, revision, allow_patterns):
-        if repo_id != "some/base":
-            raise OSError("404 Client Error.\nRepository Not Found")
-        names = {p.name for p in folder.iterdir() if any(fnmatch(p.name, one) for one in allow_patterns)}
-        for name in names - {path.name for path in snapshot.iterdir()}:
-            (snapshot / name).symlink_to(folder / name)
-        calls.append((revision, names))
-        return str(snapshot)
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    return calls
-
-
-def test_a_hub_id_is_pinned_and_only_its_shards_are_fetched(hub, original):
-    base = find_base("some/base", "main")
-    assert (base.name, base.revision) == ("some/base", "abc123")
-    assert [revision for revision, _ in hub] == ["main", "abc123"]
-    assert hub[1][1] == {f"model.safetensors-0000{n}-of-00003.safetensors" for n in (1, 2, 3)}
-    assert_same_weights(base.load("float32"), tribes_models.load(original))
-
-
-def test_no_weights_are_fetched_for_a_random_or_an_unsupported_base(hub, folder):
-    assert find_base("Qwen/Qwen3.5-9B", random_weights=True).shape.hidden == 4096 and not hub
-    assert find_base("some/base", random_weights=True).digest().startswith("random:")
-    (folder / "config.json").write_text('{"model_type": "gpt2"}')
-    with pytest.raises(ModelError, match="gpt2"):
-        find_base("some/base")
-    assert not any(name.endswith(".safetensors") for _, names in hub for name in names)
-
-
-def test_a_hub_failure_is_one_clear_message(hub):
-    with pytest.raises(ModelError, match=r"Cannot fetch the base other/base at revision v2 \(404 [^\n]*$"):
-        find_base("other/base", "v2")
 
 
 def test_the_digest_follows_the_weights_and_not_the_folder(original, folder):

@@ -10,7 +10,7 @@ import transformers
 from tests.models.reference import CONFIGS, TARGETS
 from tribes_models import ModelError
 from tribes_models.published import PUBLISHED_SHAPES
-from tribes_models.shape import read_shape, shape_from_config
+from tribes_models.shape import FAMILIES, read_shape, shape_from_config
 from tribes_models.targets import init_factors, targeted
 from tribes_models.weights import abstract_model, published_slots
 
@@ -60,6 +60,12 @@ def test_lora_counts_of_the_235b():
     assert lora_parameters(LARGE, experts, share_experts=False) == 1_626_341_376
 
 
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_a_setting_that_is_left_out_has_transformers_default(model_type):
+    theirs = transformers.AutoConfig.for_model(model_type).to_dict()
+    assert shape_from_config({"model_type": model_type}) == shape_from_config(theirs)
+
+
 def test_old_and_new_spellings_agree():
     old = {key: value for key, value in CONFIGS["qwen3_moe"].items() if key != "rope_parameters"}
     old |= {"rope_theta": 500, "rope_scaling": None, "sliding_window": None, "mlp_only_layers": None}
@@ -87,7 +93,13 @@ def test_old_and_new_spellings_agree():
         ("llama", {"attention_bias": True}, "attention_bias"),
         ("llama", {"mlp_bias": True}, "mlp_bias"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("qwen3", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen3", {"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
+        ("qwen3_moe", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen3", {"is_causal": False}, "is_causal"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved is ambiguous"),
+        ("llama", {"rope_scaling": {"rope_type": "default"}}, "rope_theta is ambiguous"),
+        ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "each type of layer"),
+        ("llama", {"model_type": "qwen2"}, "'qwen2' is not supported"),
         ("qwen3", {"layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
         ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3_5", {"num_hidden_layers": 3}, "layer_types lists 4 layers"),

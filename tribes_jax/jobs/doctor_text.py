@@ -9,10 +9,11 @@ from tribes_jax.agents.prompts import MARKERS, has_markers
 from tribes_jax.agents.write.agent import WriteAgent
 from tribes_jax.envs.protocol import Wording
 from tribes_jax.envs.text_protocol import Message, TextWorld
+from tribes_jax.envs.trusted_text import trusted_length
 from tribes_jax.jobs.checks import Failed, Skipped, need_torch
 from tribes_jax.runs.prompt_file import describe_chat
 from tribes_models.base import Base
-from tribes_models.shape import read_json
+from tribes_models.chat_files import DEFAULT, chat_templates
 
 _NO_TOKENIZER = "With random weights, this base has only a stand-in for its tokenizer."
 
@@ -59,9 +60,7 @@ def check_chat_template(base: Base) -> str:
     """The `choose` agent uses no template, but one that does not suit the tokenizer shows mixed-up files."""
     if base.folder is None:
         raise Skipped(_NO_TOKENIZER)
-    settings = base.folder / "tokenizer_config.json"
-    inline = settings.is_file() and read_json(settings).get("chat_template")
-    if not (inline or (base.folder / "chat_template.jinja").is_file()):
+    if not (source := chat_templates(base.folder).get(DEFAULT)):
         raise Skipped("The base's files have none, so `write` uses a plain one, and `choose` needs none.")
     need_torch()
     import transformers
@@ -69,7 +68,9 @@ def check_chat_template(base: Base) -> str:
     theirs = transformers.AutoTokenizer.from_pretrained(base.folder, trust_remote_code=False)
     turns = [("user", "Where is the stag?"), ("assistant", "To the north."), ("user", "Hunt it.")]
     messages = [{"role": role, "content": content} for role, content in turns]
-    text = str(theirs.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+    text = str(
+        theirs.apply_chat_template(messages, chat_template=source, tokenize=False, add_generation_prompt=True)
+    )
     if not re.search(".*".join(re.escape(content) for _, content in turns), text, re.DOTALL):
         raise Failed("The chat template loses or reorders messages. Use the one that came with the base.")
     tokenizer, marks = base.tokenizer(), sorted(set(re.findall(r"<\|\w+\|>", text)))
@@ -103,6 +104,12 @@ def check_chat_tokens(base: Base, world: TextWorld, agent: WriteAgent) -> str:
         tokenizer.encode(str(text), add_special_tokens=False),
     )
     if ours != theirs:
+        plain = [message.content[trusted_length(message.content) :] for message in chat.messages]
+        if spelled := [tag for tag in chat.controls if any(tag in text for text in plain)]:
+            raise Failed(
+                f"The world's opening spells {spelled[0]}. That is plain text in training, but one token "
+                "where an export is served. Word the opening without it."
+            )
         place = next(
             (n for n, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]),
             min(len(ours), len(theirs)),

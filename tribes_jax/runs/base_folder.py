@@ -7,48 +7,49 @@ from typing import Any
 from tribes_jax.files import write_json
 from tribes_jax.runs.tensor_files import Tensors, write_tensors
 from tribes_models.base import Base
-from tribes_models.hub import EMBEDDED_FOLDER, INDEX, weight_files
-from tribes_models.shape import Shape
+from tribes_models.chat_files import stop_ids
+from tribes_models.hub import BASE_FILES, EMBEDDED_FOLDER, LICENCE_FILES
+from tribes_models.shape import Shape, read_json, read_optional, read_shape, text_settings
+from tribes_models.tokenizer_files import join_files
+from tribes_models.weight_files import INDEX, weight_sets
 from tribes_models.weights import published_slots, random_tensor
 
 BASE = "base"
-_SMALL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer*.json",
-    "special_tokens_map.json",
-    "chat_template.*",
-)
-_LICENCE_FILES = ("LICEN[CS]E*", "Licen[cs]e*", "licen[cs]e*", "NOTICE*", "COPYING*")
 _SHARD_BYTES = 2**29
+_CAUSAL_CLASSES = {
+    "llama": "LlamaForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "qwen3_5": "Qwen3_5ForCausalLM",
+}
 
 
 def write_base(folder: Path, base: Base) -> bool:
     """Whether a licence went with it. Files are copied, since those in the hub's cache are links."""
     folder.mkdir()
     own = base.folder
-    files = [path for pattern in _SMALL_FILES + _LICENCE_FILES for path in own.glob(pattern)] if own else []
+    files = [path for pattern in BASE_FILES + LICENCE_FILES for path in own.glob(pattern)] if own else []
     if own and not base.random_weights:
-        files += [*weight_files(own), *own.glob(INDEX)]
-    else:
-        _write_random_weights(folder, base.shape)
-        write_json(folder / "config.json", transformers_config(base.shape))
-        files = [path for path in files if path.name != "config.json"]
+        files += {path for entry, paths in weight_sets(own).items() for path in (own / entry, *paths)}
     for path in filter(Path.is_file, files):
         target = folder / path.relative_to(own or path.parent)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, target)
-    if own is None:
-        write_json(folder / "tokenizer.json", base.tokenizer().description)
+    if own is None or base.random_weights:
+        _write_random_base(folder, base)
+    elif bool(read_shape(own / "config.json").tied_head) != base.shape.tied_head:
+        # transformers goes by the tensors, but vLLM by the config alone.
+        write_json(folder / "config.json", _with_tie(read_json(own / "config.json"), base.shape.tied_head))
     if own is None or own.parent == EMBEDDED_FOLDER.parent:  # this project made these weights
         shutil.copyfile(EMBEDDED_FOLDER.parent / "LICENSE", folder / "LICENSE")
-    return any(any(folder.glob(pattern)) for pattern in _LICENCE_FILES)
+    return any(any(folder.glob(pattern)) for pattern in LICENCE_FILES)
 
 
 def transformers_config(shape: Shape) -> dict[str, Any]:
     """The config.json of a text-only model of this shape."""
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": shape.rope_theta}
     config = {
+        "architectures": [_CAUSAL_CLASSES[shape.family]],
         "model_type": shape.family,
         "dtype": "float32",
         "vocab_size": shape.vocabulary,
@@ -88,6 +89,26 @@ def transformers_config(shape: Shape) -> dict[str, Any]:
             "mlp_only_layers": list(shape.dense_layers),
         }
     return config
+
+
+def _with_tie(config: dict[str, Any], tied: bool) -> dict[str, Any]:
+    for level in (config, text_settings(config)):
+        level["tie_word_embeddings"] = tied
+    return config
+
+
+def _write_random_base(folder: Path, base: Base) -> None:
+    """The new config.json would change transformers' choice of tokenizer class, so that is spelled out."""
+    source = base.folder or EMBEDDED_FOLDER
+    _write_random_weights(folder, base.shape)
+    stops = {"eos_token_id": list(dict.fromkeys(stop_ids(source))) or None}
+    write_json(folder / "config.json", transformers_config(base.shape) | stops)
+    settings = read_optional(source, "tokenizer_config.json")
+    write_json(
+        folder / "tokenizer_config.json", settings | {"tokenizer_class": join_files(source).class_name}
+    )
+    if base.folder is None:
+        write_json(folder / "tokenizer.json", base.tokenizer().description)
 
 
 def _write_random_weights(folder: Path, shape: Shape) -> None:

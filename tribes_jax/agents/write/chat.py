@@ -1,24 +1,22 @@
 """From messages to ids that only ever grow, and from a reply's ids to text.
 
-Only the template's own text can become a control token. A message is always encoded as plain text.
+Only the template's own text, and a world's `Trusted` text, can become a control token. Any other message is
+always encoded as plain text.
 """
 
 import re
 from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tribes_jax.agents.write.template import (
-    PLAIN_TEMPLATE,
-    Template,
-    named_tokens,
-    read_optional,
-    template_source,
-)
+from tribes_jax.agents.write.template import Template, template_source
 from tribes_jax.envs.text_protocol import Message
+from tribes_jax.envs.trusted_text import trusted_length
 from tribes_jax.errors import InputError
 from tribes_models.base import Base
+from tribes_models.chat_files import stop_ids
 from tribes_models.hub import EMBEDDED_FOLDER
+from tribes_models.shape import read_optional
 from tribes_models.tokenizer import Tokenizer
 
 END_OF_TEXT = "<|endoftext|>"
@@ -26,6 +24,9 @@ END_OF_TEXT = "<|endoftext|>"
 TAG = re.compile(r"<\S+>|\[/?[A-Z_]{2,}\]")
 OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
 THOUGHT_END = "\n</think>\n\n"
+_WHITESPACE = "".join(
+    c for c in map(chr, range(0x3001)) if c.isspace() and c not in "\x1c\x1d\x1e\x1f"
+)  # Unicode's
 
 
 class Piece(NamedTuple):
@@ -35,26 +36,36 @@ class Piece(NamedTuple):
 
 class Chat:
     def __init__(
-        self, tokenizer: Tokenizer, template: Template, opening: Sequence[Message], stop: Iterable[int]
+        self,
+        tokenizer: Tokenizer,
+        template: Template,
+        opening: Sequence[Message],
+        stop: Iterable[int],
+        vocabulary: int,
     ) -> None:
-        self._tokenizer, self.controls = _plain_tokenizer(tokenizer)
+        self._tokenizer, self._control_tokens = _plain_tokenizer(tokenizer)
+        self._after_token, self._after_text = (
+            self._tokenizer.resumed(after_token=own) for own in (True, False)
+        )
+        self.controls = {token["content"]: n for n, token in self._control_tokens.items()}
+        self._vocabulary = vocabulary
         by_length = sorted(self.controls, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, by_length)) or "(?!)")
         self._template, self.messages = template, tuple(opening)
         self._roles = tuple(message.role for message in opening)
         self._frames = cache(template.frames)
         self._trims = template.trims((*self._roles, "user"))
-        self.reply_ids = lru_cache(maxsize=2**14)(self._reply_ids)
+        self.reply_ids = lru_cache(maxsize=2**14, typed=True)(self._reply_ids)
 
         # The opening runs to the first control token after its last message, where no token can straddle.
         *before, after = self._frames((*self._roles, "user"))[: len(opening) + 1]
         marker = self._control.search(after) if opening else None
         self._opening_frames = [*before, after[: marker.end() if marker else 0]]
-        self.opening = self._encode(self._opening_frames, opening)
+        self.opening = self._encode(self._opening_frames, opening, None)
 
-        *_, after_reply, prompt = self._frames((*self._roles, "user", "assistant", "user"))
+        *_, before_reply, after_reply, prompt = self._frames((*self._roles, "user", "assistant", "user"))
         marker = self._control.match(after_reply.lstrip())
-        ends = [*([self.controls[marker.group()]] if marker else []), *stop]
+        ends = [*([self._known(self.controls[marker.group()])] if marker else []), *stop]
         if not ends:
             raise InputError(
                 f"{template.origin} has no token that ends a reply. Give its tokenizer_config.json an "
@@ -63,7 +74,12 @@ class Chat:
         self.end, self.stop = ends[0], frozenset(ends)
         thought = OPEN_THOUGHT.search(prompt)
         self._reply_start = thought.group() if thought else ""
-        self._thought_end = self._encode([THOUGHT_END], ()).ids if thought else ()
+        # Llama 2's template, for one, has a space on either side of a reply, and the model writes those.
+        lead = before_reply.removeprefix(prompt)
+        trail = after_reply[: len(after_reply) - len(after_reply.lstrip())] if marker else ""
+        self._margins = lead if lead.isspace() and not thought else "", trail
+        self._before_reply = next(reversed(self._encode([prompt], (), self.end).ids), self.end)
+        self._thought_end = THOUGHT_END if thought else ""
 
     def first_turn(self, messages: Sequence[Message]) -> Piece:
         """What follows the opening, up to where the first reply starts."""
@@ -74,7 +90,8 @@ class Chat:
                 f"The chat template of {self._template.origin} words the opening by what follows it, so it "
                 "cannot be shared. Use another base, or a chat_template.jinja of your own."
             )
-        return self._encode([frames[count][len(shared[count]) :], *frames[count + 1 :]], messages)
+        rest = [frames[count][len(shared[count]) :], *frames[count + 1 :]]
+        return self._encode(rest, messages, self.opening.ids[-1] if self.opening.ids else None)
 
     def next_turn(self, messages: Sequence[Message], last: int) -> Piece:
         """What follows a reply whose `last` token this is. One that lacks the end marker gets it here."""
@@ -83,77 +100,129 @@ class Chat:
         marker = self._control.match(first.lstrip())
         if marker and self.controls[marker.group()] == last:
             first = first.lstrip()[marker.end() :]
-        return self._encode([first, *rest], messages)
+        return self._encode([first, *rest], messages, last)
 
     def text(self, ids: Sequence[int]) -> str:
         """A reply as its reader gets it: tags and all, without its stop token."""
         ids = ids[:-1] if ids and ids[-1] in self.stop else ids
-        return self._reply_start + self._tokenizer.decode(ids)
+        lead, trail = self._margins
+        return self._reply_start + self._tokenizer.decode(ids).removeprefix(lead).removesuffix(trail)
 
     def _reply_ids(self, text: str) -> tuple[int, ...]:
         """A given reply, with its end marker. It first closes a thought that the template has opened."""
-        own = self._tokenizer.encode(_encodable(text))
-        return (*self._thought_end, *own, self.end)
+        lead, trail = self._margins
+        start = self._encode([self._thought_end], (), self._before_reply).ids
+        ids = self._encode(
+            [lead, trail], [Message("assistant", text)], (self._before_reply, *start)[-1], trim=False
+        ).ids
+        return (*start, *ids, self.end)
 
-    def _encode(self, frames: Sequence[str], messages: Sequence[Message]) -> Piece:
-        """All the text between two control tokens is encoded in one go, as the model saw it in training."""
+    def _encode(
+        self, frames: Sequence[str], messages: Sequence[Message], last: int | None, trim: bool = True
+    ) -> Piece:
+        """All the text between two control tokens is encoded in one go, as the model saw it in training.
+
+        `last` is the id that comes before, or None at the chat's start.
+        """
+        text, bodies, controls = self._join(frames, messages, trim and self._trims)
         ids: list[int] = []
-        spans: list[tuple[int, int]] = []
-        bodies: list[tuple[int, int]] = []
-        run = ""
+        spans: dict[int, tuple[int, int]] = {}
+        done = 0
+        for found in (*controls, None):
+            until = found.start() if found else len(text)
+            control = self.controls[found.group()] if found else None
+            before, after = (self._control_tokens.get(n, {}) for n in (last, control))
+            run = text[done:until]
+            run = run.lstrip(_WHITESPACE) if before.get("rstrip") else run
+            start = until - len(run)
+            run = run.rstrip(_WHITESPACE) if after.get("lstrip") else run
+            touched = [n for n, (first, stop) in enumerate(bodies) if first <= until and stop >= done]
+            parts = [[min(max(place - start, 0), len(run)) for place in bodies[n]] for n in touched]
+            tokenizer = self._tokenizer if last is None else self._after_token if before else self._after_text
+            own, places = tokenizer.locate(run, [(first, stop) for first, stop in parts])
+            for n, (first, stop) in zip(touched, places, strict=True):
+                spans[n] = spans.get(n, (len(ids) + first,))[0], len(ids) + stop
+            ids += own
+            if found and control is not None:
+                ids.append(self._known(control))
+                last, done = control, found.end()
+        return Piece(tuple(ids), tuple(spans.values()))
 
-        def end_run() -> None:
-            own, places = self._tokenizer.locate(run, bodies)
-            spans.extend((len(ids) + first, len(ids) + stop) for first, stop in places)
-            ids.extend(own)
-
+    def _join(
+        self, frames: Sequence[str], messages: Sequence[Message], trim: bool
+    ) -> tuple[str, list[tuple[int, int]], list[re.Match[str]]]:
+        """The whole text, where each message is in it, and its control tokens."""
+        text, bodies, trusted = "", [], []
         for frame, message in zip(frames, (*messages, None), strict=True):
-            done = 0
-            for control in self._control.finditer(frame):
-                run += frame[done : control.start()]
-                end_run()
-                ids.append(self.controls[control.group()])
-                run, bodies, done = "", [], control.end()
-            run += frame[done:]
+            trusted.append((len(text), len(text) + len(frame)))
+            text += frame
             if message is not None:
-                text = _encodable(message.content.strip() if self._trims else message.content)
-                bodies.append((len(run), len(run) + len(text)))
-                run += text
-        end_run()
-        return Piece(tuple(ids), tuple(spans))
+                content = message.content
+                body = _encodable(content.strip() if trim else content)
+                dropped = len(content) - len(content.lstrip()) if trim else 0
+                trusted.append((len(text), len(text) + min(trusted_length(content) - dropped, len(body))))
+                bodies.append((len(text), len(text) + len(body)))
+                text += body
+        return text, bodies, [found for span in trusted for found in self._control.finditer(text, *span)]
+
+    def _known(self, control: int) -> int:
+        if control >= self._vocabulary:
+            raise InputError(
+                f"A chat of {self._template.origin} needs {self._control_tokens[control]['content']}, which "
+                f"has the id {control}, but the model has only {self._vocabulary} tokens. Its tokenizer or "
+                "its chat template belongs to another model."
+            )
+        return control
 
 
 def read_chat(base: Base, opening: Sequence[Message], thinking: bool) -> Chat:
-    folder, tokenizer = base.folder or EMBEDDED_FOLDER, base.tokenizer()
-    if (highest := tokenizer.highest_id) >= base.shape.vocabulary:
+    folder, tokenizer, vocabulary = base.folder or EMBEDDED_FOLDER, base.tokenizer(), base.shape.vocabulary
+    if (highest := tokenizer.highest_id) >= vocabulary:
         raise InputError(
             f"The tokenizer of {base.name} gives the id {highest}, but the model has only "
-            f"{base.shape.vocabulary} tokens. Its tokenizer.json belongs to another model."
+            f"{vocabulary} tokens. Its tokenizer.json belongs to another model."
         )
-    named = {"eos_token": END_OF_TEXT} | named_tokens(folder)
-    stop = [tokenizer.token_to_id(text) for text in (named["eos_token"], END_OF_TEXT)]
-    config = read_optional(folder, "config.json")
-    for source in (read_optional(folder, "generation_config.json"), config, config.get("text_config") or {}):
-        stated = source.get("eos_token_id")
-        stop += stated if isinstance(stated, list) else [stated]
+    if read_optional(folder, "tokenizer_config.json").get("split_special_tokens"):
+        raise InputError(
+            f"The tokenizer_config.json of {base.name} sets split_special_tokens, so transformers would "
+            "spell out even the template's tokens, and serve other prompts than are trained. Delete it."
+        )
+    named = {"eos_token": END_OF_TEXT} | tokenizer.named
+    stop = [*(tokenizer.token_to_id(text) for text in (named["eos_token"], END_OF_TEXT)), *stop_ids(folder)]
     # A made-up model's config may name any id, so only those of added tokens count.
-    added = {tokenizer.token_to_id(token["content"]) for token in tokenizer.description["added_tokens"]}
-    variables = {"enable_thinking": thinking, **named}
-    template = Template(template_source(folder) or PLAIN_TEMPLATE, variables, base.name)
-    return Chat(tokenizer, template, opening, [n for n in stop if type(n) is int and n in added])
+    added = {n for n in tokenizer.added_ids if n < vocabulary}
+    template = Template(template_source(folder), {"enable_thinking": thinking, **named}, base.name)
+    return Chat(tokenizer, template, opening, [n for n in stop if n is not None and n in added], vocabulary)
 
 
-def _plain_tokenizer(tokenizer: Tokenizer) -> tuple[Tokenizer, dict[str, int]]:
-    """A copy that never gives a control token, and the ids of those."""
+def _plain_tokenizer(tokenizer: Tokenizer) -> tuple[Tokenizer, dict[Any, dict[str, Any]]]:
+    """A copy that never gives a control token, and those by id."""
     added = [
         token | {"special": token["special"] or bool(TAG.fullmatch(token["content"]))}
         for token in tokenizer.description["added_tokens"]
     ]
-    # A post-processor may trim the offsets.
-    plain = Tokenizer(tokenizer.description | {"added_tokens": added, "post_processor": None})
-    return plain, {
-        token["content"]: plain.token_to_id(token["content"]) or 0 for token in added if token["special"]
+    controls = {token["id"]: token for token in added if token["special"]}
+    # A tag that is also a piece of the vocabulary could still be put together from its letters.
+    model = tokenizer.description["model"]
+    tags = {
+        own["content"]
+        for n, own in controls.items()
+        if n < len(model["vocab"]) and TAG.fullmatch(own["content"])
     }
+    if tags and "merges" in model:
+        joined = (
+            pair.replace(" ", "") if isinstance(pair, str) else "".join(pair) for pair in model["merges"]
+        )
+        model = model | {
+            "merges": [pair for pair, own in zip(model["merges"], joined, strict=True) if own not in tags]
+        }
+    elif tags and isinstance(model["vocab"], list):
+        model = model | {
+            "vocab": [[piece, -1e9 if piece in tags else score] for piece, score in model["vocab"]]
+        }
+    # A post-processor may trim the offsets.
+    changes = {"added_tokens": added, "model": model, "post_processor": None}
+    return Tokenizer(tokenizer.description | changes), controls
 
 
 def _encodable(text: str) -> str:

@@ -10,7 +10,9 @@ from typing import Any, NoReturn
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tribes_jax.errors import InputError
-from tribes_models.shape import read_json
+from tribes_models.chat_files import DEFAULT, chat_templates
+from tribes_models.tokenizer import Tokenizer, read_tokenizer
+from tribes_models.tokenizer_files import join_files
 
 # For a base that has no template.
 PLAIN_TEMPLATE = (
@@ -55,7 +57,9 @@ class Template:
             {"role": role, "content": f"{margin}\ue000{n}\ue001{margin}"} for n, role in enumerate(roles)
         ]
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, **self.variables)
+            return self._template.render(
+                messages=messages, tools=None, documents=None, add_generation_prompt=True, **self.variables
+            )
         except Exception as error:  # a template is a program, and may fail in any way
             self._refuse(f"fails on the messages {', '.join(roles)} ({error})")
 
@@ -66,31 +70,30 @@ class Template:
         )
 
 
-def read_optional(folder: Path, name: str) -> dict[str, Any]:
-    return read_json(folder / name) if (folder / name).is_file() else {}
-
-
 def named_tokens(folder: Path) -> dict[str, str]:
     """`eos_token` and its like, as text."""
-    stated = read_optional(folder, "special_tokens_map.json") | read_optional(folder, "tokenizer_config.json")
-    texts = {
-        name: token.get("content") if isinstance(token, dict) else token for name, token in stated.items()
-    }
-    return {name: text for name, text in texts.items() if name.endswith("_token") and isinstance(text, str)}
+    return join_files(folder).named
 
 
-def template_source(folder: Path) -> str | None:
-    """From where transformers looks for it."""
-    if (path := folder / "chat_template.jinja").is_file():
-        try:
-            return path.read_text("utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise InputError(f"Cannot read {path}: {error}. It must be UTF-8 text.") from error
-    source = read_optional(folder, "tokenizer_config.json").get("chat_template")
-    if isinstance(source, list):
-        named = {own.get("name"): own.get("template") for own in source if isinstance(own, dict)}
-        source = named.get("default")
-    return source if isinstance(source, str) and source else None
+def template_source(folder: Path) -> str:
+    """The base's own, or else the plain one after whatever the base expects at a text's start."""
+    templates = chat_templates(folder)
+    if templates and DEFAULT not in templates:
+        raise InputError(
+            f"{folder} has the chat templates {', '.join(sorted(templates))}, and none is the default. "
+            "Save the one that you mean there as chat_template.jinja."
+        )
+    return templates.get(DEFAULT) or _text_start(read_tokenizer(folder)) + PLAIN_TEMPLATE
+
+
+def _text_start(tokenizer: Tokenizer) -> str:
+    texts = {token["id"]: token["content"] for token in tokenizer.description["added_tokens"]}
+    first = tokenizer.encode("a", framed=True)[0]
+    if first not in texts or first in tokenizer.encode("a"):
+        return ""
+    # Written out, the token takes the place of the start, and SentencePiece's space for that is lost.
+    space = " " * (tokenizer.resumed(after_token=True) is not tokenizer)
+    return f"{{{{ {json.dumps(texts[first] + space, ensure_ascii=False)} }}}}"
 
 
 def _raise(message: str) -> NoReturn:

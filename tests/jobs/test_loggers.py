@@ -1,10 +1,12 @@
 import threading
+from unittest import mock
 
 import pytest
 
-from tests.jobs.running import SMALL, STAND_IN, finish, metrics, train, updates
+from tests.jobs.running import PATIENCE, SMALL, STAND_IN, finish, metrics, train, updates
 from tribes_jax.extras import install_command
 from tribes_jax.jobs import loggers
+from tribes_jax.jobs.presets import load_config
 
 
 def test_tensorboard_shows_each_update_once_after_going_back(stand_in, tmp_path):
@@ -16,13 +18,53 @@ def test_tensorboard_shows_each_update_once_after_going_back(stand_in, tmp_path)
     assert losses == [(record["update"], record["loss"]) for record in metrics(tmp_path)]
 
 
-@pytest.mark.slow
-def test_wandb_offline(tmp_path, monkeypatch):
-    pytest.importorskip("wandb")
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
+    wandb = pytest.importorskip("wandb")
+    yield wandb
+    wandb.teardown()
+
+
+def log_once(folder, **ending):
+    """Returns the warnings."""
+    said = []
+    group = loggers.Loggers(said.append)
+    group.open(load_config(None, {"log.wandb": True}), folder, 0, "today")
+    group.log(1, {"loss": 0.5})
+    group.close(PATIENCE, **ending)
+    return said
+
+
+def test_wandb_leaves_the_callers_run_alone_and_is_told_of_a_failure(offline, tmp_path):
+    with offline.init(dir=tmp_path) as callers:
+        finish = offline.Run.finish
+        with mock.patch.object(offline.Run, "finish", autospec=True, side_effect=finish) as finished:
+            for name, ending in (("done", {}), ("crashed", {"failed": True})):
+                (tmp_path / name).mkdir()
+                assert not log_once(tmp_path / name, **ending)
+        callers.log({"own": 1})
+        assert offline.run is callers and "loss" not in dict(callers.summary)
+    assert [call.kwargs for call in finished.call_args_list] == [{"exit_code": 0}, {"exit_code": 1}]
+    assert len(list(tmp_path.glob("*/wandb/offline-run-*/*.wandb"))) == 2
+
+
+@pytest.mark.parametrize("has_key", [False, True])
+def test_wandb_never_asks_for_a_key(offline, tmp_path, monkeypatch, has_key):
+    """All that would reach a server is a mock, with the real signature."""
+    for name in ("setup", "login", "init"):
+        monkeypatch.setattr(offline, name, mock.create_autospec(getattr(offline, name)))
+    offline.setup.return_value.settings.mode, offline.login.return_value = "online", has_key
+    said = log_once(tmp_path)
+    assert offline.login.call_args.kwargs["prompt"] is False and offline.init.called == has_key
+    assert ["wandb login" in warning for warning in said] == [True] * (not has_key)
+
+
+@pytest.mark.slow
+def test_wandb_offline(offline, tmp_path):
     said = finish(STAND_IN, *SMALL, "--out", tmp_path / "run", "--log.wandb", output=tmp_path / "output")
     assert "warning" not in said
     (stored,) = (tmp_path / "run").glob("wandb/offline-run-*/*.wandb")

@@ -11,7 +11,7 @@ from typing import Any
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.hardware import usable_cores
-from tribes_jax.jobs.hosts import Cluster
+from tribes_jax.jobs.hosts import Cluster, Hosts
 from tribes_jax.rl.settings import MeshSettings
 from tribes_models.hub import EMBEDDED_NAME
 
@@ -72,12 +72,14 @@ def start_devices(
         with contextlib.suppress(RuntimeError):  # JAX has started already
             jax.config.update("jax_num_cpu_devices", cpu_default)
     if cluster is not None:
-        cluster.join()
+        cluster.join(count)
     try:
         local = jax.local_devices()
     except (RuntimeError, AssertionError) as error:  # JAX asserts if JAX_PLATFORMS names only absent devices
         cause = str(error).partition("\n")[0] or f"none of the kind {_option('jax_platforms')} was found"
         raise InputError(f"JAX cannot start its devices ({cause}). {_gpu_cure()}") from None
+    if cluster is not None:
+        _share_compilations(Hosts.current())
     platform = local[0].platform
     if platform == "cpu" and _has_nvidia_gpu() and not _cpu_was_chosen():
         raise InputError(f"This machine has an NVIDIA GPU that JAX cannot use. {_gpu_cure()}")
@@ -144,6 +146,28 @@ def _keep_compilations() -> None:
     jax.config.update("jax_compilation_cache_dir", folder or None)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
+
+
+def _share_compilations(hosts: Hosts) -> None:
+    """Keep the cache only if all processes see the same one.
+
+    Only the first writes it, and on GPUs those that compile would wait for ever for one that need not.
+    """
+    import jax
+
+    folder = _option("jax_compilation_cache_dir")
+    local = bool(folder) and "://" not in folder
+    with contextlib.ExitStack() as undo:
+
+        def leave_mark() -> str | None:
+            if not local:
+                return folder
+            return Path(undo.enter_context(tempfile.NamedTemporaryFile(dir=folder)).name).name
+
+        mark = hosts.decide("cache mark", leave_mark)
+        same = bool(mark) and (Path(folder, str(mark)).exists() if local else mark == folder)
+        if not all(hosts.gather("cache shared", same)):
+            jax.config.update("jax_compilation_cache_dir", None)
 
 
 def _has_nvidia_gpu() -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import json
+import os
 import re
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ T = TypeVar("T")
 
 # Long enough for the first process to download and load a large base.
 _PATIENCE = 6 * 3600.0
+_MPI_RANK = "OMPI_COMM_WORLD_RANK"
 
 
 @dataclass(frozen=True)
@@ -26,36 +28,47 @@ class Cluster:
     process_id: int | None = None
 
     def __post_init__(self) -> None:
-        if self.coordinator is None and self.processes is None and self.process_id is None:
-            return
-        if self.coordinator is None or self.processes is None or self.process_id is None:
+        numbers = (self.processes, self.process_id)
+        # Open MPI 5 gives each process its number, but JAX cannot find its coordinator.
+        from_launcher = numbers == (None, None) and (self.coordinator is None or _MPI_RANK in os.environ)
+        if not from_launcher and None in (self.coordinator, *numbers):
             raise InputError(
                 "Give --coordinator, --processes and --process-id together, or only --distributed."
             )
+        if self.coordinator is None:
+            return
         address = re.fullmatch(r".+:(\d{1,5})", self.coordinator)
         if not address or not 0 < int(address[1]) < 65536:
             raise InputError(f"--coordinator is {self.coordinator!r}; give HOST:PORT, such as node1:29500.")
-        if self.process_id >= self.processes:
+        if self.processes is not None and (self.process_id or 0) >= self.processes:
             raise InputError(f"--process-id is {self.process_id}; it must be from 0 to {self.processes - 1}.")
 
-    def join(self) -> None:
+    def join(self, devices: int | None = None) -> None:
+        """`devices` is how many this process was told to use."""
         import jax
 
         # That service takes SIGTERM for itself, and would let the update in flight run on.
         jax.config.update("jax_enable_preemption_service", False)
+        processes, index = self.processes, self.process_id
+        gpus = _own_gpus(devices) if processes is None else None
         if self.coordinator is None:
             try:
-                jax.distributed.initialize()
-            except ValueError:
+                jax.distributed.initialize(local_device_ids=gpus)
+            except (ValueError, RuntimeError) as error:
+                cause = str(error).partition("\n")[0].rstrip(".")
                 raise InputError(
-                    "--distributed found no cluster. Start the job with srun or mpirun, or give "
-                    "--coordinator, --processes and --process-id."
+                    f"--distributed found no cluster ({cause}). Start the job with srun or mpirun, or give "
+                    "--coordinator, --processes and --process-id. Under the mpirun of Open MPI 5, give "
+                    "--coordinator HOST:PORT alone."
                 ) from None
             return
+        if processes is None:
+            processes, index = int(os.environ["OMPI_COMM_WORLD_SIZE"]), int(os.environ[_MPI_RANK])
         jax.distributed.initialize(
             self.coordinator,
-            self.processes,
-            self.process_id,
+            processes,
+            index,
+            gpus,
             cluster_detection_method="deactivate",
             # JAX would listen on every interface.
             coordinator_bind_address=self.coordinator if _is_loopback(self.coordinator) else None,
@@ -134,6 +147,30 @@ class Hosts:
             return json.loads(self._client.blocking_key_value_get(f"tribes/{topic}", int(seconds * 1000)))
         except RuntimeError as error:
             raise TimeoutError(f"Another process gave no answer about {topic}.") from error
+
+
+def _own_gpus(count: int | None) -> list[int] | None:
+    """This task's share of the GPUs that a launcher shows it. Left to itself, JAX takes only one.
+
+    An empty list is all of them, and None leaves it to JAX.
+    """
+    env = os.environ
+    if env.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    if _MPI_RANK in env:
+        rank, tasks = int(env["OMPI_COMM_WORLD_LOCAL_RANK"]), int(env["OMPI_COMM_WORLD_LOCAL_SIZE"])
+    elif layout := re.findall(r"(?:^|,)(\d+)", env.get("SLURM_STEP_TASKS_PER_NODE", "")):  # as in 4(x2),3
+        rank, tasks = int(env["SLURM_LOCALID"]), max(map(int, layout))
+        if "SLURM_GPUS_PER_TASK" in env:
+            return []
+    else:
+        return None
+    visible = len(re.findall("[^,]+", env.get("CUDA_VISIBLE_DEVICES", "")))  # 0 if it does not say
+    share = count or max(1, visible // tasks)
+    # Too few for all tasks: the launcher has dealt them out already.
+    if tasks == 1 or 0 < visible < tasks or visible == share:
+        return []
+    return list(range(rank * share, (rank + 1) * share))
 
 
 def _is_loopback(address: str) -> bool:

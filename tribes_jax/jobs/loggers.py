@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
+from tribes_jax.errors import InputError
 from tribes_jax.extras import install_command
 from tribes_jax.jobs.config import Config
 
@@ -18,7 +19,7 @@ _MAX_BACKLOG = 10_000
 class Sink(Protocol):
     def log(self, update: int, values: Mapping[str, float]) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, failed: bool) -> None: ...
 
 
 class TensorBoard:
@@ -35,7 +36,7 @@ class TensorBoard:
         scalars = [self._summary.Value(tag=name, simple_value=value) for name, value in values.items()]
         self._add(update, summary=self._summary(value=scalars))
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         self._writer.close()
 
     def _add(self, update: int, **content: Any) -> None:
@@ -46,15 +47,20 @@ class WeightsAndBiases:
     def __init__(self, folder: Path, config: Config, created: str) -> None:
         import wandb
 
+        # Without a key, `init` would wait at a prompt beneath the progress display.
+        online = wandb.setup().settings.mode in ("online", "shared")
+        if online and wandb.run is None and not wandb.login(prompt=False, verify=False):
+            raise InputError("it has no key; run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline")
         self._run = wandb.init(
             project=config.log.wandb_project,
             name=folder.name,
             id=hashlib.sha256(f"{created} {folder.name}".encode()).hexdigest()[:16],
             resume="allow",
+            reinit="create_new",  # a caller from Python may have a run of its own
             dir=folder,
             config=config.to_json(),
             tags=["random-weights"] if config.model.random_weights else [],
-            settings=wandb.Settings(console="off", silent=True, login_timeout=1),
+            settings=wandb.Settings(console="off", silent=True),
         )
         # Its own step only rises, and a resumed run may repeat an update.
         self._run.define_metric("*", step_metric="update")
@@ -62,14 +68,15 @@ class WeightsAndBiases:
     def log(self, update: int, values: Mapping[str, float]) -> None:
         self._run.log({**values, "update": update})
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
 
 
 class Loggers:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
         self._lines: dict[threading.Thread, queue.Queue[Any]] = {}
+        self._failed = False
 
     def open(self, config: Config, folder: Path, update: int, created: str) -> None:
         """Start those that `config` asks for, in a run that goes on from `update`."""
@@ -91,7 +98,7 @@ class Loggers:
                 sink = open_sink()
                 while entry := line.get():
                     sink.log(*entry)
-                sink.close()
+                sink.close(self._failed)
             except (Exception, SystemExit) as error:
                 self._warn(f"{name} failed ({type(error).__name__}: {error}). Training goes on without it.")
 
@@ -105,8 +112,9 @@ class Loggers:
             if thread.is_alive() and line.qsize() < _MAX_BACKLOG:
                 line.put((update, numbers))
 
-    def close(self, seconds: float) -> None:
-        """Give the loggers up to `seconds` in all to finish."""
+    def close(self, seconds: float, *, failed: bool = False) -> None:
+        """Give the loggers up to `seconds` in all to finish. A pause is no failure."""
+        self._failed |= failed
         deadline = time.monotonic() + seconds
         lines, self._lines = self._lines, {}
         for line in lines.values():

@@ -1,16 +1,43 @@
 """Numbers and lines as every command shows them."""
 
 import contextlib
+import os
+import re
+import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 RANDOM_MARK = "[random weights]"
+# What a terminal would obey, what reorders the letters around it, and what no encoding can hold.
+_INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def visible(text: str) -> str:
+    """With control characters spelt out, but for tabs and line feeds."""
+    return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return visible(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def printable(text: str) -> str:
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return text.encode(encoding, "replace").decode(encoding)
+    return visible(text).encode(encoding, "replace").decode(encoding)
+
+
+def shell_path(path: str | os.PathLike[str]) -> str:
+    """A path as one word of a printed command, which gives the same path when it is pasted."""
+    text = os.fspath(path)
+    text = f"./{text}" if text.startswith(("-", "~")) else text  # no flag, and no home folder
+    if printable(text) == text and "\t" not in text:
+        return shlex.quote(text)
+    spelt = (
+        chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\{byte:03o}"
+        for byte in os.fsencode(text)
+    )
+    return f"$'{''.join(spelt)}'"
 
 
 def say(text: str) -> None:
@@ -26,7 +53,7 @@ def random_mark(random_weights: bool) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> list[str]:
     """Lines with their columns aligned."""
-    lines = [list(header), *([cell(value) for value in row] for row in rows)]
+    lines = [[one_line(cell(value)) for value in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
 

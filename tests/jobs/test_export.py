@@ -94,7 +94,7 @@ def test_the_card_has_the_scores_of_the_exported_update(run, tmp_path):
             f'{{"episodes": 1, "metrics": {{"lifetime": {score}}}}}'
         )
     card = (quick_export(run, tmp_path / "out") / "README.md").read_text()
-    assert "| lifetime | 0.456 |" in card and "0.111" not in card
+    assert "| `lifetime` | 0.456 |" in card and "0.111" not in card
 
 
 def test_nothing_is_overwritten_and_an_empty_folder_serves(run, tmp_path, capsys):

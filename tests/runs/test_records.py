@@ -14,6 +14,7 @@ from tribes_jax.runs.markdown import block, code
 from tribes_jax.runs.metrics import append_metrics
 from tribes_jax.runs.records import write_records
 from tribes_jax.runs.samples import choose_samples, sample_pages
+from tribes_jax.runs.tables import add_rows, read_rows
 from tribes_jax.runs.writer import RunWriter
 
 EPISODES = [
@@ -158,7 +159,7 @@ def test_a_resume_after_a_kill_leaves_no_row_twice(writer):
     train(writer, [1, 2, 3], saved=[2])
     write_records(writer.folder, 4, EPISODES, {"loss": 0.0})  # killed before its metrics
     (leftover := writer.folder / f"{layout.BEHAVIOUR}.partial").touch()
-    assert writer.rewind(2) is None
+    assert list(layout.rollouts(writer.rewind(2))) == [3, 4]
     assert steps(writer.folder) == [1, 2] and not leftover.exists()
     train(writer, [3, 4], loss=1.0)
     assert steps(writer.folder) == [1, 2, 3, 4]
@@ -194,6 +195,28 @@ def test_a_table_saved_by_a_spreadsheet_is_read_and_a_damaged_one_stops_a_rewind
     path.write_text(text.replace(",", ";") + ";;\n", encoding="utf-8-sig")
     writer.rewind(1)
     assert steps(writer.folder) == [1]
+
+
+def test_a_kill_at_any_byte_of_a_new_row_loses_no_earlier_one(writer):
+    train(writer, [1, 2])
+    path = writer.folder / layout.TRAINING_METRICS
+    before = path.read_bytes()
+    add_rows(path, 3, [{"loss": 0.125}])
+    after = path.read_bytes()
+    assert after == before + b"3,0.125,1\r\n"
+    for end in range(len(before), len(after)):
+        path.write_bytes(after[:end])
+        assert {row["loss"] for row in read_rows(path)} <= {"0", "0.125"}
+        add_rows(path, 3, [{"loss": 0.125}])
+        assert path.read_bytes() == after
+
+
+def test_a_score_may_have_the_name_of_a_column(tmp_path):
+    for update in (1, 2):
+        add_rows(tmp_path / "a.csv", update, [{"step": 0.5, "format_version": 7}])
+    assert read_rows(tmp_path / "a.csv") == [
+        {"step": step, "metric/step": "0.5", "metric/format_version": "7"} for step in "12"
+    ]
 
 
 def test_a_pinned_checkpoint_outlives_newer_ones(writer):

@@ -13,6 +13,7 @@ from scipy.optimize import isotonic_regression
 
 from tribes_jax.analysis.curves import Curve, Group, Section, Source
 from tribes_jax.analysis.seeds import iqm
+from tribes_jax.terminal import visible
 
 # After Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS: tuple[str, ...] = (
@@ -184,7 +185,7 @@ def framed(title: str, subtitle: str, height: float, key: Sequence[Line2D] = ())
 
 
 def wrap(text: str, width: int) -> str:
-    return textwrap.fill(text, width, max_lines=3, placeholder=" …", break_on_hyphens=False)
+    return textwrap.fill(visible(text), width, max_lines=3, placeholder=" …", break_on_hyphens=False)
 
 
 def capital(text: str) -> str:

@@ -1,7 +1,5 @@
 """A report's pictures, as PNG."""
 
-import io
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -23,6 +21,7 @@ from tribes_jax.analysis.curve_panels import (
     wrap,
 )
 from tribes_jax.analysis.curves import Section, Source
+from tribes_jax.analysis.png import to_png
 from tribes_jax.analysis.write_plots import behaviour_figure, forks_figure
 
 _TRAINING = (
@@ -46,14 +45,8 @@ def draw(section: Section, mark: str = "") -> dict[str, Picture]:
 
 def render(figures: Callable[[], Iterable[tuple[str, Figure]]]) -> dict[str, Picture]:
     """The figures are made in the report's style. Each one's label describes it."""
-    pictures = {}
-    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        for name, figure in figures():
-            buffer = io.BytesIO()
-            figure.savefig(buffer, format="png", dpi=180)
-            pictures[name] = Picture(buffer.getvalue(), str(figure.get_label()))
-    return pictures
+    with matplotlib.style.context(["default", STYLE]):
+        return {name: Picture(to_png(figure, dpi=180), str(figure.get_label())) for name, figure in figures()}
 
 
 def _main(section: Section, mark: str) -> Figure | None:

@@ -153,6 +153,11 @@ class Section:
         ]
 
     @functools.cached_property
+    def counted(self) -> set[Record]:
+        """The runs that make a group's score."""
+        return {run for score in self.scores for run in score.curve.runs}
+
+    @functools.cached_property
     def comparisons(self) -> list[Comparison]:
         pairs = itertools.combinations(self.scores[:MOST_DRAWN], 2)
         return [comparison for pair in pairs if (comparison := compare(*pair))]

@@ -1,16 +1,12 @@
 """A report's numbers as CSV."""
 
-import csv
-import io
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from tribes_jax.analysis.curves import Group, Record, Section, Source
-from tribes_jax.analysis.spreadsheet import never_a_formula
+from tribes_jax.analysis.spreadsheet import csv_file
 from tribes_jax.runs.behaviour import ALL, RETAINED
+from tribes_jax.runs.tables import column_name
 
 Row = dict[str, Any]
 
@@ -33,7 +29,7 @@ def tables(sections: Sequence[Section]) -> dict[str, bytes]:
         header = list(dict.fromkeys(key for section in sections for row in make(section) for key in row))
         if header:
             rows = ({"world": section.title} | row for section in sections for row in make(section))
-            files[name] = _csv(["world", *header], rows)
+            files[name] = csv_file(["world", *header], rows)
     return files
 
 
@@ -46,7 +42,7 @@ def run_row(section: Section, group: Group, run: Record) -> Row:
         "update": run.update,
         "target": run.target,
         "finished": run.finished,
-        "counted": any(run in score.curve.runs for score in section.scores if score.group is group),
+        "counted": run in section.counted,
         "random_weights": run.random_weights,
         "seconds": float(run.training.known("seconds")[1].sum()),
         "decisions": int(run.training.known("decisions")[1].sum()),
@@ -71,10 +67,11 @@ def _by_update(section: Section, source: Source) -> Iterator[Row]:
             updates, columns = getattr(run, source)
             start = {"group": group.label, "run": run.name, "seed": run.seed}
             start["random_weights"] = run.random_weights
+            names = ["update", *(column_name(name, ("world", *start)) for name in columns)]
             for values in zip(
                 updates.tolist(), *(column.tolist() for column in columns.values()), strict=True
             ):
-                yield start | dict(zip(("update", *columns), values, strict=True))
+                yield start | dict(zip(names, values, strict=True))
 
 
 def _behaviour(section: Section) -> Iterator[Row]:
@@ -123,23 +120,3 @@ def _scripted(section: Section) -> Iterator[Row]:
             for name in (name for name in result["metrics"] if name in scores):
                 row = {"player": player, "metric": prefix + name, "episodes": result["episodes"]}
                 yield row | {end: scores[name][end] for end in ("mean", "low", "high")}
-
-
-def _csv(header: Sequence[str], rows: Iterable[Row]) -> bytes:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(map(_cell, header))
-    writer.writerows([_cell(row.get(name)) for name in header] for row in rows)
-    return text.getvalue().encode(errors="backslashreplace")
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, bool | np.bool_):
-        return "true" if value else "false"
-    if isinstance(value, float):
-        return (
-            (int(value) if value.is_integer() and abs(value) < 1e15 else value)
-            if math.isfinite(value)
-            else ""
-        )
-    return never_a_formula(value)

@@ -1,8 +1,6 @@
 """A picture for each study, drawn from what its JSON file holds."""
 
 import functools
-import io
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from tribes_jax.analysis.png import to_png
+from tribes_jax.terminal import one_line
+
 Result = Mapping[str, Any]
 MARKERS = "osD^vP*X"
 
@@ -19,15 +20,11 @@ MARKERS = "osD^vP*X"
 def _png(draw: Callable[[Figure, Result], None]) -> Callable[[Result, str], bytes]:
     @functools.wraps(draw)
     def render(result: Result, title: str) -> bytes:
-        # A run's name is text even if it holds $, and may have letters that the font lacks.
-        with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")
+        with matplotlib.rc_context({"text.parse_math": False}):  # a run's name is text even if it holds $
             figure = Figure(layout="constrained")
             figure.suptitle(title)
             draw(figure, result)
-            picture = io.BytesIO()
-            figure.savefig(picture, format="png", dpi=120)
-        return picture.getvalue()
+            return to_png(figure, dpi=120)
 
     return render
 
@@ -151,6 +148,7 @@ def _legend(figure: Figure, axes: Axes) -> None:
 
 def _short(name: str) -> str:
     """The end of a long path. The space keeps a name that starts with _ in the legend."""
+    name = one_line(name)
     return " " * name.startswith("_") + (name if len(name) <= 32 else "…" + name[-31:])
 
 

@@ -13,15 +13,17 @@ from tribes_jax.analysis.report_page import page
 from tribes_jax.analysis.report_tables import tables
 from tribes_jax.errors import InputError
 from tribes_jax.files import now, read_json, write_bytes, write_json, writing
+from tribes_jax.imports import untrusted_code
 from tribes_jax.jobs.config_values import build
 from tribes_jax.jobs.devices import start_devices
 from tribes_jax.jobs.evaluate import DEFAULT_EPISODES
 from tribes_jax.jobs.kinds import kind_of
 from tribes_jax.jobs.outputs import check_not_a_file, check_report_path
 from tribes_jax.jobs.report_groups import by_world, make_section
-from tribes_jax.jobs.report_runs import Found, find_runs, read_run, some
+from tribes_jax.jobs.report_runs import Found, find_runs, read_runs, some
 from tribes_jax.jobs.worlds import offline_world
 from tribes_jax.terminal import cell, random_mark, say
+from tribes_jax.trust import Untrusted
 
 REPORT_VERSION = 1
 PAGE, INDEX = "report.html", "report.json"
@@ -34,7 +36,7 @@ _OUR_NAMES = re.compile(
 
 def report(names: Sequence[str], out: Path, *, metric: str | None = None, scripted: bool = True) -> None:
     places, notes = find_runs(names)
-    runs = [read_run(place) for place in places]
+    runs = read_runs(places)
     begun = [run for run in runs if run.record.update or run.record.evaluation]
     if not begun:
         raise InputError(f"{places[0]} has no update or evaluation yet. Try again when it has.")
@@ -76,6 +78,9 @@ def report(names: Sequence[str], out: Path, *, metric: str | None = None, script
 def _play_scripted(section: Section, runs: Sequence[Found]) -> None:
     config = build(runs[0].settings)
     if config.agent.kind == "small":  # its random player is one of the conditions
+        return
+    if isinstance(config.env.name, Untrusted):
+        section.notes.append(f"No scripted players. {untrusted_code(config.env.name, '--env.name')}")
         return
     world = offline_world(config)
     if world.version != runs[0].world_version:

@@ -14,7 +14,7 @@ from tribes_jax.files import read_json
 from tribes_jax.jobs.config_values import show
 from tribes_jax.jobs.presets import stored_config
 from tribes_jax.jobs.report_worlds import rules
-from tribes_jax.jobs.run_history import Stretch, comparable, shapes_learning, stretches
+from tribes_jax.jobs.run_history import Stretch, comparable, shapes_learning, stretches, with_decay_end
 from tribes_jax.jobs.sweep_file import MAX_MEMBERS
 from tribes_jax.jobs.sweep_folder import read_members
 from tribes_jax.runs import folder as layout
@@ -69,9 +69,14 @@ def find_runs(names: Sequence[str]) -> tuple[list[Place], list[str]]:
     return list(places.values()), notes
 
 
-def read_run(place: Place) -> Found:
+def read_runs(places: Sequence[Place]) -> list[Found]:
+    folders = [place.folder.absolute() for place in places]
+    sweeps = {parent: _variants(parent) for parent in {folder.parent for folder in folders}}
     try:
-        return _read_run(place)
+        return [
+            _read_run(place, sweeps[folder.parent].get(folder.name))
+            for place, folder in zip(places, folders, strict=True)
+        ]
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}. Leave that run out.") from None
 
@@ -81,7 +86,7 @@ def some(names: Sequence[str]) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def _read_run(place: Place) -> Found:
+def _read_run(place: Place, variant: str | None) -> Found:
     folder, cut = place
     run = layout.Run(folder, None)
     config, provenance = stored_config(run.config(), str(folder / layout.CONFIG)), run.provenance()
@@ -92,7 +97,9 @@ def _read_run(place: Place) -> Found:
         item["update"]: item for item in read_metrics(folder / layout.METRICS) if item["update"] <= target
     }
     reached = max(records, default=0)
-    history = [stretch for stretch in stretches(run, config) if stretch.after < max(reached, 1)]
+    history = [
+        with_decay_end(stretch) for stretch in stretches(run, config) if stretch.after < max(reached, 1)
+    ]
     learned = {name: value for name, value in history[-1].settings.items() if shapes_learning(name)}
     settings = comparable(config.flat()) | learned | {"updates": target}
 
@@ -142,7 +149,7 @@ def _read_run(place: Place) -> Found:
         "earlier": _changes(history),
     }
     episodes = last.get("episodes") or config.eval_episodes
-    return Found(record, settings, origin, version, episodes, _variant(folder), folder.resolve(), parent)
+    return Found(record, settings, origin, version, episodes, variant, folder.resolve(), parent)
 
 
 def _kept(result: Mapping[str, Any], update: int) -> dict[str, Any]:
@@ -204,13 +211,15 @@ def _warm_start(folder: Path) -> str:
     return digest if record.get("update") is None else f"{digest}@{record['update']}"
 
 
-def _variant(folder: Path) -> str | None:
-    folder = folder.absolute()
+def _variants(sweep: Path) -> dict[str, str]:
+    """By member."""
     try:
-        variant = read_members(folder.parent).get(folder.name, {}).get("variant")
+        members = read_members(sweep)
     except InputError:  # a run may lie beside anyone's members.json
-        return None
-    return variant if isinstance(variant, str) else None
+        return {}
+    return {
+        name: entry["variant"] for name, entry in members.items() if isinstance(entry.get("variant"), str)
+    }
 
 
 def _split(name: str) -> Place:

@@ -1,14 +1,16 @@
 """An export's README.md: what it is, where it came from, how to load it, and what it does not show."""
 
 import json
+import shlex
 from typing import Any
 
-from tribes_jax.runs.markdown import code, table
+from tribes_jax.runs.markdown import block, code, table
 from tribes_jax.runs.peft import is_wrapped
 from tribes_jax.runs.tensor_files import Origin
 from tribes_jax.terminal import cell
 from tribes_models.hub import EMBEDDED_NAME
 
+_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # all that its --max-lora-rank takes, but 1
 _FILES = {
     "config.json": "Every setting of the run. It works as `--config`.",
     "provenance.json": "The base, the world, the devices and the software that the run used.",
@@ -92,15 +94,15 @@ def _provenance(origin: Origin, verification: dict[str, Any]) -> dict[str, str]:
     return {
         "Base": code(base["id"]) + (f" at revision {code(base['revision'])}" if base["revision"] else ""),
         "Base's weights": code(base["weight_digest"]),
-        "World": f"{code(world['name'])}, version {world['version']}",
+        "World": f"{code(world['name'])}, version {code(world['version'])}",
         "Training": f"to update {origin.update}, with {config['rollout']['worlds']} {played} in each, "
-        f"seed {config['seed']}, in {config['model']['dtype']}",
+        f"seed {config['seed']}, in {code(config['model']['dtype'])}",
         "Adapters": f"rank {lora.rank}, alpha {lora.alpha:g}; {heads}{verification['tensors']:,} "
         f"tensors and {verification['parameters']:,} parameters",
         **(
             _writing(config) if origin.writes else {"Prompt": f"the {code(config['agent']['layout'])} layout"}
         ),
-        "Software": f"tribes-jax {version}{commit}",
+        "Software": f"tribes-jax {code(version)}{commit}",
     }
 
 
@@ -114,7 +116,7 @@ def _files(origin: Origin, form: str, records: dict[str, Any], licence: bool | N
     elif origin.writes:
         files = {f"adapters/{origin.teams[0]}/": "A PEFT adapter, and `origin.json`, which names its run."}
     else:
-        folders = f"For {', '.join(origin.teams)}: a PEFT adapter, and `pointer_head.safetensors`."
+        folders = f"For {', '.join(map(code, origin.teams))}: a PEFT adapter, and `pointer_head.safetensors`."
         files = {"adapters/TEAM/": folders}
     if licence is not None:
         terms = "under its own licence" if licence else "which came with no licence file: look up its terms"
@@ -141,21 +143,24 @@ def _loading(origin: Origin, form: str, on_hub: bool, *, with_base: bool) -> str
         )
         parts += [
             "In PyTorch:",
-            "```python\nfrom peft import PeftModel\nfrom transformers import AutoModelForCausalLM\n\n"
-            f"base = AutoModelForCausalLM.from_pretrained({source})\n"
-            f'model = PeftModel.from_pretrained(base, "adapters/{team}")\n```',
+            block(
+                "from peft import PeftModel\nfrom transformers import AutoModelForCausalLM\n\n"
+                f"base = AutoModelForCausalLM.from_pretrained({source})\n"
+                f"model = PeftModel.from_pretrained(base, {json.dumps(f'adapters/{team}')})",
+                "python",
+            ),
             "`examples/write_in_pytorch.py` in tribes-jax plays an episode that way."
             if origin.writes
             else "Decisions come from the pointer head, not from the language model's own head. "
             "`examples/play_in_pytorch.py` in tribes-jax makes them from these files, with no JAX.",
         ]
-    elif form == "vllm" and origin.writes:
-        parts.append(f"`adapters/{team}` is named for vLLM: a LoRA adapter of rank {origin.lora.rank}.")
     elif form == "vllm":
         parts.append(
-            f"`adapters/{team}` and the others are named for vLLM. It applies the adapter only: decisions "
-            "also need the pointer head, on the model's last hidden states."
+            f"The tensors in {code(f'adapters/{team}')} are named for vLLM."
+            + " It applies an adapter only: decisions also need the pointer head, on the model's last hidden "
+            "states." * (not origin.writes)
         )
+        parts += [_vllm(origin, with_base=with_base)] if on_hub or with_base else []
     reachable = on_hub or with_base
     if form != "peft" or not reachable:
         command = "tribes export . --out ../for-pytorch --format peft" + ("" if on_hub else " --with-base")
@@ -168,11 +173,25 @@ def _loading(origin: Origin, form: str, on_hub: bool, *, with_base: bool) -> str
     return "\n\n".join(parts)
 
 
+def _vllm(origin: Origin, *, with_base: bool) -> str:
+    """By default vLLM refuses a rank above 16, and leaves out an adapter's `lm_head`."""
+    base, lora = origin.provenance["base"], origin.lora
+    model = ["base"] if with_base else [base["id"], "--revision", base["revision"]]
+    rank = next(rank for rank in _VLLM_RANKS if rank >= lora.rank)
+    lines = (
+        ["vllm", "serve", *model],
+        ["--enable-lora", "--max-lora-rank", str(rank)]
+        + ["--enable-lora-embedding-modules"] * ("lm_head" in lora.targets),
+        ["--lora-modules", *(f"{team}=adapters/{team}" for team in origin.teams)],
+    )
+    return block(" \\\n  ".join(map(shlex.join, lines)), "sh")
+
+
 def _scores(evaluation: dict[str, Any] | None, teams: int) -> str:
     if evaluation is None:
         return "This update was not evaluated. `tribes eval --checkpoint .` does that."
 
-    scores = {name: cell(score) for name, score in evaluation["metrics"].items()}
+    scores = {code(name): cell(score) for name, score in evaluation["metrics"].items()}
     seats = ", with these agents in every seat" * (teams > 1)
     return f"Over {evaluation['episodes']} held-out episodes{seats}:\n\n" + table(
         ("Score", "Mean (95% interval)"), scores

@@ -1,26 +1,53 @@
-"""A run's CSV files, which have rows of numbers for each update. Each change replaces the file whole."""
+"""A run's CSV files, which have rows of numbers for each update."""
 
 import csv
 import io
 import math
-from collections.abc import Mapping, Sequence
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tribes_jax.errors import InputError
-from tribes_jax.files import check_version, write_bytes
+from tribes_jax.files import check_version, write_bytes, writing
+from tribes_jax.terminal import one_line
 
 TABLE_VERSION = 1
 STEP = "step"  # the update
+_VERSION = "format_version"
+_WIDEST_CELL = 32  # bytes; a longer last row only has the file rewritten
 
 Row = dict[str, str]
 
 
+def never_a_formula(value: Any) -> Any:
+    """Text becomes one line, with a leading quote if a spreadsheet would run it. The rest stays as it is."""
+    if not isinstance(value, str):
+        return value
+    text = one_line(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def column_name(name: str, taken: Iterable[str]) -> str:
+    """A user's score may have the name of a column that says whose row it is."""
+    return f"metric/{name}" if name in taken else name
+
+
 def add_rows(path: Path, update: int, rows: Sequence[Mapping[str, Any]]) -> None:
     """They take the place of any rows of this update or a later one. A new name adds a column."""
-    new = [{STEP: str(update)} | {name: _cell(value) for name, value in row.items()} for row in rows]
+    new = [
+        {STEP: str(update)}
+        | {never_a_formula(column_name(name, (STEP, _VERSION))): _cell(value) for name, value in row.items()}
+        for row in rows
+    ]
+    with writing(path):
+        header = _header_before(path, update)
+        if header and all(row.keys() <= set(header) for row in new):
+            _append(path, _lines(header, new))
+            return
     write_rows(path, read_rows(path, update - 1) + new)
 
 
@@ -31,13 +58,15 @@ def read_rows(path: Path, last: int | None = None) -> list[Row]:
     try:
         # A spreadsheet that saved the file may have marked it, and may part its cells with semicolons.
         text = path.read_text(encoding="utf-8-sig")
-        delimiter = max(",;\t", key=text.partition("\n")[0].count)
+        delimiter = (re.search("[,;\t]", text) or ",")[0]
         rows = [row for row in csv.DictReader(io.StringIO(text), delimiter=delimiter) if any(row.values())]
-        versions = {int(row.pop("format_version")) for row in rows}
+        if rows and not text.endswith("\n") and not rows[-1][_VERSION]:
+            rows.pop()  # a kill cut it short, or it is being written
+        versions = {int(row.pop(_VERSION)) for row in rows}
         kept = [row for row in rows if last is None or int(row[STEP]) <= last]
     except (ValueError, KeyError, TypeError, csv.Error):
         raise InputError(
-            f"{path} is damaged: it needs a number under {STEP} and under format_version in each row. "
+            f"{path} is damaged: it needs a number under {STEP} and under {_VERSION} in each row. "
             "Restore it from a copy, or move it away to go on without its rows."
         ) from None
     check_version(max(versions, default=TABLE_VERSION), TABLE_VERSION, path)
@@ -45,17 +74,44 @@ def read_rows(path: Path, last: int | None = None) -> list[Row]:
 
 
 def write_rows(path: Path, rows: Sequence[Row]) -> None:
-    names = dict.fromkeys([STEP, *(name for row in rows for name in row), "format_version"])
+    """Replace the file whole."""
+    header = list(dict.fromkeys([STEP, *(name for row in rows for name in row), _VERSION]))
+    write_bytes(path, _lines(header, [{name: name for name in header}, *rows]))
+
+
+def _lines(header: Sequence[str], rows: Sequence[Row]) -> bytes:
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(names))
-    writer.writeheader()
-    writer.writerows(row | {"format_version": TABLE_VERSION} for row in rows)
-    write_bytes(path, text.getvalue().encode())
+    csv.DictWriter(text, header).writerows({_VERSION: TABLE_VERSION} | row for row in rows)
+    return text.getvalue().encode()
+
+
+def _header_before(path: Path, update: int) -> list[str] | None:
+    """None unless the file is as we write it, and ends in a whole row of an earlier update."""
+    if not path.exists():
+        return None
+    with path.open("rb", buffering=256) as file:
+        first = file.readline()
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _WIDEST_CELL * (1 + first.count(b","))))
+        last = re.search(rb"\n(\d{1,18}),(?:[^\n]*,)?%d\r\n\Z" % TABLE_VERSION, file.read())
+    ours = first.startswith(f"{STEP},".encode()) and first.endswith(f",{_VERSION}\r\n".encode())
+    return (
+        next(csv.reader([first.decode(errors="replace")]))
+        if ours and last and int(last[1]) < update
+        else None
+    )
+
+
+def _append(path: Path, data: bytes) -> None:
+    """Writing the whole table at each update would cost the square of a run's length."""
+    with path.open("ab") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _cell(value: Any) -> str:
     if value is None or isinstance(value, str):
-        return value or ""
+        return never_a_formula(value or "")
     number = float(np.asarray(value))
     if not math.isfinite(number):
         return ""

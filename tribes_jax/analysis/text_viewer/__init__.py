@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from tribes_jax.envs.pages import render
 from tribes_jax.errors import InputError
+from tribes_jax.terminal import one_line, visible
 
 MOST_DECISIONS = 100_000
 _GIF_COLUMNS, _GIF_LINES, _GIF_CARDS = 48, 40, 8  # a GIF shows so much of a tick; the page shows all
@@ -54,7 +55,7 @@ class TextViewer:
             for place, text in enumerate(tick):
                 left, top = _MARGIN + width * (place % _ACROSS), 2 * _MARGIN + height * (place // _ACROSS)
                 for row, line in enumerate(text, start=1):
-                    draw.text((left, top + _LINE * row), line, 0, font)
+                    draw.text((left, top + _LINE * row), one_line(line), 0, font)
             yield picture
 
 
@@ -89,7 +90,7 @@ def _words(record: dict[str, Any], decision: dict[str, Any]) -> tuple[str, str]:
 
 def _lines(card: Card) -> list[str]:
     read, did = (
-        [part for line in text.splitlines() for part in textwrap.wrap(line, _GIF_COLUMNS) or [""]]
+        [part for line in visible(text).splitlines() for part in textwrap.wrap(line, _GIF_COLUMNS) or [""]]
         for text in card[1:]
     )
     return [card.who[:_GIF_COLUMNS], *read[-_GIF_LINES:], *(f"> {line}" for line in did[:_GIF_LINES])]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -178,13 +179,16 @@ class Painter:
         step, bottom = PANEL / self.env["ticks"], top + height
         sheet.text(self.left, top - 14, "Alive", 11, COLOURS["muted"])
         sheet.box(self.left, top - 4, PANEL, height + 8, COLOURS["cell"])
+        # Every frame draws the past again, so a long one is thinned to a point for each pixel.
+        shown = [*range(0, tick, -(-self.env["ticks"] // PANEL)), tick]
         for n, colour in enumerate(FACTION_COLOURS):
-            shares = [each.living[n] / self.env["units"] for each in self.scenes[: tick + 1]]
-            points = [(self.left + step * t, bottom - height * share) for t, share in enumerate(shares)]
+            shares = {t: self.scenes[t].living[n] / self.env["units"] for t in shown}
+            points = [(self.left + step * t, bottom - height * share) for t, share in shares.items()]
             sheet.line(points, 1.5, colour)
             sheet.shape(FACTION_SHAPES[n], *points[-1], 3.5, colour)
-        for t, frame in enumerate(self.record["frames"][:tick]):
-            sheet.box(self.left + step * t, bottom + 7, step, 5, COLOURS[frame["world"]["toxic"]])
+        for t, later in pairwise(shown):
+            colour = COLOURS[self.record["frames"][t]["world"]["toxic"]]
+            sheet.box(self.left + step * t, bottom + 7, step * (later - t), 5, colour)
         toxic = self.record["frames"][tick]["world"]["toxic"]
         sheet.text(self.left, bottom + 28, f"{toxic.capitalize()} is toxic", 13, COLOURS[toxic], bold=True)
         sheet.text(self.left + PANEL, bottom + 29, "units are not told", 11, COLOURS["muted"], "rm")

@@ -74,6 +74,27 @@ def test_failed_members_do_not_stop_the_rest_and_finished_ones_are_skipped(sweep
     assert list(read(out / "members.json")["members"]) == [f"seed={seed}" for seed in range(4)]
 
 
+@pytest.mark.parametrize(
+    ("ending", "expected", "summary"),
+    [
+        ("sys.exit(143)", 143, "not started"),
+        ("sys.exit(130)", 130, "not started"),
+        ("os.kill(os.getpid(), 15)", 143, "not started"),
+        # The sweep is told to pause, and passes that on to a trainer that cannot save.
+        (
+            "signal.signal(15, lambda *_: sys.exit('error: Full.')); "
+            "os.kill(os.getppid(), 15); time.sleep(900)",
+            1,
+            "failed: Full.",
+        ),
+    ],
+)
+def test_a_members_pause_is_the_sweeps_and_no_failure(sweep, ending, expected, summary):
+    status, said = sweep("--seeds 0-1", ("-c", f"import os, signal, sys, time; {ending}"))
+    assert status == expected and "Member 2" not in said
+    assert f"Paused. 0 of 2 finished.\n  seed=0  {summary}\n" in said
+
+
 def test_every_member_is_checked_before_any_trains(sweep, tmp_path):
     status, said = sweep("--grid model.base tiny ./nowhere")
     assert status == 2 and "is not a folder" in said and not contents(tmp_path)
@@ -97,7 +118,7 @@ def test_a_signal_pauses_the_member_and_the_same_command_goes_on(number, sweep, 
             wait_until(lambda: "update 2/6" in output.read_text(), child, output)
         finally:
             child.send_signal(number)
-        assert child.wait(PATIENCE) == 1
+        assert child.wait(PATIENCE) == 128 + number
     assert "Paused. 0 of 2 finished.\n  seed=0  at update 2 of 6\n  seed=1  not started" in output.read_text()
     assert sweep("--seeds 0-1 --shard 1/2 --updates 7")[0] == 0
     assert updates(out / "seed=0") == [1, 2, 3, 4, 5, 6, 7] and not (out / "seed=1").exists()

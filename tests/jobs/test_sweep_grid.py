@@ -1,5 +1,6 @@
 import codecs
 import json
+import re
 import shlex
 
 import pytest
@@ -36,7 +37,7 @@ def planned(line):
     """Each member's config, by name."""
     found = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(command, "sweep", lambda members, launch: found.extend(members) or True)
+        patch.setattr(command, "sweep", lambda members, launch: found.extend(members))
         assert main(["sweep", *shlex.split(line), "--out", "out"]) == 0
     return {member.name: member.config for member in found}
 
@@ -86,7 +87,7 @@ def test_files_as_editors_save_them(tmp_path):
 def test_accents_give_one_folder_however_they_are_stored(tmp_path):
     for file, name in (("a", "caf\u00e9"), ("b", "cafe\u0301")):
         (tmp_path / file).write_text(json.dumps({"variants": [{"name": name}]}))
-    assert planned("a") == planned("b") and next(iter(planned("a"))).startswith("cafe-")
+    assert planned("a") == planned("b") and next(iter(planned("a"))) == "caf\u00e9_seed=0"
 
 
 def test_a_file_extends_its_neighbour(tmp_path):
@@ -128,12 +129,47 @@ def test_settings_need_only_be_valid_together():
 def test_names_are_safe_and_distinct():
     values = ["a/b", "a-b", "A-b", "../..", "$(x) `y`", "é", "è", "x" * 300, "x" * 301, ("q", "v")]
     names = [member_name(None, {"model.base": value, "seed": 0}) for value in values]
-    names += [member_name(variant, {"seed": 0}) for variant in ("..", "-rf", "名", "前")]
+    names += [member_name(variant, {"seed": 0}) for variant in ("..", "-rf", "__")]
     names += [member_name(None, {f"a.{'b' * n}": 1 for n in range(30)} | {"c": n, "seed": 0}) for n in (1, 2)]
     assert len({name.lower() for name in names}) == len(names)
     for name in names:
-        assert shlex.quote(name) == name and "/" not in name and name[0].isalnum() and len(name) <= 120
+        assert re.fullmatch(r"[^\W_][\w.+=-]{,119}", name)
         assert name.endswith("_seed=0")
+
+
+@pytest.mark.parametrize(
+    ("variant", "start"),
+    [("Без эха", "без-эха"), ("学習率 高", "学習率-高"), ("धीमी गति", "धीमी-गति"), ("λ 0.9", "λ-0.9")],
+)
+def test_names_keep_the_letters_of_any_script(variant, start):
+    assert member_name(variant, {"seed": 0}) == f"{start}_seed=0"
+    assert member_name(None, {"model.base": f"bases/{start}", "seed": 0}).startswith(
+        f"model.base=bases-{start}-"
+    )
+
+
+def test_long_names_in_any_script_fit_a_file_system(tmp_path):
+    names = {member_name("𠮷" * 40, {"model.base": "𠮷" * 99 + end, "seed": 0}) for end in "ab"}
+    assert len(names) == 2
+    for name in names:
+        (tmp_path / name).mkdir()
+        assert name.startswith("𠮷" * 20) and name.endswith("_seed=0")
+
+
+def test_a_sweep_begun_with_names_in_ascii_goes_on_in_its_folders(capsys, tmp_path):
+    variants = [{"name": "эхо"}, {"name": "café", "fork": "эхо", "optim.lr": 0.001}]
+    sweep = {"extends": "tribes-tiny", "updates": 4, "fork_after": 2, "seeds": [0, 1], "variants": variants}
+    (tmp_path / "a.json").write_text(json.dumps(sweep))
+    first, fork, *_ = planned("a.json").values()
+    twin = write_run(tmp_path / "out/55190d21_seed=0", config=first)
+    origin = {"run": str(twin), "update": 2, "changed": {"optim.lr": [first.optim.lr, 0.001]}}
+    write_run(tmp_path / "out/cafe-850f7dc4_seed=0", config=fork, reached=3, forked_from=origin)
+    assert listed("a.json", capsys) == {
+        "55190d21_seed=0": "finished",
+        "cafe-850f7dc4_seed=0": "at update 3 of 4",
+        "эхо_seed=1": "not started",
+        "café_seed=1": "not started; forks from эхо_seed=1@2",
+    }
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def main(argv: Sequence[str]) -> int:
     members = plan_members(
         file, options.preset, options.settings, grid_from_flags(options.grid, options.seeds)
     )
-    return 0 if sweep(members, launch) else 1
+    return sweep(members, launch)
 
 
 def _parser() -> Parser:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import multiprocessing
-import shlex
 import signal
 import subprocess
 import sys
@@ -26,8 +25,10 @@ from tribes_jax.jobs.outputs import check_writable
 from tribes_jax.jobs.sweep_folder import Progress, can_fork, names_a_branch, progress
 from tribes_jax.jobs.sweep_grid import Member, share_of
 from tribes_jax.runs.folder import Run
-from tribes_jax.terminal import say
+from tribes_jax.terminal import say, shell_path
 from tribes_models.errors import ModelError
+
+_PAUSES = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,12 @@ class Launch:
     dry_run: bool = False
 
 
-def sweep(members: Sequence[Member], launch: Launch) -> bool:
-    """True if all of this shard's members are finished, or if nothing was to be trained."""
+def sweep(members: Sequence[Member], launch: Launch) -> int:
+    """The exit status: 0 if this shard has nothing left to train, that of a pause, or else 1."""
     out, (index, shards) = launch.out, launch.shard
-    own = share_of(members, index, shards)
     sweep_folder.check_folder(out)
+    members = sweep_folder.as_begun(out, members)
+    own = share_of(members, index, shards)
     states = [progress(out, member) for member in own]
     if own and not launch.dry_run:
         check_writable(out / sweep_folder.MEMBERS, "--out")
@@ -62,7 +64,7 @@ def sweep(members: Sequence[Member], launch: Launch) -> bool:
     _list({member.name: _describe(member, state) for member, state in zip(own, states, strict=True)})
     if launch.dry_run or not own:
         say("Nothing was trained or written.")
-        return True
+        return 0
 
     sweep_folder.add_members(out, members)
     problems: dict[str, str] = {}
@@ -72,7 +74,9 @@ def sweep(members: Sequence[Member], launch: Launch) -> bool:
                 problems[member.name] = problem
             if trainers.paused:
                 break
-        return _summarise(own, problems, launch, paused=trainers.paused)
+        if _summarise(own, problems, launch, paused=bool(trainers.paused)):
+            return 0
+        return trainers.paused if trainers.paused and not trainers.failed_to_pause else 1
 
 
 class _Trainers:
@@ -80,16 +84,16 @@ class _Trainers:
 
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
-        self.paused = False
+        self.paused = 0  # the exit status: 128 + the signal's number
+        self.failed_to_pause = False
         self._child: subprocess.Popen | None = None
         self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> "_Trainers":
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not under nohup
-            numbers.append(signal.SIGHUP)
         if threading.current_thread() is threading.main_thread():
-            for number in numbers:
+            for number in _PAUSES:
+                if number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN:  # under nohup
+                    continue
                 self._undo.callback(
                     signal.signal, number, signal.signal(number, self._pause) or signal.SIG_DFL
                 )
@@ -124,7 +128,8 @@ class _Trainers:
             flags += [f"--devices={launch.devices}"] if launch.devices else []
             flags += ["--deterministic"] if launch.deterministic else []
             cause = self._run(flags)
-        return None if cause is None or self.paused else f"failed: {cause}"
+        self.failed_to_pause = bool(cause and self.paused)
+        return cause and f"failed: {cause}"
 
     def _run(self, flags: list[str]) -> str | None:
         """Its output goes straight to ours. The last line of its errors is the cause of a failure."""
@@ -139,14 +144,18 @@ class _Trainers:
                 with contextlib.suppress(OSError):
                     sys.stderr.write(line)
         self._child = None
+        # A trainer that is still starting has no handler yet, and dies of the signal.
+        number = -child.returncode if child.returncode < 0 else child.returncode - 128
+        if number in _PAUSES:
+            self.paused = self.paused or 128 + number
+            return None
         if child.returncode < 0:
-            number = -child.returncode
             hint = ", perhaps for want of memory" if number == signal.SIGKILL else ""
             return f"it was killed by signal {number}{hint}"
         return (last.removeprefix("error: ")[:500] or "it was stopped") if child.returncode else None
 
-    def _pause(self, _number: int, _frame: Any) -> None:
-        self.paused = True
+    def _pause(self, number: int, _frame: Any) -> None:
+        self.paused = self.paused or 128 + number
         if child := self._child:
             child.terminate()
 
@@ -212,8 +221,8 @@ def _summarise(members: Sequence[Member], problems: dict[str, str], launch: Laun
     if left:
         say("Give the same command again to go on with the rest.")
     else:
-        folder = f"./{launch.out}" if str(launch.out).startswith("-") else str(launch.out)
-        say(f"Compare them with:\n  {shlex.join(['tribes', 'report', folder, '--out', f'{folder}/report'])}")
+        folder, report = shell_path(launch.out), shell_path(launch.out / "report")
+        say(f"Compare them with:\n  tribes report {folder} --out {report}")
     return not left
 
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -49,6 +50,19 @@ def check_folder(out: Path) -> None:
         raise InputError(f"--out {out} is a run. A sweep needs a folder to put its runs in.")
     check_not_a_file(out)
     read_members(out)
+
+
+def as_begun(out: Path, members: Sequence[Member]) -> list[Member]:
+    """A member that has a run under its name in ASCII keeps that folder."""
+
+    def placed(member: Member) -> Member:
+        earlier = member.ascii_name
+        moved = earlier and not layout.is_run(out / member.name) and layout.is_run(out / earlier)
+        return replace(
+            member, name=earlier if moved else member.name, twin=member.twin and placed(member.twin)
+        )
+
+    return list(map(placed, members))
 
 
 def add_members(out: Path, members: Sequence[Member]) -> None:
@@ -163,6 +177,8 @@ def _changes(stored: Config, wanted: Config) -> dict[str, Any]:
     base = Path(os.path.expanduser(model.base))  # noqa: PTH111 (Path's raises for an unknown user)
     pinned = {
         "model.dtype": model.dtype == "auto",
+        "optim.decay_updates": stored.optim.decay_updates
+        == wanted.optim.for_run(wanted.updates).decay_updates,
         "agent.punctuation": wanted.agent.punctuation is None,
         "model.base": os.path.isdir(base) and str(base.resolve()) == stored.model.base,  # noqa: PTH112
         "model.revision": names_a_branch(wanted)

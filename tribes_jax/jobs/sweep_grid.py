@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from tribes_jax.jobs.sweep_file import (
     too_many,
 )
 
-_LONGEST_NAME = 120
+_LONGEST_NAME = 120  # bytes
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Member:
     variant: str | None
     twin: "Member | None" = None  # it begins as a fork of this member
     fork_after: int = 0  # at this update
+    ascii_name: str = ""  # of the folder that it had before names kept other letters
 
 
 def grid_from_flags(axes: Sequence[Sequence[str]], seeds: Sequence[str] | None) -> dict[str, Any]:
@@ -104,6 +105,7 @@ def plan_members(
                 member = Member(name, build(settings), variant)
         except InputError as error:
             raise InputError(f"Member {name}: {error}") from None
+        member = replace(member, ascii_name=member_name(variant, point, _ascii_letters))
         members.append(member)
         by_name[name] = member
     _refuse_repeats(members)
@@ -137,21 +139,35 @@ def _fork(name: str, variant: str | None, settings: dict[str, Any], twin: Member
     return Member(name, config, variant, twin, after)
 
 
-def member_name(variant: str | None, point: Mapping[str, Any]) -> str:
-    """`greedy_optim.lr=0.001_seed=0`. It needs no quoting, and stays the same when the grid grows."""
-    parts = [] if variant is None else [_safe(re.sub(r"[\s_]+", "-", variant.lower()))]
-    parts += [f"{flag(name)[2:]}={_safe(show(value).replace(' ', '+'))}" for name, value in point.items()]
-    name = "_".join(parts)
-    if len(name) > _LONGEST_NAME:
-        name = f"{name[: _LONGEST_NAME - len(parts[-1]) - 10]}-{_digest(name)}_{parts[-1]}"
-    return name
+def _letters(text: str) -> str:
+    """Letters and digits of any script, with the marks on them."""
+    text = unicodedata.normalize("NFC", text.lower())
+    kept = (char if char in ".+_" or unicodedata.category(char)[0] in "LMN" else " " for char in text)
+    return re.sub(" +", "-", "".join(kept))
 
 
-def _safe(text: str) -> str:
-    """Where anything is lost, letter case included, a digest keeps different texts apart."""
+def _ascii_letters(text: str) -> str:
     plain = "".join(char for char in unicodedata.normalize("NFKD", text) if not unicodedata.combining(char))
-    safe = re.sub(r"[^a-z0-9.+_]+", "-", plain.lower())[-40:].strip("-.")
-    return safe if safe == text else f"{safe}-{_digest(text)}".lstrip("-")
+    return re.sub(r"[^a-z0-9.+_]+", "-", plain.lower())
+
+
+def member_name(
+    variant: str | None, point: Mapping[str, Any], letters: Callable[[str], str] = _letters
+) -> str:
+    """`greedy_optim.lr=0.001_seed=0`. It needs no quoting, and stays the same when the grid grows."""
+
+    def safe(text: str) -> str:
+        """Where anything is lost, letter case included, a digest keeps different texts apart."""
+        kept = letters(text)[-40:].strip("-.")
+        return kept if kept == text else f"{kept}-{_digest(text)}".lstrip("-")
+
+    parts = [] if variant is None else [safe(re.sub(r"[\s_]+", "-", variant.lower()))]
+    parts += [f"{flag(name)[2:]}={safe(show(value).replace(' ', '+'))}" for name, value in point.items()]
+    name = "_".join(parts)
+    if len(name.encode()) > _LONGEST_NAME:
+        start = name.encode()[: _LONGEST_NAME - len(parts[-1]) - 10].decode(errors="ignore")
+        name = f"{start}-{_digest(name)}_{parts[-1]}"
+    return name
 
 
 def _digest(text: str) -> str:
@@ -201,7 +217,7 @@ def _refuse_repeats(members: Sequence[Member]) -> None:
     names: dict[str, Member] = {}
     settings: dict[tuple, Member] = {}
     for member in members:
-        if (other := names.setdefault(member.name, member)) is not member:
+        if (other := names.setdefault(member.name.casefold(), member)) is not member:
             raise InputError(
                 f"The variants {other.variant!r} and {member.variant!r} would share a folder. Rename one."
             )

@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.choose import ChooseAgent
 from tribes_jax.analysis.statistics import ANY, SHARE, Interval, mean_interval
-from tribes_jax.envs.protocol import HasTasks, World
+from tribes_jax.envs.protocol import HasTasks, World, without_faults
+from tribes_jax.imports import is_import_path
 from tribes_jax.rl.keys import EpisodeKeys, held_out_keys
 from tribes_jax.rl.mesh import BY_WORLD, DATA_AXIS, WHOLE, make_mesh, replicated
 from tribes_jax.rl.microbatch_sizes import default_microbatch
@@ -23,7 +24,12 @@ from tribes_models.kernels.choice import compiler_options
 from tribes_models.loops import on_own_worlds
 
 UNITS_AT_ONCE = 16_384  # on one device; more episodes than that are played in chunks
-SHARE_SCORES = ("lifetime", "progress", "success", "grounding")  # these lie between 0 and 1
+SHARE_SCORES = (
+    "lifetime",
+    "progress",
+    "success",
+    "grounding",
+)  # in our own worlds, these lie between 0 and 1
 
 
 class ModelPlayer(NamedTuple):
@@ -97,6 +103,7 @@ class Match:
     def run(self, banks: Sequence[Any], seed: int = 0) -> dict[str, Any]:
         """`banks` has an entry for each of `players`. The result is what an evaluation file holds."""
         scores, answers, kinds = self._held_out.run(self._weights(banks), seed, self._tasks)
+        scores = without_faults(self.world, scores)
         return summarise(self.world, scores, answers) | by_task(self.world, scores, kinds) | {"seed": seed}
 
     def _weights(self, banks: Sequence[Any]) -> tuple[list, list]:
@@ -171,17 +178,18 @@ def play_and_count(
     return scores, answers
 
 
-def score_interval(name: str, samples: np.ndarray) -> Interval:
-    return mean_interval(samples, SHARE if name in SHARE_SCORES else ANY)
+def score_interval(world: Any, name: str, samples: np.ndarray) -> Interval:
+    is_share = name in SHARE_SCORES and not is_import_path(world.name)
+    return mean_interval(samples, SHARE if is_share else ANY)
 
 
 def summarise(world: World, scores: dict[str, np.ndarray], answers: list[np.ndarray]) -> dict[str, Any]:
     questions = world.wording().questions
     return {
         "format_version": EVALUATION_VERSION,
-        "metrics": {name: score_interval(name, score.mean(axis=1)) for name, score in scores.items()},
+        "metrics": {name: score_interval(world, name, score.mean(axis=1)) for name, score in scores.items()},
         "teams": {
-            team: {name: score_interval(name, score[:, n]) for name, score in scores.items()}
+            team: {name: score_interval(world, name, score[:, n]) for name, score in scores.items()}
             | {
                 "answers": {
                     question.name: dict(zip(question.options, counts[:, n].sum(axis=0).tolist(), strict=True))
@@ -201,7 +209,10 @@ def by_task(world: World, scores: dict[str, np.ndarray], kinds: np.ndarray | Non
     assert kinds is not None
     tasks = {
         world.task_names[kind]: {"episodes": int((kinds == kind).sum())}
-        | {name: score_interval(name, score[kinds == kind].mean(axis=1)) for name, score in scores.items()}
+        | {
+            name: score_interval(world, name, score[kinds == kind].mean(axis=1))
+            for name, score in scores.items()
+        }
         for kind in np.unique(kinds)
     }
     return {"tasks": tasks}

@@ -16,7 +16,7 @@ from PIL.Image import Image
 from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.prompts import Prompt
 from tribes_jax.analysis.evaluate import ModelPlayer, fixed_tasks
-from tribes_jax.envs.protocol import World
+from tribes_jax.envs.protocol import World, without_faults
 from tribes_jax.rl.keys import fold_each, held_out_keys
 from tribes_jax.rl.rollout import start_episodes
 from tribes_models.tokenizer import Tokenizer
@@ -120,8 +120,9 @@ def record_episode(
         if now.terminated or now.truncated:
             break
     frames.append({"world": snapshot(state, now.obs), "decisions": [None] * len(now.obs.alive)})
+    totals = jax.tree.map(lambda *ticks: np.sum(ticks, axis=0, dtype=float).tolist(), *scores)
     return {
-        "scores": jax.tree.map(lambda *ticks: np.sum(ticks, axis=0, dtype=float).tolist(), *scores),
+        "scores": without_faults(world, totals),
         "phrases": wording.phrases,
         "questions": [question._asdict() for question in wording.questions],
         "frames": frames,

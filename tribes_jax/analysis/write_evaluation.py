@@ -48,23 +48,27 @@ def summarise(world: TextWorld, held_out: HeldOutSet, outcomes: Sequence[Outcome
     scores = {name: [row.get(name, 0.0) if row else None for row in rows] for name in names}
     count, kinds = len(held_out.tasks), np.array([_kind(world, task) for task in held_out.episode_tasks])
     by_task = {name: _task_means(values, count) for name, values in scores.items()}
-    intervals = {name: score_interval(name, _known(means)) for name, means in by_task.items()}
+    intervals = {name: score_interval(world, name, _known(means)) for name, means in by_task.items()}
     arrays = {name: np.array(scores[name], float) for name in world.scores}
-    stops = [outcome.stop for outcome in outcomes]
+    stops, first_prompts = [outcome.stop for outcome in outcomes], getattr(world, "first_prompts", None)
     return {
         "format_version": EVALUATION_VERSION,
         "metrics": {name: intervals.pop(name) for name in world.scores},
         "details": intervals,
         "tasks": {
             kind: {"episodes": int((kinds == kind).sum())}
-            | {name: score_interval(name, _known(values[kinds == kind])) for name, values in arrays.items()}
+            | {
+                name: score_interval(world, name, _known(values[kinds == kind]))
+                for name, values in arrays.items()
+            }
             for kind in dict.fromkeys(kinds.tolist())
         },
         "stops": {stop: stops.count(stop) for stop in sorted(set(stops))},
         "episodes": len(outcomes),
         "seed": held_out.seed,
         "task_count": count,
-        "task_digest": _digest(held_out.tasks),
+        "task_digest": _digest([[task.name, dict(task.data)] for task in held_out.tasks]),
+        "prompt_digest": first_prompts and _digest(first_prompts(held_out.tasks)),
         "episode_scores": scores,
     }
 
@@ -73,7 +77,7 @@ def compare(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, di
     """For each headline score, `second` less `first`: Student's paired test over the tasks, two-sided."""
     if any("episode_scores" not in result for result in (first, second)):
         raise InputError("A paired test needs two evaluations of agents that write, with their episodes.")
-    if first["task_digest"] != second["task_digest"]:
+    if not same_tasks(first, second):
         raise InputError(
             "These evaluations played different tasks, so they cannot be paired. "
             "Make both with the same --seed, --episodes and world settings."
@@ -86,6 +90,15 @@ def compare(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, di
         gains = _known(after - before)
         found[name] = mean_interval(gains) | {"p_value": _p_value(gains), "tasks": len(gains)}
     return found
+
+
+def same_tasks(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """A user's world makes what it likes of a task. If a file lacks the prompts, its settings must tell."""
+    prompts = [result.get("prompt_digest") for result in (first, second)]
+    alike = (
+        prompts[0] == prompts[1] if all(prompts) == any(prompts) else first.get("env") == second.get("env")
+    )
+    return alike and first["task_digest"] == second["task_digest"]
 
 
 def _kind(world: TextWorld, task: Task) -> str:
@@ -113,6 +126,5 @@ def _known(values: np.ndarray) -> np.ndarray:
     return values[~np.isnan(values)]
 
 
-def _digest(tasks: Sequence[Task]) -> str:
-    described = json.dumps([[task.name, dict(task.data)] for task in tasks], sort_keys=True)
-    return hashlib.sha256(described.encode()).hexdigest()
+def _digest(described: Any) -> str:
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()

@@ -4,6 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
+import numpy as np
+
+from tribes_jax.errors import RunError
+
+# A score that is never reported. Where it is not 0, the rules broke, and `world.faults[it - 1]` says how.
+FAULT = "_fault"
 
 
 class TimeStep(NamedTuple):
@@ -87,6 +93,13 @@ class World(Protocol):
         """[units, facts] uint8 or uint16: which of its phrases in `wording()` each fact takes."""
 
     def hindsight(self) -> Hindsight: ...
+
+
+def without_faults(world: Any, scores: Mapping[str, Any]) -> dict[str, Any]:
+    """On the host: whole episodes' scores, if the rules held in all of them."""
+    if number := round(float(np.max(scores.get(FAULT, 0)))):
+        raise RunError(f"{world.faults[number - 1]} Mend the world; `check_world` helps to find the cause.")
+    return {name: score for name, score in scores.items() if name != FAULT}
 
 
 @runtime_checkable

@@ -30,12 +30,21 @@ class Cue(NamedTuple):
 class Reply(NamedTuple):
     speaker: int
     text: str
-    cut: bool = False  # it reached the cap on a reply's tokens
+    cut: bool = False  # it reached the cap on a reply's tokens, and must not count as a finished one
 
 
 def without_thought(reply: str) -> str:
     """What follows any thinking. A thought that never ends leaves nothing."""
     return reply.rpartition("</think>")[2].partition("<think>")[0].strip()
+
+
+def cut_counts(episodes: float, replies: float) -> str:
+    """What met a cap on tokens, in words; or nothing."""
+    counts = {
+        "episodes cut at --agent.max-episode-tokens": episodes,
+        "replies cut at --agent.max-reply-tokens": replies,
+    }
+    return " and ".join(f"{count:,.0f} {what}" for what, count in counts.items() if count)
 
 
 class Outcome(NamedTuple):
@@ -53,7 +62,8 @@ class Episode(Protocol):
         """What one of the world's `players` would write for the learner's cue."""
 
     def overflow(self, speaker: int) -> None:
-        """In place of a reply: that speaker's chat is full. If it is the learner's, the episode is over."""
+        """In place of a reply: that speaker's chat is full. If it is the learner's, the episode is over,
+        and must not gain by that."""
 
     def outcome(self) -> Outcome: ...
 

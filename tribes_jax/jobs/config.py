@@ -71,7 +71,7 @@ class LogSettings(Settings):
     wandb: bool = setting(False, "Send metrics to Weights & Biases.")
     wandb_project: str = setting("tribes-jax", "The Weights & Biases project.")
     update_kl: bool = setting(False, "With `write`: measure the KL across each update, for one more pass.")
-    base_kl: bool = setting(False, "With `write`: measure the KL to the base, for one more pass.")
+    base_kl: bool = setting(False, "With `write`: measure the KL to the start, for one more pass.")
     traces_every: int = setting(
         1,
         "Updates between the traces and sample episodes of an agent that writes; 0 saves none.",

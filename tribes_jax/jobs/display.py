@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from tribes_jax.envs.text_protocol import cut_counts
 from tribes_jax.runs.log import RunLog
 from tribes_jax.terminal import cell, duration, printable, random_mark
 
@@ -12,7 +13,8 @@ from tribes_jax.terminal import cell, duration, printable, random_mark
 _HEADLINES = ("lifetime", "progress", "success", "reward", "centers", "entropy")
 # And these where they are not 0, since they change what the scores mean.
 _MISHAPS = {
-    "overflowed_episodes": "over the token cap",
+    "overflowed_episodes": "cut episodes",
+    "cut_replies": "cut replies",
     "dropped/error": "failed",
     "opponent_holds": "opponent holds",
 }
@@ -67,7 +69,7 @@ class Display:
         speed = f"{record['decisions_per_s']:,.0f} decisions/s  {left} left"
         scores = "".join(f"  {name} {record[name]:.3f}" for name in _HEADLINES if name in record)
         for name, label in _MISHAPS.items():
-            scores += f"  {label} {record[name]:.3g}" if record.get(name) else ""
+            scores += f"  {label} {record[name]:,.6g}" if record.get(name) else ""
         self.say(
             f"update {record['update']}/{self._total}  loss {record['loss']:+.4f}{scores}  "
             f"{duration(seconds)}  {speed}{self._mark}"
@@ -77,8 +79,8 @@ class Display:
 
     def evaluation(self, update: int, result: Mapping[str, Any], seconds: float) -> None:
         name = headline(result)
-        score = result["metrics"][name]
-        self.say(f"held out at update {update}: {name} {cell(score)}  {duration(seconds)}{self._mark}")
+        score = cell(result["metrics"][name]) + cut_note(result)
+        self.say(f"held out at update {update}: {name} {score}  {duration(seconds)}{self._mark}")
 
     def summary(self, episodes: int, agents: Mapping[str, Any], scripted: Mapping[str, Any]) -> None:
         """One table of the agents' and the scripted players' evaluations, best first."""
@@ -87,7 +89,8 @@ class Display:
         width = max(map(len, scores))
         self.say(f"Held-out {name} over {episodes} episodes, with its 95% interval:{self._mark}")
         for label, score in sorted(scores.items(), key=lambda item: -item[1]["mean"]):
-            self.say(f"  {'*' if label in agents else ' '} {label:<{width}}  {cell(score)}")
+            mark, cuts = ("*", cut_note(agents[label])) if label in agents else (" ", "")
+            self.say(f"  {mark} {label:<{width}}  {cell(score)}{cuts}")
 
     def stop(self) -> None:
         """Take the bar down and give the cursor back."""
@@ -99,6 +102,14 @@ class Display:
 
 def headline(evaluation: Mapping[str, Any]) -> str:
     return next(name for name in (*_HEADLINES, *evaluation["metrics"]) if name in evaluation["metrics"])
+
+
+def cut_note(evaluation: Mapping[str, Any]) -> str:
+    """What follows a writer's score if some of its play met a cap on tokens."""
+    cuts = cut_counts(
+        evaluation.get("stops", {}).get("max_total_tokens", 0), evaluation.get("cut_replies", 0)
+    )
+    return cuts and f"  [{cuts}]"
 
 
 def paired_change(name: str, gain: Mapping[str, Any]) -> str:

@@ -15,6 +15,7 @@ from tribes_jax.analysis.tribes import ledger
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.devices import start_devices
+from tribes_jax.jobs.display import cut_note
 from tribes_jax.jobs.outputs import check_evaluation_path, write_json_output
 from tribes_jax.jobs.seats import PlayerLoader, evaluation_mesh, name_seats
 from tribes_jax.terminal import cell, random_mark, table
@@ -94,6 +95,8 @@ def show_scores(result: Mapping[str, Any], names: Sequence[str]) -> None:
     print(f"Held-out scores over {result['episodes']} episodes, with 95% intervals:{mark}")
     if failed := result.get("stops", {}).get("error"):
         print(f"  {failed} of them ended in the world's error each time, and are in no mean.")
+    if note := cut_note(result):
+        print(note)
     rows = {"all": result["metrics"]}
     if len(names) > 1:
         teams = zip(result["teams"].items(), names, strict=True)

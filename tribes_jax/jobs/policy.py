@@ -51,13 +51,15 @@ class Policy:
     def probabilities(self, obs: Any) -> jax.Array:
         """[units, questions, most options] for one world's `timestep.obs`. It works under jit and vmap."""
         self._needs("choose", "probabilities")
-        return jnp.exp(self._score(self._player.model, self._banks, self._prefixes, obs))
+        scores = self._score(self._player.model, self._banks, self._prefixes, obs)
+        return jnp.where(self._unreadable(obs)[..., None], jnp.nan, jnp.exp(scores))
 
     def act(self, key: jax.Array, obs: Any) -> jax.Array:
         """[units, questions] answers, drawn from `probabilities`."""
         self._needs("choose", "act")
         scores = self._score(self._player.model, self._banks, self._prefixes, obs)
-        return self._player.agent.sample(scores, jax.random.uniform(key, scores.shape[:2])).astype(jnp.int32)
+        answers = self._player.agent.sample(scores, jax.random.uniform(key, scores.shape[:2]))
+        return jnp.where(self._unreadable(obs), -1, answers.astype(jnp.int32))
 
     def reply(
         self, chat: str | Sequence[Mapping[str, str]], *, menu: Sequence[str] = (), seed: int = 0
@@ -102,6 +104,14 @@ class Policy:
             of_team, (banks, prefixes, facts.reshape(len(self._world.teams), -1, facts.shape[-1]))
         )
         return by_team.reshape(len(facts), *by_team.shape[2:])
+
+    def _unreadable(self, obs: Any) -> jax.Array:
+        """[units, 1]: who has a fact out of range, and would read wrong words. Outside jit it raises."""
+        sizes = jnp.array([len(own) for own in self._world.wording().phrases])
+        outside = obs.alive[:, None] & (self._world.facts(obs) >= sizes)
+        if not isinstance(outside, jax.core.Tracer) and outside.any():
+            raise InputError(f"Fact {outside.any(axis=0).argmax()} of this observation is out of range.")
+        return outside.any(axis=1, keepdims=True)
 
     def _needs(self, kind: str, what: str) -> None:
         if self.kind != kind:

@@ -15,6 +15,7 @@ from tribes_jax.errors import InputError
 from tribes_jax.jobs.build import resolve_base
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.devices import start_devices
+from tribes_jax.jobs.display import cut_note
 from tribes_jax.jobs.outputs import check_writable, holds_data, write_output
 from tribes_jax.jobs.presets import override
 from tribes_jax.jobs.replay_game import check_game_out, write_game
@@ -134,7 +135,7 @@ def _load(loader: PlayerLoader, source: str) -> tuple[ModelSeat, dict[str, Any]]
 
 def _show(record: Mapping[str, Any]) -> None:
     mark = random_mark(record["random_weights"])
-    print(f"Held-out episode {record['episode']} of seed {record['seed']}:{mark}")
+    print(f"Held-out episode {record['episode']} of seed {record['seed']}:{mark}{cut_note(record)}")
     labels = [f"{team['name']} ({team.get('player') or team['source']})" for team in record["teams"]]
     for n, label in enumerate(labels):
         cells = (f"{name} {score[n]:.3f}" for name, score in record["scores"].items())

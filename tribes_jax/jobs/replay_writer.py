@@ -35,6 +35,8 @@ def record_writer(
         "world_version": world.version,
         "teams": [{"name": world.teams[0]} | about],
         "scores": {name: [found[name]] for name in world.scores},
+        "stops": {transcript.outcome.stop: 1},
+        "cut_replies": transcript.cut_replies,
     }
     if viewer is None:
         return record, played.record()  # type: ignore[attr-defined]

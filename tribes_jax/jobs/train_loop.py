@@ -61,12 +61,13 @@ class Loop:
         import jax
         import numpy as np
 
+        from tribes_jax.envs.protocol import without_faults
+
         started = time.perf_counter()
         with naming_memory_settings("training", self.config, self.trainer):
             state, metrics = jax.block_until_ready(self.trainer.update(state))
-        record = {"update": update} | {
-            name: np.asarray(value).item() for name, value in jax.device_get(metrics).items()
-        }
+        metrics = without_faults(self.training.world, jax.device_get(metrics))
+        record = {"update": update} | {name: np.asarray(value).item() for name, value in metrics.items()}
         arrays = state_to_arrays(state)
         record["seconds"] = seconds = time.perf_counter() - started
         record |= {f"{name}_per_s": record[name] / seconds for name in ("decisions", "env_steps", "tokens")}
@@ -121,10 +122,11 @@ class Loop:
         }
         self.display.summary(last["episodes"], agents, self.training.baselines(last))
         if len(agents) == 2 and "episode_scores" in last:
-            from tribes_jax.analysis.write_evaluation import compare
+            from tribes_jax.analysis.write_evaluation import compare, same_tasks
 
-            name = headline(last)
-            self.display.say(paired_change(name, compare(*agents.values())[name]))
+            if same_tasks(*agents.values()):
+                name = headline(last)
+                self.display.say(paired_change(name, compare(*agents.values())[name]))
 
     @contextlib.contextmanager
     def _compiling(self, what: str) -> Iterator[None]:

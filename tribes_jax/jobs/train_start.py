@@ -154,7 +154,7 @@ class Start:
             trainer = training.load()
             state = self._first_state(trainer.init(config.seed), arrays)
             if arrays is None:
-                state = training.first_state(state)
+                state = training.first_state(state, warm=self._warm is not None)
         self._mesh = dict(trainer.mesh.shape)
         self._display.say(
             f"World: {world.name}, {training.size}, "
@@ -205,7 +205,9 @@ class Start:
         if arrays is None:
             return fresh
         try:
-            state = arrays_to_state(arrays, fresh)
+            state = arrays_to_state(
+                arrays, fresh._replace(reference=fresh.banks) if "reference" in arrays else fresh
+            )
         except ValueError as misfit:
             raise InputError(
                 f"The checkpoint of {self._source} does not fit these settings: {misfit}. "

@@ -77,7 +77,9 @@ class LossSettings(Settings):
     sampler_kl: float = setting(
         0.001, "Weight in `dppo` of the squared log ratio to the sampler.", low=0, high=1000
     )
-    base_kl: float = setting(0.0, "Weight of the KL to the base, on sampled tokens.", low=0, high=1000)
+    base_kl: float = setting(
+        0.0, "Weight of the KL to the starting policy: the base, or a warm start's adapter.", low=0, high=1000
+    )
     echo: float = setting(0.0, "Weight of ECHO, the cross-entropy of the world's replies.", low=0, high=1000)
     echo_roles: tuple[str, ...] = setting(
         ("user",), "The roles whose messages ECHO predicts.", choices=("user", "system")

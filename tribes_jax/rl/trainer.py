@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from tribes_jax.agents.banks import Bank, init_bank
 from tribes_jax.agents.choose import ChooseAgent
-from tribes_jax.envs.protocol import World
+from tribes_jax.envs.protocol import FAULT, World
 from tribes_jax.rl.credit import question_advantages, value_targets
 from tribes_jax.rl.critic import Critic, CriticState
 from tribes_jax.rl.keys import EpisodeKeys, numbered_keys, training_keys
@@ -45,6 +45,7 @@ class TrainState(NamedTuple):
     critic: CriticState | None = None
     position: jax.Array | None = None  # training tasks used so far, where updates differ in how many they use
     whitening: Whitening | None = None  # never changes
+    reference: Bank | None = None  # what a writer's KL is measured from, after a warm start; else the base
 
 
 class Trainer:
@@ -180,11 +181,14 @@ class Trainer:
             keys,
         )
 
-        by_team = {name: score.mean(axis=0) for name, score in scores.items()} | {"advantage_spread": spread}
+        by_team = {name: score.mean(axis=0) for name, score in scores.items() if name != FAULT}
+        by_team["advantage_spread"] = spread
         metrics = _step_metrics(steps, self._imitating(state)) | {
             "lr": rate,
             "env_steps": rollout.alive.any(axis=-1).sum(),
         }
+        if FAULT in scores:
+            metrics[FAULT] = scores[FAULT].max()
         for name, values in by_team.items():
             metrics[name] = values.mean()
             metrics |= {f"{team}/{name}": value for team, value in zip(world.teams, values, strict=True)}

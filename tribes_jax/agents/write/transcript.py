@@ -42,6 +42,10 @@ class Transcript:
         return float(sum(self.outcome.rewards.values()))
 
     @property
+    def cut_replies(self) -> int:
+        return sum(turn.cut for turn in self.turns)
+
+    @property
     def played_turns(self) -> tuple[Turn, ...]:
         """Those that the world got: all, or all but the last."""
         return tuple(turn for turn in self.turns if turn.played)

@@ -13,7 +13,7 @@ import numpy as np
 
 from tribes_jax.envs.own import limits
 from tribes_jax.envs.own.rules import ChooseWorld, Observation
-from tribes_jax.envs.protocol import Hindsight, Player, TimeStep, Wording
+from tribes_jax.envs.protocol import FAULT, Hindsight, Player, TimeStep, Wording
 from tribes_jax.errors import InputError
 
 MOST_OPTIONS, MOST_PHRASES = 256, 65_535  # a rollout keeps answers in 8 bits, and facts in at most 16
@@ -23,6 +23,7 @@ class State(NamedTuple):
     game: Any  # the rules' own
     tick: jax.Array
     terminated: jax.Array
+    fault: jax.Array  # the first so far: 0 for none, or 1 + its place in `OwnWorld.faults`
 
 
 class Seen(NamedTuple):
@@ -38,9 +39,9 @@ class OwnWorld:
         self.ticks = limits.count(rules, "ticks", 1_000_000)
         self.team_size = limits.count(rules, "team_size", 65_536)
         self.teams = limits.names(rules, "teams", rules.teams)
-        if not self.teams or not 0 <= rules.individual_weight <= 1:
-            raise InputError(f"{self._label} needs one team or more, and an individual_weight from 0 to 1.")
-        self.individual_weights = (float(rules.individual_weight),) * len(self.teams)
+        if not self.teams:
+            raise InputError(f"{self._label} needs one team or more.")
+        self.individual_weights = limits.individual_weights(rules, len(self.teams))
         self._units = len(self.teams) * self.team_size
         self._wording = _checked(rules.wording(), f"{self._label}.wording()")
         self._action_shape = (self._units, len(self._wording.questions))
@@ -60,8 +61,8 @@ class OwnWorld:
 
     def reset(self, key: jax.Array) -> tuple[State, TimeStep]:
         game = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), self.rules.start(key))
-        state = State(game, jnp.int32(0), jnp.bool(False))
-        return state, self._timestep(state, jnp.zeros(self._units, jnp.float32), jnp.bool(False))
+        state = State(game, jnp.int32(0), jnp.bool(False), jnp.int32(0))
+        return self._with_timestep(state, jnp.zeros(self._units, jnp.float32), jnp.bool(False))
 
     def step(self, key: jax.Array, state: State, action: jax.Array) -> tuple[State, TimeStep]:
         result: Any = self.rules.advance(key, state.game, jnp.asarray(action))
@@ -71,8 +72,10 @@ class OwnWorld:
         reward = self._shaped(result[1], (self._units,), "advance()'s reward", or_scalar=True)
         over = self._shaped(result[2], (), "advance()'s third result").astype(bool)
         playing = ~self._is_over(state)
-        after = jax.tree.map(partial(jnp.where, playing), State(game, state.tick + 1, over), state)
-        return after, self._timestep(after, jnp.where(playing, reward, 0).astype(jnp.float32), playing)
+        after = jax.tree.map(
+            partial(jnp.where, playing), State(game, state.tick + 1, over, state.fault), state
+        )
+        return self._with_timestep(after, jnp.where(playing, reward, 0).astype(jnp.float32), playing)
 
     def random_action(self, key: jax.Array, state: State) -> jax.Array:
         return self._answer_at_random(key, self._observe(state.game))
@@ -102,20 +105,39 @@ class OwnWorld:
     def _is_over(self, state: State) -> jax.Array:
         return state.terminated | (state.tick >= self.ticks)
 
-    def _timestep(self, state: State, reward: jax.Array, played: jax.Array) -> TimeStep:
-        (alive, facts), over, own = (
-            self._observe(state.game),
-            self._is_over(state),
-            self.rules.scores(state.game),
-        )
+    def _with_timestep(self, state: State, reward: jax.Array, played: jax.Array) -> tuple[State, TimeStep]:
+        (alive, facts), over = self._observe(state.game), self._is_over(state)
+        own, alive = self.rules.scores(state.game), alive & ~over
         scores = {
             name: jnp.where(played & over, score, 0).astype(jnp.float32)
             for name in limits.names(self.rules, "scores", own)
             for score in [self._shaped(own[name], (self._units,), f"scores()[{name!r}]", or_scalar=True)]
         }
-        return TimeStep(
-            Seen(alive & ~over, facts, scores), reward, state.terminated, over & ~state.terminated
+        fault = jnp.where(state.fault > 0, state.fault, self._find_fault(alive, facts, reward, scores))
+        scores[FAULT] = jnp.full(self._units, jnp.where(played & over, fault, 0), jnp.float32)
+        timestep = TimeStep(Seen(alive, facts, scores), reward, state.terminated, over & ~state.terminated)
+        return state._replace(fault=fault), timestep
+
+    def _find_fault(
+        self, alive: jax.Array, facts: jax.Array, reward: jax.Array, scores: dict[str, jax.Array]
+    ) -> jax.Array:
+        """Compiled code cannot raise, so it gives a number for the host to look up."""
+        sizes, found = np.array([len(own) for own in self._wording.phrases]), {}
+        outside = (alive[:, None] & ((facts < 0) | (facts >= sizes))).any(axis=0)
+        for what, values in {
+            "advance()'s reward": reward,
+            **{f"scores()[{n!r}]": scores[n] for n in scores},
+        }.items():
+            found[f"{what} is not finite"] = ~jnp.isfinite(values).all()
+        if menu := self._wording.questions[0].menu:
+            empty = alive & (facts[:, np.array(menu)] == 0).all(axis=1)
+            found["observe() gives a unit that decides nothing on its menu"] = empty.any()
+        ranges = (
+            f"observe()'s fact {n} takes a value outside 0 to {size - 1}" for n, size in enumerate(sizes)
         )
+        self.faults = tuple(f"{self._label}.{text}." for text in (*ranges, *found))
+        happened = jnp.concatenate([outside, jnp.stack(list(found.values()))])
+        return jnp.where(happened.any(), 1 + jnp.argmax(happened), 0).astype(jnp.int32)
 
     def _observe(self, game: Any) -> Observation:
         seen, shape = self.rules.observe(game), (self._units, len(self._wording.phrases))

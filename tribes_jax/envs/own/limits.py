@@ -1,5 +1,6 @@
 """What both kinds of rules must state about themselves."""
 
+import numbers
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +10,9 @@ from tribes_jax.errors import InputError
 # A score is a column of metrics.jsonl, beside these.
 _TAKEN = re.compile(
     r"update|reward|loss|lr|entropy|kl|clipped|echo|seconds|steps|episodes|decisions|tokens|answers"
-    r"|env_steps|skipped_steps|grad_norm|random_weights|.*_per_s"
+    r"|env_steps|skipped_steps|grad_norm|random_weights|format_version|off_menu|advantage_spread|sampler_drift"
+    r"|(policy|echo)_loss|sampled_(kl|entropy|log_ratio)|(update|base)_kl|intrinsic_reward|cut_replies"
+    r"|(trained|overflowed)_episodes|step|.*_per_s"
 )
 
 
@@ -20,6 +23,30 @@ def count(rules: Any, name: str, most: int) -> int:
             f"{type(rules).__name__}.{name} is {value!r}; set it to a whole number from 1 to {most:,}."
         )
     return value
+
+
+def one_team(rules: Any) -> None:
+    teams = getattr(rules, "teams", None)
+    stated = ["teams"] * (isinstance(teams, tuple | list) and tuple(teams) != ("policy",))
+    stated += [name for name in ("team_size", "individual_weight") if getattr(rules, name, 1) != 1]
+    if stated:
+        raise InputError(
+            f"{type(rules).__name__} sets {stated[0]}, but a WriteWorld trains one model that plays alone. "
+            "Remove or rename it, or make the world a ChooseWorld."
+        )
+
+
+def individual_weights(rules: Any, teams: int) -> tuple[float, ...]:
+    given = rules.individual_weight
+    weights = tuple(given) if isinstance(given, tuple | list) else (given,) * teams
+    if len(weights) != teams or not all(
+        isinstance(own, numbers.Real) and 0 <= float(own) <= 1 for own in weights
+    ):
+        raise InputError(
+            f"{type(rules).__name__}.individual_weight is {given!r}; give a number from 0 to 1, or a tuple "
+            f"with one for each of the {teams} teams."
+        )
+    return tuple(map(float, weights))
 
 
 def names(rules: Any, what: str, given: Iterable[Any]) -> tuple[str, ...]:

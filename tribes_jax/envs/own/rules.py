@@ -22,7 +22,8 @@ class ChooseWorld(ABC):
     ticks: int  # an episode is cut off after this many
     teams: tuple[str, ...] = ("policy",)  # each trains an adapter and a head of its own
     team_size: int = 1
-    individual_weight: float = 1.0  # the share of a unit's own return in what it trains on, beside its team's
+    # The share of a unit's own return in what it trains on, beside its team's: one for all, or for each team.
+    individual_weight: float | tuple[float, ...] = 1.0
     version: int = 1  # raise it when the rules change, and older runs refuse to resume
 
     @abstractmethod
@@ -60,6 +61,10 @@ class WriteWorld(ABC):
     def start(self, rng: random.Random) -> Any:
         """The first state: any object."""
 
+    def start_held_out(self, rng: random.Random) -> Any:
+        """The same for evaluation. A world with a fixed list of tasks draws from its test split here."""
+        return self.start(rng)
+
     @abstractmethod
     def observe(self, state: Any) -> str:
         """The message that the model answers next."""
@@ -67,6 +72,13 @@ class WriteWorld(ABC):
     @abstractmethod
     def advance(self, rng: random.Random, state: Any, reply: str) -> tuple[Any, float, bool]:
         """Play `reply`, which may be any text. Returns the state, the reward, and whether it is over."""
+
+    def advance_cut(self, rng: random.Random, state: Any, reply: str | None) -> tuple[Any, float, bool]:
+        """In place of `advance`: for a `reply` that met the cap on its tokens, and with None for each turn
+        that is left once the chat is full. Such a turn has its costs, and earns nothing."""
+        legal = self.menu(state) if reply is None else ()
+        state, reward, over = self.advance(rng, state, rng.choice(legal) if legal else "")
+        return state, min(reward, 0.0), over
 
     def menu(self, state: Any) -> Sequence[str]:
         """The legal replies, if they can be listed. `--agent.menu` holds the model to them."""

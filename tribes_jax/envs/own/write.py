@@ -11,39 +11,49 @@ from tribes_jax.envs.text_protocol import LEARNER, Cue, Message, Outcome, Reply,
 from tribes_jax.errors import InputError
 
 Writer = Callable[[random.Random, Any], str]
+_HELD_OUT = "held-out"
+
+
+def prices_cuts(rules: WriteWorld) -> bool:
+    """Whether the rules themselves say what a cut is worth."""
+    return type(rules).advance_cut is not WriteWorld.advance_cut
 
 
 class OwnEpisode:
-    def __init__(
-        self, rules: WriteWorld, writers: Mapping[str, Writer], scores: Sequence[str], task: Task
-    ) -> None:
-        self.task, self._rules, self._writers, self._score_names = task, rules, writers, scores
+    def __init__(self, rules: WriteWorld, writers: Mapping[str, Writer], task: Task) -> None:
+        self.task, self._rules, self._writers = task, rules, writers
         self._luck, self._scripted_luck = random.Random(task.name), random.Random(f"{task.name} scripted")
-        self._state = rules.start(self._luck)
+        self._state = (rules.start_held_out if task.name.startswith(_HELD_OUT) else rules.start)(self._luck)
         self._turns, self._reward, self._stop = 0, 0.0, ""
+        self._ended_by_cut = False
         self.cues: Sequence[Cue] = self._next_cues()
 
-    def play(self, reply: str) -> None:
-        result: Any = self._rules.advance(self._luck, self._state, reply)
-        if type(result) is not tuple or len(result) != 3 or not isinstance(result[1], numbers.Real):
-            raise self._refusal("advance() must return three things: state, reward (a number), over")
-        self._state, reward, over = result
-        self._turns, self._reward = self._turns + 1, self._reward + float(reward)
-        self._stop = "game_done" if over else "max_turns" if self._turns >= self._rules.turns else ""
+    def play(self, reply: str, cut: bool = False) -> None:
+        self._take((self._rules.advance_cut if cut else self._rules.advance)(self._luck, self._state, reply))
+        self._ended_by_cut = cut
         self.cues = () if self._stop else self._next_cues()
 
     def scripted_reply(self, player: str) -> str:
         return self._writers[player](self._scripted_luck, self._state)
 
     def overflow(self, speaker: int) -> None:
-        self.cues, self._stop = (), "max_total_tokens"
+        """The turns that are left are played without the model, so that their costs cannot be escaped."""
+        while not self._stop:
+            self._take(self._rules.advance_cut(self._luck, self._state, None))
+        self.cues, self._stop, self._ended_by_cut = (), "max_total_tokens", True
 
     def outcome(self) -> Outcome:
-        """An episode that met the cap on tokens never reached a last state, and scores 0."""
-        finished = self._stop != "max_total_tokens"
-        own = self._rules.scores(self._state) if finished else dict.fromkeys(self._score_names, 0)
-        scores = {name: float(score) for name, score in own.items()}
+        scores = {name: float(score) for name, score in self._rules.scores(self._state).items()}
+        if self._ended_by_cut and not prices_cuts(self._rules):
+            scores = {name: min(score, 0.0) for name, score in scores.items()}
         return Outcome({"game": self._reward}, scores, self._stop)
+
+    def _take(self, result: Any) -> None:
+        if type(result) is not tuple or len(result) != 3 or not isinstance(result[1], numbers.Real):
+            raise self._refusal("advance() must return three things: state, reward (a number), over")
+        self._state, reward, over = result
+        self._turns, self._reward = self._turns + 1, self._reward + float(reward)
+        self._stop = "game_done" if over else "max_turns" if self._turns >= self._rules.turns else ""
 
     def _next_cues(self) -> tuple[Cue]:
         text, menu = self._rules.observe(self._state), self._rules.menu(self._state)
@@ -64,6 +74,8 @@ class OwnTextWorld:
     def __init__(self, rules: WriteWorld, name: str) -> None:
         self.rules, self.name, self.version = rules, name, limits.count(rules, "version", 2**31)
         limits.count(rules, "turns", 100_000)
+        limits.one_team(rules)
+        self.ranks_cuts_last = not prices_cuts(rules)
         self.opening: tuple[Message, ...] = (
             (Message("system", rules.instructions),) if rules.instructions else ()
         )
@@ -80,14 +92,18 @@ class OwnTextWorld:
         return Task(f"training-{seed}-{position}", {})
 
     def held_out_task(self, seed: int, number: int) -> Task:
-        return Task(f"held-out-{seed}-{number}", {})
+        return Task(f"{_HELD_OUT}-{seed}-{number}", {})
 
     def start(self, tasks: Sequence[Task]) -> list[Any]:
-        return [OwnEpisode(self.rules, self._writers, self.scores[1:], task) for task in tasks]
+        return [OwnEpisode(self.rules, self._writers, task) for task in tasks]
 
     def advance(self, episodes: Sequence[Any], replies: Sequence[Sequence[Reply]]) -> None:
         for episode, (reply,) in zip(episodes, replies, strict=True):
-            episode.play(without_thought(reply.text))
+            episode.play(without_thought(reply.text), reply.cut)
+
+    def first_prompts(self, tasks: Sequence[Task]) -> list[Any]:
+        """A task's name says nothing of what the rules make of it."""
+        return [self.start([task])[0].cues[0] for task in tasks]
 
     def usage(self) -> Mapping[str, float]:
         return {}

@@ -43,8 +43,8 @@ class Training(ABC):
     @abstractmethod
     def load(self) -> Trainer: ...
 
-    def first_state(self, state: "TrainState") -> "TrainState":
-        """For a run that is not resumed, once its first weights are in `state`."""
+    def first_state(self, state: "TrainState", *, warm: bool) -> "TrainState":
+        """For a run that is not resumed, once `state` has its first weights: a `warm` start's, or fresh."""
         return state
 
     def check_compiled(self) -> None:

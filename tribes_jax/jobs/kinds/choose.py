@@ -65,7 +65,7 @@ class ChooseTraining(Training):
         self._trainer = build.build_trainer(self.config, self.base)
         return self._trainer
 
-    def first_state(self, state: TrainState) -> TrainState:
+    def first_state(self, state: TrainState, *, warm: bool) -> TrainState:
         return state if state.whitening is None else self._trainer.with_whitening(state, self.config.seed)
 
     def check_compiled(self) -> None:

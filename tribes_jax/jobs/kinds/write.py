@@ -110,6 +110,9 @@ class WriteTraining(Training):
         )
         return self._trainer
 
+    def first_state(self, state: TrainState, *, warm: bool) -> TrainState:
+        return state._replace(reference=state.banks) if warm else state
+
     def begin(self, folder: Path) -> None:
         """On the leader, once the folder is a run: a world with caps on its spending keeps count there."""
         if keep_usage := getattr(self.world, "keep_usage", None):

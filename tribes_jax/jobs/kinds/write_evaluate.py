@@ -10,12 +10,12 @@ from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.write.transcript import Transcript
 from tribes_jax.analysis.write_evaluation import HeldOutSet, compare, held_out_set, summarise
 from tribes_jax.envs.text_protocol import Episode, Task, TextWorld
-from tribes_jax.errors import InputError
+from tribes_jax.errors import InputError, RunError
 from tribes_jax.files import read_json, write_json
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.config_values import nearest
 from tribes_jax.jobs.devices import start_devices
-from tribes_jax.jobs.display import paired_change
+from tribes_jax.jobs.display import cut_note, paired_change
 from tribes_jax.jobs.evaluate import count_episodes, show_scores
 from tribes_jax.jobs.kinds.write_build import BARE_BASE, seat_writer
 from tribes_jax.jobs.outputs import check_evaluation_path, check_writable, write_json_output
@@ -109,7 +109,7 @@ def evaluate_snapshots(
             results[update] = {"update": update, "run": run_id} | stamp | found
             write_json(paths[update], results[update])
         cells = (f"{name} {cell(score)}" for name, score in results[update]["metrics"].items())
-        print(f"update {update}: " + "  ".join(cells))
+        print(f"update {update}: " + "  ".join(cells) + cut_note(results[update]))
     if len(results) > 1:
         print(f"Update {max(results)} against update {min(results)}:")
         show_comparison(results[min(results)], results[max(results)])
@@ -137,7 +137,14 @@ def score_writer(
     config: Config, stage: Stage, held_out: HeldOutSet, bank: Bank | None, player: str | None = None
 ) -> dict[str, Any]:
     tries = stage.play_held_out(held_out.episode_tasks, held_out.seed, bank, player)
-    return summarise(stage.world, held_out, [own[-1].outcome for own in tries]) | {
+    played = [own[-1] for own in tries]
+    if all(episode.overflowed and not episode.played_turns for episode in played):
+        raise RunError(
+            f"No episode has room for one whole turn in {config.agent.max_episode_tokens:,} tokens, so there "
+            "is nothing to score. Raise --agent.max-episode-tokens."
+        )
+    return summarise(stage.world, held_out, [episode.outcome for episode in played]) | {
+        "cut_replies": sum(episode.cut_replies for episode in played),
         "errors": sum(bool(episode.outcome.error) for own in tries for episode in own),
         "decoding": _decoding(config),
         "usage": dict(stage.world.usage()),
@@ -161,6 +168,9 @@ def show_comparison(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict
     for name, gain in gains.items():
         if gain["tasks"]:
             print(paired_change(name, gain))
+    for which, result in (("first", first), ("second", second)):
+        if note := cut_note(result):
+            print(f"  The {which}:{note}")
     for key, what in (("decoding", "decoding"), ("env", "world settings")):
         if key in first and key in second and first[key] != second[key]:
             print(f"  The two differ in their {what}, which may be the cause.")

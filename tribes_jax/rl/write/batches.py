@@ -19,7 +19,7 @@ class Example(NamedTuple):
     written: np.ndarray  # bool
     observed: np.ndarray  # bool
     advantage: float = 0.0
-    base: np.ndarray | None = None  # log-probabilities under the bare base
+    base: np.ndarray | None = None  # log-probabilities under the reference policy
 
     @property
     def length(self) -> int:

@@ -1,12 +1,16 @@
 """Playing a list of tasks to the end, with another try for an episode whose world fails."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.write.transcript import Transcript
 from tribes_jax.envs.text_protocol import LEARNER, Outcome, Reply, Task, TextWorld
+from tribes_jax.errors import RunError
 
 if TYPE_CHECKING:
     from tribes_jax.agents.write.sampler import Sampler
@@ -36,6 +40,9 @@ class Stage:
             played = self.sampler.play(self.world, [tasks[n] for n in waiting], own_keys, bank, player=player)
             for number, episode in zip(waiting, played, strict=True):
                 tries[number].append(episode)
+                check_finite(self.world, episode.task, episode.outcome)
+                if not np.isfinite(episode.logprobs).all():
+                    raise RunError("The model's logits are not finite. Check its weights, or use float32.")
             waiting = [number for number in waiting if tries[number][-1].outcome.error]
             if not waiting:
                 break
@@ -48,6 +55,16 @@ class Stage:
         return self.play(tasks, [(HELD_OUT, seed, first + n) for n in range(len(tasks))], bank, player)
 
 
+def check_finite(world: TextWorld, task: Task, outcome: Outcome) -> Outcome:
+    values = {} if outcome.error else {**outcome.metrics, "reward": sum(outcome.rewards.values())}
+    for name, value in values.items():
+        if not math.isfinite(value):
+            raise RunError(
+                f"{world.name} gave a {name} that is not finite ({value}) on the task {task.name}."
+            )
+    return outcome
+
+
 def scripted_outcomes(world: TextWorld, tasks: Sequence[Task], player: str, retries: int) -> list[Outcome]:
     """For a world with no voices. It needs no tokenizer, and so knows no cap on tokens."""
     outcomes: list[Outcome] = []
@@ -55,7 +72,7 @@ def scripted_outcomes(world: TextWorld, tasks: Sequence[Task], player: str, retr
         episodes = world.start(tasks[first : first + SCRIPTED_AT_ONCE])
         while running := [episode for episode in episodes if episode.cues]:
             world.advance(running, [[Reply(LEARNER, episode.scripted_reply(player))] for episode in running])
-        outcomes += [episode.outcome() for episode in episodes]
+        outcomes += [check_finite(world, episode.task, episode.outcome()) for episode in episodes]
     failed = [number for number, outcome in enumerate(outcomes) if outcome.error]
     if failed and retries:
         again = scripted_outcomes(world, [tasks[number] for number in failed], player, retries - 1)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tribes_jax.agents.write.transcript import Transcript
+from tribes_jax.envs.text_protocol import cut_counts
 from tribes_jax.errors import RunError
 from tribes_jax.rl.settings import FilterSettings, LossSettings
 from tribes_jax.rl.write.batches import Example, observed_tokens
@@ -49,6 +50,7 @@ class Judge:
     vocabulary: int
     scripted: bool  # then nothing was sampled, and the filters have nothing to read
     signal: Callable[[Sequence[Transcript]], Sequence[float | None]]  # the intrinsic one
+    cuts_last: bool = False  # for a world whose return after a cut is only a stand-in
 
     def example(self, episode: Transcript, advantage: float | None) -> Example:
         written = episode.sampled & (self.phase.objective != "echo")
@@ -66,9 +68,8 @@ class Judge:
             bonuses = [self.phase.intrinsic * own for own in _filled_in([next(signals) for _ in episodes])]
             rewards = [episode.reward + bonus for episode, bonus in zip(episodes, bonuses, strict=True)]
             if not all(map(math.isfinite, rewards)):
-                raise RunError(
-                    f"The task {episodes[0].task.name} gave a reward that is not finite: {rewards}."
-                )
+                raise RunError(f"A reward on the task {episodes[0].task.name} is not finite: {rewards}.")
+            rewards = _with_cuts_last(rewards, episodes) if self.cuts_last else rewards
             for episode, own, bonus in zip(episodes, group_advantages(rewards), bonuses, strict=True):
                 advantage = own if self.phase.reinforces else None
                 found.append(Candidate(episode, number, advantage, self._drop(episode, advantage), bonus))
@@ -81,6 +82,13 @@ class Judge:
             return None
         tokens, log_probabilities = episode.ids[episode.sampled], episode.logprobs[episode.sampled]
         return first_filter(tokens, log_probabilities, advantage, self.filters, self.vocabulary)
+
+
+def _with_cuts_last(rewards: Sequence[float], episodes: Sequence[Transcript]) -> list[float]:
+    """No episode that met a cap on tokens ranks above one that did not."""
+    cuts = [episode.overflowed or episode.cut_replies for episode in episodes]
+    lowest = min((reward for reward, cut in zip(rewards, cuts, strict=True) if not cut), default=math.inf)
+    return [min(reward, lowest) if cut else reward for reward, cut in zip(rewards, cuts, strict=True)]
 
 
 def _filled_in(signals: Sequence[float | None]) -> list[float]:
@@ -128,4 +136,9 @@ def _why_nothing(candidates: Sequence[Candidate]) -> str:
     else:
         rewards = [candidate.transcript.reward for candidate in candidates if candidate.dropped != "error"]
         seen = f"Their mean reward was {np.mean(rewards):.3g}."
+        episodes = [candidate.transcript for candidate in candidates]
+        if cuts := cut_counts(
+            sum(own.overflowed for own in episodes), sum(own.cut_replies for own in episodes)
+        ):
+            seen += f" There were {cuts}."
     return f"None of {len(candidates):,} episodes can be trained on ({listed}). {seen} {DROPS[counts[0][0]]}"

@@ -34,7 +34,7 @@ def episode_metrics(candidates: Sequence[Candidate]) -> dict[str, float]:
         "trained_episodes": drops.count(None),
         **{f"dropped/{name}": drops.count(name) for name in DROPS},
         "overflowed_episodes": sum(candidate.transcript.overflowed for candidate in sound),
-        "cut_replies": sum(turn.cut for turn in turns),
+        "cut_replies": sum(candidate.transcript.cut_replies for candidate in sound),
         "decisions": len(turns),
         "env_steps": sum(turn.played for turn in turns),
     }

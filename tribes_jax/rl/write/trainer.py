@@ -39,6 +39,7 @@ class WriteTrainer:
         self.mesh, self.model = self.learner.mesh, self.learner.model
         self.max_in_flight = self.stage.sampler.slots
         self._open = jax.jit(self._own_and_rate, out_shardings=replicated(self.mesh))
+        self._only = jax.jit(partial(jax.tree.map, lambda leaf: leaf[0]), out_shardings=replicated(self.mesh))
         self._close = jax.jit(_next_state, out_shardings=replicated(self.mesh))
 
     def init(self, seed: int) -> TrainState:
@@ -66,7 +67,8 @@ class WriteTrainer:
         stage.sampler.usage()  # an evaluation's work is not this update's
 
         signal = partial(intrinsic_signal, self.intrinsic.signal, learner, bank, rate)
-        judge = Judge(phase, learner.loss, self.filters, self.model.shape.vocabulary, bool(player), signal)
+        vocabulary, cuts_last = self.model.shape.vocabulary, getattr(stage.world, "ranks_cuts_last", False)
+        judge = Judge(phase, learner.loss, self.filters, vocabulary, bool(player), signal, cuts_last)
         # A scripted player would only repeat itself in a group.
         group_size = 1 if player else self.rollout.group_size
 
@@ -82,7 +84,8 @@ class WriteTrainer:
         examples = [judge.example(one.transcript, one.advantage) for one in candidates if not one.dropped]
         metrics = measure.episode_metrics(candidates)
         if phase.reinforces and (learner.loss.base_kl or self.log_base_kl):
-            base = self._sampled_under(learner.zeros_like(bank), examples)
+            reference = learner.zeros_like(bank) if state.reference is None else self._only(state.reference)
+            base = self._sampled_under(reference, examples)
             examples = [example._replace(base=found) for example, found in zip(examples, base, strict=True)]
             metrics["base_kl"] = measure.kl_from_sampler(examples, base)
         own, steps = self._learn(own, rate, examples, phase, np.random.default_rng([*key, update]))
@@ -145,4 +148,6 @@ class WriteTrainer:
 def _next_state(state: TrainState, own: Trained, groups: jax.Array) -> TrainState:
     assert state.position is not None
     banks, optimizer = jax.tree.map(lambda leaf: leaf[None], own)
-    return TrainState(banks, optimizer, state.key, state.update + 1, None, state.position + groups)
+    return state._replace(
+        banks=banks, optimizer=optimizer, update=state.update + 1, position=state.position + groups
+    )

@@ -6,7 +6,7 @@ import pytest
 
 from tests.envs.babyai.game.playing import finish, reworded, say, start
 from tribes_jax.envs.babyai.settings import BabyAISettings
-from tribes_jax.envs.text_protocol import LEARNER, Task
+from tribes_jax.envs.text_protocol import LEARNER, Reply, Task
 from tribes_jax.errors import InputError
 
 
@@ -87,6 +87,12 @@ def test_a_full_chat_ends_the_game_at_its_progress(benchmark):
     episode.overflow(LEARNER)
     assert not episode.cues and episode.outcome().stop == "max_total_tokens"
     assert episode.outcome().rewards == {"progress": 0.5}
+
+
+def test_a_cut_reply_names_no_command(benchmark):
+    episodes = start(benchmark, [0, 0])
+    benchmark.advance(episodes, [[Reply(LEARNER, "Action: turn left", cut)] for cut in (False, True)])
+    assert [episode.outcome().metrics["invalid_actions"] for episode in episodes] == [0, 1]
 
 
 def test_a_locked_door_stops_a_walk(benchmark):

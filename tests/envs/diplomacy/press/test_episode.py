@@ -152,6 +152,15 @@ def test_overflow_ends_the_episode_and_keeps_what_was_earned():
     assert game.rewards == {"messages": 0.12, "overflow": -0.5}
 
 
+def test_overflow_is_no_way_out_of_a_losing_game():
+    cut, passive = (Game(opponents=("dumbbot",), phases=20, turns=1, power="germany") for _ in range(2))
+    cut.episode.overflow(0)
+    while passive.episode.cues:
+        passive.say("")
+    assert cut.metrics["centers"] == passive.metrics["centers"] < 3
+    assert sum(cut.rewards.values()) == pytest.approx(sum(passive.rewards.values()) - 0.5)
+
+
 def test_a_win_ends_the_game_and_elimination_does_not():
     centers = "BRE MAR PAR SPA POR BEL HOL DEN NWY SWE LON EDI LVP KIE BER MUN TUN"
     board = {"units": {"FRANCE": ["A TUS"], "TURKEY": ["A CON"]}, "centers": {"FRANCE": centers.split()}}

@@ -55,9 +55,9 @@ class BabyAITextWorld:
         ]
 
     def advance(self, episodes: Sequence[Any], replies: Sequence[Sequence[Reply]]) -> None:
-        """A reply that was cut off is read as far as it goes."""
+        """A reply that was cut off names no command, though its start may read as one."""
         turns = [
-            (episode, *episode.interpret(own[0].text))
+            (episode, *episode.interpret("" if own[0].cut else own[0].text))
             for episode, own in zip(episodes, replies, strict=True)
             if episode.cues
         ]

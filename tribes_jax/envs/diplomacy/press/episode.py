@@ -13,9 +13,10 @@ from tribes_jax.envs.diplomacy.press.chats import EndpointChat, LocalChat
 from tribes_jax.envs.diplomacy.press.completions import Completion, Failure
 from tribes_jax.envs.diplomacy.press.schema import TOOLS
 from tribes_jax.envs.diplomacy.press.table import Table
-from tribes_jax.envs.diplomacy.settings import BOTS, DiplomacySettings
-from tribes_jax.envs.diplomacy.state import Report, State, orderers
+from tribes_jax.envs.diplomacy.settings import BOTS, DEFAULT_OPPONENT, DiplomacySettings
+from tribes_jax.envs.diplomacy.state import Report, State, count_by_power, orderers
 from tribes_jax.envs.text_protocol import LEARNER, Cue, Outcome, Reply, Task
+from tribes_jax.envs.trusted_text import Trusted
 
 COUNTS = (
     "turns",
@@ -41,6 +42,7 @@ class PressEpisode:
         self.stop: str | None = None
         self._error: str | None = None
         self._earned = dict.fromkeys(settings.phase_reward(0, 0), 0.0)
+        self._forfeited, self._centers_forfeited = 0.0, 0
         self._seating = settings.seating()
         writing = {power: who for power, who in self._seating.items() if who.kind not in BOTS}
         self.table = table = Table(settings, state, [settings.power_index, *writing])
@@ -61,15 +63,15 @@ class PressEpisode:
     def scripted_reply(self, player: str) -> str:
         state = self.table.state
         [action] = adjudicate.bot_actions(writers.WRITERS[player], [self.luck], [state])
-        return writers.write(
-            player, self.table, self.learner, orders.order_texts(state, action, self.learner.power)
-        )
+        texts = orders.order_texts(state, action, self.learner.power)
+        return Trusted(writers.write(player, self.table, self.learner, texts))
 
     def overflow(self, speaker: int) -> None:
         chat = self._speakers[speaker]
         if self.stop is not None:
             return
         if speaker == LEARNER:
+            self._forfeit()
             self._end("max_total_tokens")
         elif chat.fresh:
             self._end(
@@ -85,11 +87,11 @@ class PressEpisode:
             "messages": settings.message_reward * counts["messages"],
             "late_messages": settings.late_message_reward * counts["late_messages"],
             "malformed": settings.malformed_reward * counts["malformed_replies"],
-            "overflow": settings.overflow_reward * (self.stop == "max_total_tokens"),
+            "overflow": settings.overflow_reward * (self.stop == "max_total_tokens") + self._forfeited,
         }
         others = [seat.counts for seat in table.seats.values() if seat is not self.learner]
         metrics = {
-            "centers": table.centers[self.learner.power],
+            "centers": table.centers[self.learner.power] - self._centers_forfeited,
             "won": table.state.winner == self.learner.power,
             "phases": table.state.played,
             "opponent_turns": sum(other["turns"] for other in others),
@@ -174,6 +176,27 @@ class PressEpisode:
     def give_cues(self) -> None:
         if self.stop is None:
             self.cues = tuple(chat.cue() for chat in self._speakers if not chat.seat.finished)
+
+    def _forfeit(self) -> None:
+        """The phases that are left are played with the learner's units holding, and a bot in each writer's
+        seat. What the learner loses in them counts, so that it cannot leave a game that is going badly."""
+        state, own = self.table.state, self.learner.power
+        bots = {
+            power: who.kind if who.kind in BOTS else DEFAULT_OPPONENT for power, who in self._seating.items()
+        }
+        centers, reward = [int(self.table.centers[own])], 0.0
+        while state.winner == NOBODY and state.played < self.settings.phases:
+            by_bot = {
+                name: adjudicate.bot_actions(name, [self.luck], [state])[0]
+                for name in {"hold", *bots.values()}
+            }
+            action, powers = by_bot["hold"], orderers(state)
+            for power, name in bots.items():
+                action = np.where((powers == power)[:, None], by_bot[name], action)
+            [(state, _)] = adjudicate.advance([state], [action])
+            centers.append(int(count_by_power(state.centre)[own]))
+            reward += sum(self.settings.phase_reward(*centers[-2:]).values())
+        self._forfeited, self._centers_forfeited = min(reward, 0.0), max(centers[0] - centers[-1], 0)
 
     def _begin_phase(self) -> None:
         chats: list[LocalChat | EndpointChat] = [*self._speakers, *self._remote]

@@ -1,5 +1,6 @@
 """Tribes as a PettingZoo parallel environment, with an agent for each unit."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,7 +44,11 @@ class TribesEnv(ParallelEnv):
         # One each, so that seeding an agent's space leaves the others' samples alone.
         self.action_spaces = {agent: spaces.MultiDiscrete(self._options) for agent in self._units}
         self.state_space = tribes_spaces.state_space(world.settings)
-        self.np_random, _ = seeding.np_random()
+
+    @functools.cached_property
+    def np_random(self) -> np.random.Generator:
+        """Made at first use, or the copies that a vector wrapper takes would all play the same games."""
+        return seeding.np_random()[0]
 
     def observation_space(self, agent: str) -> spaces.Space[Any]:
         return self.observation_spaces[self._known(agent)]

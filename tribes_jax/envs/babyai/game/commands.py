@@ -13,7 +13,7 @@ from tribes_jax.envs.babyai.game import paths, regions
 from tribes_jax.envs.babyai.game.numbering import AHEAD, COMMANDS, FRONT, IN_VIEW, RIGHT, SIMPLE
 from tribes_jax.envs.babyai.game.paths import NO_MOVE
 from tribes_jax.envs.babyai.names import Action, Door, Kind
-from tribes_jax.envs.babyai.state import EMPTY_CELL, State, pack, unpack
+from tribes_jax.envs.babyai.state import EMPTY_CELL, NOWHERE, State, front, pack, unpack
 
 _SIMPLE_ACTIONS = np.array([Action.LEFT, Action.RIGHT, Action.FORWARD, Action.DROP, Action.TOGGLE], np.int32)
 
@@ -35,11 +35,11 @@ class Plan(NamedTuple):
         return Plan(self.route, paths.moved(self.pose, move), last)
 
 
-def offered(view: jax.Array, direction: jax.Array) -> jax.Array:
+def offered(world: State, view: jax.Array) -> jax.Array:
     """[COMMANDS] bool, from the packed [7, 7] view."""
     cells, hand = view[IN_VIEW], view[3, 6]
     kind, colour, door = unpack(cells)
-    walkable = regions.flood(jnp.asarray(paths.START), paths.free_cells(view, direction))
+    walkable = regions.flood(jnp.asarray(paths.START), paths.free_cells(view, world.direction))
     # A door or a goal is a free cell itself, so it can be entered exactly if it can be faced.
     reached = regions.holds(regions.spread(walkable), AHEAD + 1, RIGHT + 3)
 
@@ -52,6 +52,9 @@ def offered(view: jax.Array, direction: jax.Array) -> jax.Array:
     forward = ~walled & (kind[FRONT] != Kind.BOX)
     drop = ~empty_handed & ~walled & ~loose[FRONT]
     toggle = passable[FRONT] & (door[FRONT] != Door.OPEN)
+    # Only KeyInBox has a box with something in it, and that level cannot be won without opening it.
+    objects, (x, y) = world.objects, front(world)
+    toggle |= ((objects.x == x) & (objects.y == y) & (objects.contains != NOWHERE)).any()
     simple = jnp.stack([jnp.array(True), jnp.array(True), forward, drop, toggle])
     return jnp.concatenate([simple, jnp.stack([go_to, use], axis=1).reshape(-1)])
 

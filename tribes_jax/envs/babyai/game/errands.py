@@ -56,10 +56,14 @@ def next_errand(world: State, entering: jax.Array) -> Errand:
     fetched = jnp.where(locked_out, keys[lock], first)
     destination = jnp.where(locked_out, np.arange(first.size) == lock, second)
 
-    two_parts = locked_out | puts
+    boxes = in_reach & (objects.contains != NOWHERE)
+    unpacking = locked_out & boxes.any()
+    fetched = jnp.where(unpacking, boxes, fetched)
+
+    two_parts = (locked_out | puts) & ~unpacking
     clearing = two_parts & ~(destination & beside(clear & regions.as_bits(floor))).any()
     delivering = two_parts & ~clearing & (fetched & carried).any()
-    fetching = (two_parts | takes) & ~clearing & ~delivering
+    fetching = (two_parts | takes) & ~clearing & ~delivering & ~unpacking
     faced = jnp.where(clearing | delivering, destination, fetched)
     placing = delivering & ~locked_out
     needs_hands = clearing | fetching | ~(faced & beside(clear)).any()
@@ -69,7 +73,7 @@ def next_errand(world: State, entering: jax.Array) -> Errand:
     cells = jnp.where(placing, (kind == Kind.EMPTY) & _ahead(cells).any(axis=0), cells)
     action = jnp.select(
         # What is cleared to is itself taken if it lies in front of the only door.
-        [freeing_hands | placing, clearing | fetching, delivering | opens, verb == Verb.GET_TO],
+        [freeing_hands | placing, clearing | fetching, delivering | opens | unpacking, verb == Verb.GET_TO],
         [int(Action.DROP), int(Action.PICKUP), int(Action.TOGGLE), int(Action.FORWARD)],
         NO_MOVE,
     )

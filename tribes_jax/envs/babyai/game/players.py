@@ -59,7 +59,7 @@ def expert_command(world: State, things: int = len(PLACES)) -> jax.Array:
     def best_facing(direction: jax.Array) -> tuple[jax.Array, jax.Array]:
         turned = world._replace(direction=direction)
         view = sight.view(turned)
-        offered = nearest_only(commands.offered(view, direction), things)
+        offered = nearest_only(commands.offered(turned, view), things)
         step, after_step = _single_step(turned, errand, distance, nearest)
         tried, after_tried = _long_commands(turned, view, offered, errand, entering, distance)
         choices, left = jnp.append(tried, step), jnp.append(after_tried, after_step)
@@ -85,8 +85,8 @@ def _single_step(
         [
             arrived & (errand.action == NO_MOVE),
             arrived & (errand.action == Action.DROP),
-            can_carry(cell),
-            shut,
+            can_carry(cell) & ~(arrived & (errand.action == Action.TOGGLE)),
+            shut | can_carry(cell),
         ],
         [TURN_LEFT, DROP, USE + 2 * FRONT, TOGGLE],
         MOVE_FORWARD,

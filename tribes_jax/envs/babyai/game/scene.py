@@ -94,6 +94,8 @@ class Scene:
         self._add("drop", DROP, "no_room_to_drop" if carrying else "nothing_to_drop")
         for door in self._of_kind(Kind.DOOR):
             self._add_door(door)
+        if self._offered[TOGGLE]:  # a box
+            self.menu.setdefault("toggle", TOGGLE)
         for goal in self._of_kind(Kind.GOAL):
             self._add("go to goal", GO_TO + 2 * goal.place, "no_path", name=goal.name, number=goal.number)
         self._add_reachable("go to", GO_TO, self._of_kind(Kind.DOOR, Kind.KEY, Kind.BALL, Kind.BOX))

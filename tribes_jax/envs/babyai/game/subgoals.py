@@ -79,8 +79,11 @@ def _needed_locks(world: State, described: jax.Array) -> tuple[jax.Array, jax.Ar
     lock_cells = regions.only(width, objects.x[locks], objects.y[locks])
     passable = regions.as_bits((kind != Kind.WALL) & (door != Door.LOCKED))
 
+    holders = objects.contains[:, None] == np.arange(objects.kind.size)  # [boxes, objects]
+    x, y = (jnp.where(holders.any(axis=0), at[holders.argmax(axis=0)], at) for at in (objects.x, objects.y))
+
     def unlock(_: int, region: jax.Array) -> jax.Array:
-        found = regions.holds(region, objects.x, objects.y) | carried  # [subsets, objects]
+        found = regions.holds(region, x, y) | carried  # [subsets, objects]
         opened = _SUBSETS & (fits & found[:, None]).any(axis=-1)
         return regions.flood(
             region, passable | jnp.where(opened[..., None], lock_cells, 0).sum(1, jnp.uint32)

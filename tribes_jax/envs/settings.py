@@ -1,8 +1,10 @@
 """What the `env` section of every world offers. JAX is imported only when something is built."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from tribes_jax import kept_files
 from tribes_jax.errors import InputError
 from tribes_jax.settings import Settings, setting
 
@@ -16,7 +18,19 @@ class WorldSettings(Settings):
     section = "env"
     # The scripted players, for either agent. Such a name is never taken for a folder.
     players: ClassVar[tuple[str, ...]] = ()
+    # Settings that may name a file, with their values that name none. NAME_sha256 gets the file's digest.
+    file_settings: ClassVar[dict[str, tuple[str, ...]]] = {}
     name: str = setting("", "The world.")
+
+    def file_of(self, name: str) -> str:
+        """Where to read the file that one of `file_settings` named, as it was then."""
+        return kept_files.find(getattr(self, name), getattr(self, f"{name}_sha256"), self.flag(name))
+
+    def keep_files(self, folder: Path) -> None:
+        """Copy them into a run or an export."""
+        for name in self.file_settings:
+            if digest := getattr(self, f"{name}_sha256"):
+                kept_files.keep(getattr(self, name), digest, self.flag(name), folder)
 
     def engine(self) -> Any:
         """The bare rules, which `tribes_jax.make` returns."""

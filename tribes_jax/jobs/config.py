@@ -114,7 +114,9 @@ class Config(Settings):
 
     def stored_env(self) -> dict[str, Any]:
         """The world's settings, as they read back from a file."""
-        return json.loads(json.dumps(dataclasses.asdict(self.env)))
+        values = json.loads(json.dumps(dataclasses.asdict(self.env)))
+        unused = {f"{name}_sha256" for name in self.env.file_settings if not values[f"{name}_sha256"]}
+        return {name: value for name, value in values.items() if name not in unused}
 
     def flat(self) -> dict[str, Any]:
         """Every value under its dotted name, such as `optim.lr`."""

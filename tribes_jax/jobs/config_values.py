@@ -18,6 +18,7 @@ from tribes_jax.envs.own.settings import own_instance
 from tribes_jax.errors import InputError
 from tribes_jax.imports import import_path, is_import_path
 from tribes_jax.jobs.config import DEFAULT_WORLD, Config, flag, section_classes
+from tribes_jax.kept_files import file_digest
 from tribes_jax.rl.settings import PRETRAINED_LR, EmbeddedBaseRate, OptimSettings
 from tribes_jax.settings import TRUTH
 from tribes_jax.trust import Untrusted
@@ -125,6 +126,10 @@ def layer(below: Mapping[str, Any], above: Mapping[str, Any], source: str | None
         values[name] = converted = _convert(value, known[name], _label(name, source))
         if isinstance(value, Untrusted | EmbeddedBaseRate) and converted is not None:
             values[name] = type(value)(converted)
+    for key, built_in in envs.settings_class(world).file_settings.items():
+        if (name := f"env.{key}") in above and f"{name}_sha256" not in above:
+            is_file = values[name] and values[name].lower() not in built_in
+            values[f"{name}_sha256"] = file_digest(values[name]) if is_file else None
     if str(values.get("model.base")).lower() == "tiny":  # in a path or a hub id, case counts
         values["model.base"] = "tiny"
     if "model.revision" not in above and values.get("model.base") != below.get("model.base"):

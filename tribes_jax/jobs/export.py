@@ -12,7 +12,7 @@ from tribes_jax.errors import InputError
 from tribes_jax.files import read_json
 from tribes_jax.jobs.build import build_agent
 from tribes_jax.jobs.presets import stored_config
-from tribes_jax.jobs.stored_base import load_for_scoring, original_base
+from tribes_jax.jobs.stored_base import check_definition, load_for_scoring, original_base
 from tribes_jax.jobs.worlds import offline_world
 from tribes_jax.runs.export import staged, write_export
 from tribes_jax.runs.folder import WARM_START, evaluation_path, is_run, open_run
@@ -63,6 +63,7 @@ def export(
         )
     with staged(out) as folder:
         base = original_base(stored.provenance["base"], base_folder, weights=probes or with_base)
+        check_definition(stored.provenance["base"], base, config.agent.kind, stored.source)
         _check_fit(stored, base)
         if config.agent.kind == "write":
             chatter = writer.build_agent(base, world.opening, config.agent, config.lora)
@@ -77,7 +78,10 @@ def export(
         if probes:
             model, dtype = (loaded, config.model.dtype) if loaded else load_for_scoring(base)
             records[PROBES] = probe(model, stored.banks, dtype)
-        origin = Origin(base.shape, world.teams, stored.update, stored.config, stored.provenance)
+        config.env.keep_files(folder)
+        digests = {name: own for name, own in config.stored_env().items() if name.endswith("_sha256")}
+        settings = stored.config | {"env": stored.config["env"] | digests}  # a run of version 1 has none
+        origin = Origin(base.shape, world.teams, stored.update, settings, stored.provenance)
         return write_export(folder, stored.banks, origin, form, records, base if with_base else None)
 
 

@@ -7,13 +7,16 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from tribes_jax import envs
 from tribes_jax.errors import InputError
 from tribes_jax.jobs import baby_model_config, prime_rl_config
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.config_files import flatten, read_tree
 from tribes_jax.jobs.config_values import build, layer, nearest, normal_name
 from tribes_jax.jobs.stored_trust import distrusted, is_stored
+from tribes_jax.kept_files import look_beside
 from tribes_jax.rl.settings import EmbeddedBaseRate
+from tribes_jax.runs.folder import split_name
 
 DEFAULT_PRESET = "tribes-tiny"
 # Other programs' files. A module has `recognises(tree)`, and `translate(tree, source) -> (values, unused)`.
@@ -25,6 +28,7 @@ _OURS_ALONE = {"extends", "format_version", *(field.name for field in fields(Con
     "log",
     "agent",
 }
+_DIGESTS = {f"env.{name}_sha256" for world in envs.SETTINGS.values() for name in world.file_settings}
 
 
 def preset_files() -> dict[str, Path]:
@@ -47,6 +51,7 @@ def load_config(source: str | Path | None = None, overrides: Mapping[str, Any] |
 
 def stored_config(stored: Mapping[str, Any], source: str = "config.json", *, resumed: bool = False) -> Config:
     """The Config in the contents of a config.json, which may be a stranger's."""
+    look_beside(split_name(source)[0])
     return build(layer({}, distrusted(flatten(stored, source), source, resumed=resumed), source))
 
 
@@ -88,6 +93,9 @@ def _values(path: Path, children: tuple[Path, ...] = (), stored: bool = False) -
     is_preset = path.resolve() in preset_files().values()
     if stored := not is_preset and (stored or is_stored(path, tree)):
         values = distrusted(values, str(path))
+        look_beside(path)
+    else:  # the user may have edited a file since `tribes presets` printed its digest
+        values = {name: value for name, value in values.items() if name not in _DIGESTS}
     parent = values.pop("extends", None)
     if parent is not None and not isinstance(parent, str):
         raise InputError(f"{path}: extends is {parent!r}; it must be the name of one preset or file.")

@@ -10,7 +10,10 @@ from tribes_jax.jobs.footprint import weight_bytes
 from tribes_jax.jobs.hardware import GIB, local_device
 from tribes_jax.rl.mesh import make_mesh
 from tribes_jax.rl.settings import MeshSettings
+from tribes_jax.runs.foreign import check_foreign
+from tribes_jax.runs.provenance import changed_parts
 from tribes_jax.runs.refit import StoredBanks
+from tribes_jax.runs.tensor_files import agent_kind
 from tribes_models.base import Base, find_base
 from tribes_models.decoder import LanguageModel
 from tribes_models.errors import ModelError
@@ -57,16 +60,25 @@ def load_for_scoring(base: Base) -> tuple[LanguageModel, str]:
     )
 
 
+def check_definition(facts: dict[str, Any], base: Base, kind: str, source: str) -> None:
+    if parts := changed_parts(facts, base, kind):
+        raise InputError(
+            f"{source} was trained with another {parts} than {base.name} has now. Restore the base as it "
+            "was, or keep only the adapters with `tribes train --warm-start`."
+        )
+
+
 def check_origin(stored: StoredBanks, base: Base, digest: Callable[[], str], world: Any) -> list[str]:
     """Refuse other base weights, and return all that the user should know about playing `world`."""
     if not stored.provenance:
-        return list(stored.notes)
+        return [*stored.notes, *check_foreign(stored.source, base, writes="head" not in stored.banks)]
     trained_on, learned_in = stored.provenance["base"], stored.provenance["world"]
     if trained_on["weight_digest"] != digest():
         raise InputError(
             f"{stored.source} was trained on other weights than those of {base.name}. "
             f"Give its own base ({trained_on['id']}) as --model.base."
         )
+    check_definition(trained_on, base, agent_kind(stored.config or {}), stored.source)
     elsewhere = (learned_in["name"], learned_in["version"]) != (world.name, world.version)
     note = (
         f"{stored.source} learned in version {learned_in['version']} of {learned_in['name']}, "

@@ -19,7 +19,7 @@ from tribes_jax.jobs.memory import naming_memory_settings
 from tribes_jax.jobs.presets import stored_config
 from tribes_jax.runs.checkpoints import Arrays, arrays_to_state
 from tribes_jax.runs.folder import CONFIG, WARM_START, Run, open_run
-from tribes_jax.runs.provenance import base_facts, later_starts, new_provenance, with_resume
+from tribes_jax.runs.provenance import base_facts, code_digests, later_starts, new_provenance, with_resume
 from tribes_jax.runs.writer import RunWriter, fresh_folder
 from tribes_jax.terminal import RANDOM_MARK
 
@@ -125,6 +125,8 @@ class Start:
 
     def load(self, hosts: Hosts) -> tuple[Training, Trainer, "TrainState"]:
         """Check all that can be checked before the base's weights are read, then read them."""
+        from tribes_jax.jobs.stored_base import check_definition
+
         source = self._source
         arrays = source.arrays() if source and source.update is not None else None
         if source:
@@ -137,14 +139,18 @@ class Start:
         self._base: Any = base_facts(base, hosts.decide("digest", base.digest)) if base else None
         if source:
             resume.check_provenance(source, self._base, self._world)
+        if source and base:
+            check_definition(source.provenance()["base"], base, config.agent.kind, str(source))
+        self._digests = training.digests() | code_digests(config.env.name, config.loss.custom)
         if self._launch.warm_start is not None:
-            from tribes_jax.runs.warm_start import read_warm_start
+            from tribes_jax.runs.warm_start import differences, read_warm_start
 
             if base is None:
                 raise InputError("--warm-start takes adapters, and these learners have none. Use --resume.")
             assert self._base
             wanted = (base.shape, world.teams, config.lora, config.seed, self._base["weight_digest"])
             self._warm = read_warm_start(self._launch.warm_start, *wanted, head=config.agent.kind == "choose")
+            self._warm.record["notes"] += differences(self._warm, base, config.agent.kind)
 
         if base is not None:
             revision = f" at {base.revision[:12]}" if base.revision else ""
@@ -173,11 +179,15 @@ class Start:
             say(f"{'Resuming' if self._in_place else 'Forking'} {source.folder} at update {update}")
             for name, (old, new) in changed.items():
                 say(f"  changed: {flag(name)} {show(old)} -> {show(new)}")
+            earlier = source.provenance().get("digests", {})
+            edited = [name for name, digest in self._digests.items() if earlier.get(name, digest) != digest]
+            for name in edited:
+                say(f"  changed: the contents of {name}")
             logged = source.config().get("log", {}).get("wandb")
             if logged and not self._stored.log.wandb and not self.config.log.wandb:
                 say("  You did not begin this run here, so it logs to W&B only with --log.wandb.")
         if source and self._in_place:
-            provenance = with_resume(source.provenance(), update, changed, devices)
+            provenance = with_resume(source.provenance(), update, changed, edited, devices)
             if aside := writer.rewind(update):
                 say(f"What came after update {update} was moved to {aside}")
         else:
@@ -188,6 +198,7 @@ class Start:
                 "run": str(source.folder.resolve()),
                 "update": update,
                 "changed": changed,
+                "edited": edited,
                 "earlier": later_starts(source.provenance()),
             }
         if self._warm:
@@ -196,6 +207,10 @@ class Start:
                 self._display.warn(note)
             writer.save_first(0, arrays)
             write_json(writer.folder / WARM_START, self._warm.record)
+        provenance |= {"digests": self._digests}
+        if self._base:  # a run of version 1 gets these at its first resume
+            provenance["base"] = {"definition": self._base["definition"]} | provenance["base"]
+        self.config.env.keep_files(writer.folder)
         writer.begin(self.config.to_json(), provenance)
         return provenance
 

@@ -5,7 +5,7 @@ from typing import Any
 from tribes_jax.agents.choose import ChooseAgent
 from tribes_jax.agents.write.agent import WriteAgent
 from tribes_jax.agents.write.chat import END_OF_TEXT
-from tribes_jax.agents.write.template import PLAIN_TEMPLATE, named_tokens, template_source
+from tribes_jax.agents.write.template import named_tokens, template_source
 from tribes_jax.envs.protocol import World
 from tribes_jax.envs.text_protocol import TextWorld
 from tribes_jax.runs.tensor_files import EXPORT_VERSION
@@ -59,7 +59,7 @@ def describe_chat(world: TextWorld, agent: WriteAgent, base: Base) -> dict[str, 
         "format_version": EXPORT_VERSION,
         "world": {"name": world.name, "version": world.version},
         **{name: getattr(settings, name) for name in names},
-        "chat_template": template_source(folder) or PLAIN_TEMPLATE,
+        "chat_template": template_source(folder),
         "template_variables": {"eos_token": END_OF_TEXT, "enable_thinking": settings.thinking}
         | named_tokens(folder),
         "messages": [message._asdict() for message in chat.messages],

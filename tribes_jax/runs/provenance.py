@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from tribes_jax._version import __version__
 from tribes_jax.files import now
+from tribes_jax.imports import is_import_path, source_file
+from tribes_jax.kept_files import file_digest
 from tribes_jax.runs.folder import RUN_VERSION
 
 if TYPE_CHECKING:
@@ -31,13 +33,24 @@ def new_provenance(
 
 
 def with_resume(
-    provenance: dict[str, Any], update: int, changed: dict[str, list[Any]], devices: dict[str, Any]
+    provenance: dict[str, Any],
+    update: int,
+    changed: dict[str, list[Any]],
+    edited: list[str],
+    devices: dict[str, Any],
 ) -> dict[str, Any]:
     """`provenance` with a note of one more resume. Of the packages it keeps those that are new."""
     current = software()
     first = provenance.get("packages", {})
     current["packages"] = {name: new for name, new in current["packages"].items() if first.get(name) != new}
-    entry = {"time": now(), "update": update, "changed": changed, "devices": devices, **current}
+    entry = {
+        "time": now(),
+        "update": update,
+        "changed": changed,
+        "edited": edited,
+        "devices": devices,
+        **current,
+    }
     return provenance | {"resumes": [*provenance.get("resumes", []), entry]}
 
 
@@ -73,10 +86,24 @@ def later_starts(provenance: dict[str, Any]) -> list[dict[str, Any]]:
     return [{"update": start["update"], "changed": start["changed"]} for start in starts]
 
 
+def code_digests(*names: str | None) -> dict[str, str | None]:
+    """Of the file behind each of these settings that names the user's code."""
+    return {name: file_digest(source_file(name)) for name in names if name and is_import_path(name)}
+
+
 def base_facts(base: "Base", digest: str) -> dict[str, Any]:
     return {
         "id": base.name,
         "revision": base.revision,
         "weight_digest": digest,
         "random_weights": base.random_weights,
+        "definition": base.definition_digests(),
     }
+
+
+def changed_parts(facts: dict[str, Any], base: "Base", kind: str) -> str:
+    """What differs in `base`, beside its weights, from the one in `facts`. Version 1 recorded nothing."""
+    recorded = facts.get("definition", {})
+    now = base.definition_digests() if recorded else {}
+    read = (part for part in recorded if kind == "write" or part != "chat template")
+    return " and ".join(part for part in read if now.get(part) != recorded[part])

@@ -10,7 +10,10 @@ from tribes_jax.files import now
 from tribes_jax.runs import weights
 from tribes_jax.runs.checkpoints import Arrays, digest
 from tribes_jax.runs.folder import RUN_VERSION, is_run, open_run
+from tribes_jax.runs.foreign import check_foreign
+from tribes_jax.runs.provenance import changed_parts
 from tribes_jax.runs.refit import fit_banks
+from tribes_models.base import Base
 from tribes_models.shape import Shape
 
 
@@ -74,3 +77,12 @@ def read_warm_start(
         "provenance": stored.provenance,
     }
     return WarmStart(banks, record)
+
+
+def differences(start: WarmStart, base: Base, kind: str) -> list[str]:
+    """Notes on how `base` differs, beside its weights, from the one that the source knew."""
+    source, provenance = start.record["source"], start.record["provenance"]
+    if not provenance:
+        return check_foreign(source, base, writes=kind == "write")
+    parts = changed_parts(provenance["base"], base, kind)
+    return [f"{source} was trained with another {parts}, so it will not play as it did."] * bool(parts)

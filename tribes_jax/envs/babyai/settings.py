@@ -2,7 +2,7 @@
 
 import difflib
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tribes_jax.envs.babyai.levels import FAMILIES, NAMES, RECIPES, level_name
 from tribes_jax.envs.babyai.tasks import SEEDS, tasks
@@ -26,6 +26,7 @@ class BabyAISettings(WorldSettings):
     """BabyAI's missions in a grid of rooms, played by commands."""
 
     players = ("expert", "random")
+    file_settings: ClassVar = {"subgoal_file": (), "wording": ("plain", "terse")}
     name: str = setting("babyai", "The world.", choices=("babyai",))
     level: tuple[str, ...] = setting(
         ("agentboard",),
@@ -42,6 +43,7 @@ class BabyAISettings(WorldSettings):
     subgoal_file: str | None = setting(
         None, "AgentBoard's data/babyai/test.jsonl, to score the benchmark tasks by its subgoals."
     )
+    subgoal_file_sha256: str | None = setting(None, "Filled in for you: that file's digest.")
     scoring: str | None = setting(
         None,
         "How progress is counted. Unset, it is `verified` with a subgoal file and `mechanical` without.",
@@ -50,6 +52,7 @@ class BabyAISettings(WorldSettings):
     wording: str = setting(
         "plain", "What a `write` agent reads: `plain`, `terse`, or a TOML file of your own."
     )
+    wording_sha256: str | None = setting(None, "Filled in for you: that file's digest.")
     menu: str = setting(
         "hidden",
         "Whether a `write` agent is told the commands on offer: never, when it asks, or with each view.",

@@ -47,6 +47,10 @@ class Training(ABC):
         """For a run that is not resumed, once `state` has its first weights: a `warm` start's, or fresh."""
         return state
 
+    def digests(self) -> dict[str, str | None]:
+        """Of what the run reads from elsewhere at each start, by name."""
+        return {}
+
     def check_compiled(self) -> None:
         """Once the trainer has compiled: raise a MemoryError if its programs cannot fit."""
         return

@@ -35,6 +35,7 @@ from tribes_jax.rl.write.groups import Candidate
 from tribes_jax.rl.write.learner import WriteLearner
 from tribes_jax.rl.write.schedule import phases
 from tribes_jax.rl.write.trainer import WriteTrainer
+from tribes_jax.runs.checkpoints import digest
 from tribes_jax.runs.records import write_records
 from tribes_jax.runs.traces import Trace
 from tribes_models.base import Base
@@ -109,6 +110,10 @@ class WriteTraining(Training):
             config.log.base_kl,
         )
         return self._trainer
+
+    def digests(self) -> dict[str, str | None]:
+        """A run that plays as an opponent may have trained on."""
+        return {source: digest(lora.factors) for source, lora in self._voices.items() if lora is not None}
 
     def first_state(self, state: TrainState, *, warm: bool) -> TrainState:
         return state._replace(reference=state.banks) if warm else state

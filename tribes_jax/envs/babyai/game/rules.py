@@ -9,7 +9,7 @@ import numpy as np
 from tribes_jax.envs.babyai import tasks
 from tribes_jax.envs.babyai import view as sight
 from tribes_jax.envs.babyai.engine import BabyAI
-from tribes_jax.envs.babyai.game import commands
+from tribes_jax.envs.babyai.game import commands, winnable
 from tribes_jax.envs.babyai.game.numbering import COMMANDS, INVALID, LIST_MENU, Ending
 from tribes_jax.envs.babyai.game.patterns import Patterns
 from tribes_jax.envs.babyai.game.subgoal_file import read_subgoals
@@ -54,9 +54,10 @@ class Game:
         self.engine = BabyAI(settings.levels) if settings.tasks == "generated" else None
         self._judge: Mechanical | Patterns = Mechanical()
         if settings.rules != "mechanical":
-            assert settings.subgoal_file is not None
             missions = {number: tasks.tasks()[number].mission for number in settings.task_ids()}
-            self._judge = Patterns(read_subgoals(settings.subgoal_file, missions), alternatives=self.classic)
+            self._judge = Patterns(
+                read_subgoals(settings.file_of("subgoal_file"), missions), alternatives=self.classic
+            )
         self.slots = self._judge.slots  # the most subgoals that a task can have
         # Traced once, however many programs they go into.
         self.start, self.turn = jax.jit(self._start), jax.jit(self._turn)
@@ -66,7 +67,7 @@ class Game:
 
     def _start(self, key: jax.Array, task: jax.Array) -> GameState:
         """`task` is as in `GameState`. A benchmark task has no use for the key."""
-        world = self.engine.generate(key, task) if self.engine else tasks.task_state(task)
+        world = winnable.draw(self.engine, key, task) if self.engine else tasks.task_state(task)
         return self.start_from(world, task)
 
     def start_from(self, world: State, task: jax.Array) -> GameState:
@@ -74,7 +75,7 @@ class Game:
         return GameState(
             world,
             view,
-            commands.offered(view, world.direction),
+            commands.offered(world, view),
             self._judge.start(world, view, task),
             task=jnp.asarray(task).astype(jnp.int32),
             turns=zero,
@@ -114,7 +115,7 @@ class Game:
         return state._replace(
             world=world,
             view=view,
-            offered=commands.offered(view, world.direction),
+            offered=commands.offered(world, view),
             goals=goals,
             turns=unless_over(turns, state.turns),
             valid_turns=state.valid_turns + (valid & running),

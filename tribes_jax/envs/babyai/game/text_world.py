@@ -24,7 +24,7 @@ class BabyAITextWorld:
     voices: tuple[str, ...] = ()
 
     def __init__(self, settings: BabyAISettings) -> None:
-        self.settings, self._words = settings, load_template(settings.wording)
+        self.settings, self._words = settings, load_template(settings.file_of("wording"))
         self.opening = self._words.opening
         self._batches, self._levels = Batches(Game(settings)), settings.levels
         self._training, self._held_out = settings.task_ids(held_out=False), settings.task_ids(held_out=True)
@@ -36,7 +36,8 @@ class BabyAITextWorld:
         pick = np.random.default_rng([seed, position // count]).permutation(count)[position % count]
         if self.benchmark_tasks is None:
             return _generated_task(self._levels[pick], seed, position, held_out=False)
-        return _benchmark_task(self._training[pick])
+        task = _benchmark_task(self._training[pick])
+        return task._replace(data={**task.data, "draw": [seed, position]})
 
     def held_out_task(self, seed: int, number: int) -> Task:
         """Generated ones take the levels in turn."""
@@ -45,12 +46,14 @@ class BabyAITextWorld:
         return _benchmark_task(self._held_out[number])
 
     def start(self, tasks: Sequence[Task]) -> list[Any]:
+        """A benchmark task has no key, so the random player goes by the `draw` that it may come with."""
         keys = [task.data.get("key", (0, 0)) for task in tasks]
+        lucks = [task.data.get("key") or task.data.get("draw", (0, 0)) for task in tasks]
         numbers = [self._number(task) for task in tasks]
         return [
-            BabyAIEpisode(task, report, self._batches, self._words, self.settings.menu, (*key, number))
-            for task, key, number, report in zip(
-                tasks, keys, numbers, self._batches.start(keys, numbers), strict=True
+            BabyAIEpisode(task, report, self._batches, self._words, self.settings.menu, (*luck, number))
+            for task, luck, number, report in zip(
+                tasks, lucks, numbers, self._batches.start(keys, numbers), strict=True
             )
         ]
 

@@ -1,0 +1,55 @@
+"""Files that a run's settings name. A run or export keeps a copy of each, which is found by its digest."""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+
+from tribes_jax.errors import InputError
+from tribes_jax.files import write_bytes, writing
+
+INPUTS = "inputs"
+_MOST_BYTES = 64 << 20  # beyond what any reader takes
+_folders: dict[Path, None] = {}
+
+
+def file_digest(path: str | Path) -> str | None:
+    """None for what is no file. Whoever reads it will say so."""
+    name = os.path.expanduser(path)  # noqa: PTH111 (Path's raises for an unknown user)
+    with contextlib.suppress(OSError):
+        if Path(name).is_file() and Path(name).stat().st_size <= _MOST_BYTES:
+            return hashlib.sha256(Path(name).read_bytes()).hexdigest()
+    return None
+
+
+def look_beside(stored: Path) -> None:
+    """Know of the copies in the run or export that holds `stored`, which may be one of its adapters."""
+    stored = Path(os.path.abspath(stored))  # noqa: PTH100 (resolve would follow the hub cache's links)
+    folders = (folder / INPUTS for folder in (stored, *stored.parents[:3]))
+    _folders.update(dict.fromkeys(filter(os.path.isdir, folders)))
+
+
+def find(path: str, digest: str | None, flag: str) -> str:
+    """`path` if it still has that digest, or else a copy that has."""
+    if digest is None or file_digest(path) == digest:
+        return path
+    for copy in (folder / _copy_name(path, digest) for folder in _folders):
+        if file_digest(copy) == digest:
+            return str(copy)
+    raise InputError(
+        f"{flag} {path} is gone or has changed, and there is no copy of what the run read. Restore it, or "
+        f"name it with {flag} to use it as it is now."
+    )
+
+
+def keep(path: str, digest: str, flag: str, folder: Path) -> None:
+    copy = folder / INPUTS / _copy_name(path, digest)
+    if file_digest(copy) != digest:
+        with writing(copy):
+            copy.parent.mkdir(exist_ok=True)
+            write_bytes(copy, Path(find(path, digest, flag)).expanduser().read_bytes())
+    look_beside(folder)
+
+
+def _copy_name(path: str, digest: str) -> str:
+    return digest[:16] + Path(path).suffix

@@ -107,7 +107,10 @@ def test_a_run_is_cut_at_any_update_and_lengths_are_told_apart(report, tmp_path)
     write_run(tmp_path / "short", 0.6, {"seed": 1})
     assert "different numbers of updates" in report("long", "short")
     assert rows("comparisons", "group_a", "update_a", "update_b") == [("updates=8", 8, 4)]
-    report("long@4", "short")
+    report("long@4", "short")  # the two had other learning rates by then
+    assert len(rows("comparisons", "group_a")) == 1
+    write_run(tmp_path / "stopped", 0.6, {"seed": 1, "optim.decay_updates": 8})
+    report("long@4", "stopped")
     assert rows("groups", "seeds", "iqm", metric="lifetime")[-1] == (2, 0.5)
     assert not (tmp_path / "out/comparisons.csv").exists()
     report("long@5")

@@ -35,6 +35,7 @@ def command(words):
 def _cap(folder):
     os.chdir(folder)
     os.environ["HF_HUB_OFFLINE"] = "1"
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # more cores bring more stacks
     # Not the address space, of which XLA reserves far more than it uses.
     resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + MEMORY,) * 2)
     resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))

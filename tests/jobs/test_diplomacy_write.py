@@ -122,6 +122,8 @@ def test_the_235b_recipe_trains_stops_at_a_cap_resumes_and_loads_in_peft(base, t
             2,
             "--env.endpoint-max-calls",
             cap,
+            "--env.endpoint-max-spend",
+            100,
             "--env.endpoint-key-variable",
             "MOCK_KEY",
         ]

@@ -108,7 +108,10 @@ class DiplomacySettings(WorldSettings):
         100_000, "The run saves and stops when it has made this many calls.", low=1, high=10**12
     )
     endpoint_max_spend: float | None = setting(
-        None, "The run saves and stops when it has spent this much, in dollars.", low=0, high=10**9
+        None,
+        "The run saves and stops when it has spent this many dollars. A paid endpoint needs it.",
+        low=0,
+        high=10**9,
     )
     endpoint_prices: tuple[float, ...] = setting(
         (),

@@ -32,7 +32,7 @@ def client(server, **settings):
 
 def against(server, opponents=("hold", "england=endpoint"), **settings):
     server.otherwise = holding
-    defaults = NAMED | {"endpoint_url": server.url, "endpoint_retries": 1}
+    defaults = NAMED | {"endpoint_url": server.url, "endpoint_retries": 1, "endpoint_max_spend": 1000.0}
     return Game(opponents=opponents, **defaults | settings)
 
 
@@ -257,12 +257,16 @@ def test_one_trial_call_finds_what_is_wrong(server):
         against(server, endpoint_key_variable=None)
 
 
-@pytest.mark.parametrize("cap", [None, 5.0])
-def test_the_trial_says_which_model_answered(server, caplog, cap):
+def test_the_trial_says_which_model_answered_and_a_paid_one_needs_a_cap(server, caplog):
     tell_once.cache_clear()
-    against(server, endpoint_max_spend=cap)
+    with pytest.raises(
+        InputError, match=r"by successor, and a call costs about \$0.01. Give --env.endpoint-max-spend"
+    ):
+        against(server, endpoint_max_spend=None)
+    assert len(server.requests) == 1
+    server.script = [said()]  # with no cost, as from a server of one's own
+    against(server, endpoint_max_spend=None)
     assert f"to asked at {server.url} was answered by successor." in caplog.text
-    assert ("--env.endpoint-max-spend" in caplog.text) == (cap is None)
 
 
 def test_the_key_is_never_stored_or_logged_even_if_the_server_repeats_it(server, tmp_path, caplog):

@@ -103,11 +103,14 @@ class Endpoint:
                 f"{flag('endpoint_prices')} if it reports tokens, or rely on {flag('endpoint_max_calls')}."
             )
         # A retired model's name may lead to a dearer one.
-        answered, uncapped = self._printable(reply.model), self.settings.endpoint_max_spend is None
-        tell_once(
-            f"The trial call to {request['model']} at {self.url} was answered by {answered}."
-            + (f" To cap what it may cost, give {flag('endpoint_max_spend')}." if uncapped else "")
-        )
+        model = self._printable(reply.model)
+        answer = f"The trial call to {request['model']} at {self.url} was answered by {model}"
+        if self.settings.endpoint_max_spend is None and self.meter.dearest:
+            raise InputError(
+                f"{answer}, and a call costs about ${self.meter.dearest:.2g}. "
+                f"Give {flag('endpoint_max_spend')}: the most dollars that the job may spend."
+            )
+        tell_once(f"{answer}.")
 
     def ask(self, requests: Sequence[Request]) -> list[Completion | Failure]:
         """An answer for each request, or what went wrong. Raises `RunError` if the run cannot go on."""

@@ -51,6 +51,23 @@ def random_mark(random_weights: bool) -> str:
     return f"  {RANDOM_MARK}" if random_weights else ""
 
 
+def cut_counts(episodes: float, replies: float) -> str:
+    """What met a cap on tokens, in words; or nothing."""
+    counts = {
+        "episodes cut at --agent.max-episode-tokens": episodes,
+        "replies cut at --agent.max-reply-tokens": replies,
+    }
+    return " and ".join(f"{count:,.0f} {what}" for what, count in counts.items() if count)
+
+
+def cut_note(evaluation: Mapping[str, Any]) -> str:
+    """What follows a writer's score if some of its play met a cap on tokens."""
+    cuts = cut_counts(
+        evaluation.get("stops", {}).get("max_total_tokens", 0), evaluation.get("cut_replies", 0)
+    )
+    return cuts and f"  [{cuts}]"
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> list[str]:
     """Lines with their columns aligned."""
     lines = [[one_line(cell(value)) for value in row] for row in (header, *rows)]

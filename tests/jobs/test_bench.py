@@ -46,6 +46,17 @@ def test_a_sweep_writes_its_points_and_a_plot(tmp_path, capfd):
     assert "Left out: 1 worlds" in capfd.readouterr().out
 
 
+@pytest.mark.parametrize("form", ["png", "svg", "pdf"])
+def test_a_plot_replaces_only_an_earlier_plot(form, tmp_path, capsys, monkeypatch):
+    point = {"worlds": 1, "devices": 1, "world_steps_per_s": {"median": 2, "min": 1, "max": 3}}
+    monkeypatch.setattr("tribes_jax.jobs.bench._in_own_process", lambda *_: point)
+    plot = tmp_path / f"speed.{form}"
+    assert main(["bench", "--plot", str(plot)]) == main(["bench", "--plot", str(plot)]) == 0
+    plot.write_text("my thesis")
+    assert main(["bench", "--plot", str(plot)]) == 2
+    assert "would be lost" in capsys.readouterr().err and plot.read_text() == "my thesis"
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -2,9 +2,11 @@
 
 import shutil
 
+import jax
+import numpy as np
 import pytest
 
-from tests.jobs.running import metrics, read, refusal, state, train, updates
+from tests.jobs.running import metrics, read, refusal, state, train
 from tests.rl.write.guessing import SETTINGS, GuessingSettings
 from tribes_jax import envs
 from tribes_jax.cli.main import main
@@ -12,7 +14,7 @@ from tribes_jax.jobs.config import flag
 from tribes_jax.jobs.kinds import write
 from tribes_jax.jobs.presets import load_config, stored_config
 from tribes_jax.rl.write.schedule import phases
-from tribes_jax.runs.folder import checkpoint_path, checkpoints, evaluation_path, open_run
+from tribes_jax.runs.folder import checkpoint_path, evaluation_path, open_run
 
 FLAGS = [part for name, value in SETTINGS.items() for part in (flag(name), value)]
 FLAGS += ["--devices", 4]  # as a resume would give it, or its programs would miss the cache
@@ -146,9 +148,14 @@ def test_the_bare_base_scores_as_update_0_whoever_else_speaks(switched, tmp_path
 
 
 @pytest.mark.slow
-def test_a_run_with_nothing_to_train_on_stops_and_keeps_its_work(capsys, tmp_path):
+def test_groups_that_all_tie_stop_a_run_only_before_it_has_learned_anything(capsys, tmp_path):
     # The embedded base is certain of its reply at this temperature.
-    flags = ("--agent.temperature", 0.01, "--schedule.imitate-updates", 1, "--filter.max-batches", 1)
-    line = refusal(capsys, *FLAGS, *flags, "--eval.episodes", 0, "--out", tmp_path / "run", status=1)
+    flags = (*FLAGS, "--agent.temperature", 0.01, "--filter.max-batches", 1, "--eval.episodes", 0)
+    line = refusal(capsys, *flags, "--out", tmp_path / "first", status=1)
     assert "None of 8 episodes can be trained on (zero_advantage 8)" in line
-    assert updates(tmp_path / "run") == list(checkpoints(tmp_path / "run")) == [1]
+    run = tmp_path / "run"
+    assert train(*flags, *EVERY, "--schedule.imitate-updates", 1, "--updates", 2, "--out", run) == 0
+    assert "no step: all groups tied" in capsys.readouterr().out
+    assert [record["steps"] for record in metrics(run)] == [1, 0]
+    before, after = (open_run(f"{run}@{update}").banks() for update in (1, 2))
+    assert jax.tree.all(jax.tree.map(np.array_equal, before, after))

@@ -1,11 +1,12 @@
 """A benchmark sweep as a picture."""
 
+import io
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
+SIGNATURE = "tribes-jax bench"  # in the file's metadata, so that a later plot may replace it
 RATES = {
     "world_steps_per_s": "world steps/s, no policy",
     "world_episodes_per_s": "episodes/s, scripted writer",
@@ -13,7 +14,7 @@ RATES = {
 }
 
 
-def plot_speed(points: Sequence[dict[str, Any]], path: Path, title: str) -> None:
+def plot_speed(points: Sequence[dict[str, Any]], file_format: str, title: str) -> bytes:
     """A row for each rate, and a column for each of worlds and devices that was swept."""
     rates = [name for name in RATES if name in points[0]]
     swept = [name for name in ("worlds", "devices") if len({point[name] for point in points}) > 1] or [
@@ -35,4 +36,6 @@ def plot_speed(points: Sequence[dict[str, Any]], path: Path, title: str) -> None
             axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
             axes.set(xlabel=along, ylabel=RATES[rate], ylim=(0, None))
             axes.legend()
-    figure.savefig(path, dpi=120)
+    picture = io.BytesIO()
+    figure.savefig(picture, format=file_format, dpi=120, metadata={"Title": SIGNATURE})
+    return picture.getvalue()

@@ -1,13 +1,12 @@
 """`tribes export`."""
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from tribes_jax.cli.flags import Parser
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.devices import start_devices
-from tribes_jax.terminal import random_mark
+from tribes_jax.terminal import random_mark, shell_path
 
 
 def main(argv: Sequence[str]) -> None:
@@ -50,4 +49,4 @@ def main(argv: Sequence[str]) -> None:
         f"{result['parameters']:,} parameters, {finite}equal to the checkpoint's.{mark}"
     )
     name = f"./{out}" if str(out).startswith("-") else str(out)
-    print(f"Check any copy of it with:\n  tribes verify {shlex.quote(name)}")
+    print(f"Check any copy of it with:\n  tribes verify {shell_path(name)}")

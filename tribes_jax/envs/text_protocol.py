@@ -38,15 +38,6 @@ def without_thought(reply: str) -> str:
     return reply.rpartition("</think>")[2].partition("<think>")[0].strip()
 
 
-def cut_counts(episodes: float, replies: float) -> str:
-    """What met a cap on tokens, in words; or nothing."""
-    counts = {
-        "episodes cut at --agent.max-episode-tokens": episodes,
-        "replies cut at --agent.max-reply-tokens": replies,
-    }
-    return " and ".join(f"{count:,.0f} {what}" for what, count in counts.items() if count)
-
-
 class Outcome(NamedTuple):
     rewards: Mapping[str, float]  # the parts of the learner's return, which is their sum
     metrics: Mapping[str, float]  # the same names for every episode of a world

@@ -16,7 +16,13 @@ from tribes_jax.errors import InputError, RunError
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.devices import quickest_cpu_devices, start_devices
 from tribes_jax.jobs.memory import naming_memory_settings
-from tribes_jax.jobs.outputs import check_report_path, check_writable, write_json_output
+from tribes_jax.jobs.outputs import (
+    check_report_path,
+    check_writable,
+    holds_data,
+    write_json_output,
+    write_output,
+)
 from tribes_jax.terminal import RANDOM_MARK
 
 BENCH_VERSION = 1
@@ -56,9 +62,7 @@ def bench(
     if json_path:
         check_report_path(json_path, "--json", "points")
     if plot_path:
-        if plot_path.suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise InputError(f"--plot {plot_path} must end in .png, .svg or .pdf.")
-        check_writable(plot_path, "--plot")
+        _check_plot_path(plot_path)
     points: list[Point] = []
     report = {
         "format_version": BENCH_VERSION,
@@ -82,8 +86,19 @@ def bench(
         if plot_path:
             from tribes_jax.analysis.speed_plot import plot_speed
 
-            plot_speed(points, plot_path, RANDOM_MARK if config.model.random_weights else "")
+            title = RANDOM_MARK if config.model.random_weights else ""
+            write_output(plot_path, plot_speed(points, plot_path.suffix[1:].lower(), title))
     return report
+
+
+def _check_plot_path(path: Path) -> None:
+    from tribes_jax.analysis.speed_plot import SIGNATURE
+
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"--plot {path} must end in .png, .svg or .pdf.")
+    check_writable(path, "--plot")
+    if holds_data(path) and SIGNATURE.encode() not in path.read_bytes():
+        raise InputError(f"--plot {path} holds something else, which would be lost. Give another path.")
 
 
 def measure(config: Config, world_only: bool, repeats: int) -> Point:

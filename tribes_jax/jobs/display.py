@@ -5,9 +5,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from tribes_jax.envs.text_protocol import cut_counts
 from tribes_jax.runs.log import RunLog
-from tribes_jax.terminal import cell, duration, printable, random_mark
+from tribes_jax.terminal import cell, cut_note, duration, printable, random_mark
 
 # Shown on an update's line, where the world has them.
 _HEADLINES = ("lifetime", "progress", "success", "reward", "centers", "entropy")
@@ -70,6 +69,7 @@ class Display:
         scores = "".join(f"  {name} {record[name]:.3f}" for name in _HEADLINES if name in record)
         for name, label in _MISHAPS.items():
             scores += f"  {label} {record[name]:,.6g}" if record.get(name) else ""
+        scores += "" if record["steps"] else "  no step: all groups tied"
         self.say(
             f"update {record['update']}/{self._total}  loss {record['loss']:+.4f}{scores}  "
             f"{duration(seconds)}  {speed}{self._mark}"
@@ -102,14 +102,6 @@ class Display:
 
 def headline(evaluation: Mapping[str, Any]) -> str:
     return next(name for name in (*_HEADLINES, *evaluation["metrics"]) if name in evaluation["metrics"])
-
-
-def cut_note(evaluation: Mapping[str, Any]) -> str:
-    """What follows a writer's score if some of its play met a cap on tokens."""
-    cuts = cut_counts(
-        evaluation.get("stops", {}).get("max_total_tokens", 0), evaluation.get("cut_replies", 0)
-    )
-    return cuts and f"  [{cuts}]"
 
 
 def paired_change(name: str, gain: Mapping[str, Any]) -> str:

@@ -15,10 +15,9 @@ from tribes_jax.analysis.tribes import ledger
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.devices import start_devices
-from tribes_jax.jobs.display import cut_note
 from tribes_jax.jobs.outputs import check_evaluation_path, write_json_output
 from tribes_jax.jobs.seats import PlayerLoader, evaluation_mesh, name_seats
-from tribes_jax.terminal import cell, random_mark, table
+from tribes_jax.terminal import cell, cut_note, random_mark, table
 
 DEFAULT_EPISODES = 64  # for a run that trained with evaluation off
 # The means that are printed, and where each faction has them. Intervals and curves go only to the file.

@@ -15,7 +15,6 @@ from tribes_jax.errors import InputError
 from tribes_jax.jobs.build import resolve_base
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.devices import start_devices
-from tribes_jax.jobs.display import cut_note
 from tribes_jax.jobs.outputs import check_writable, holds_data, write_output
 from tribes_jax.jobs.presets import override
 from tribes_jax.jobs.replay_game import check_game_out, write_game
@@ -27,7 +26,7 @@ from tribes_jax.jobs.seats import (
     name_seats,
     one_world_mesh,
 )
-from tribes_jax.terminal import random_mark
+from tribes_jax.terminal import cut_note, random_mark
 
 VIEWERS: dict[str, Viewer | None] = {"tribes": TribesViewer(), "babyai": BabyAIViewer(), "diplomacy": None}
 

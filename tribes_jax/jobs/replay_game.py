@@ -11,9 +11,8 @@ from tribes_jax.envs.diplomacy.replay import Replay, replay
 from tribes_jax.envs.diplomacy.saved_game import read_game
 from tribes_jax.envs.diplomacy.viewer import render_page
 from tribes_jax.errors import InputError
-from tribes_jax.files import write_bytes
 from tribes_jax.jobs.devices import start_devices
-from tribes_jax.jobs.outputs import check_writable
+from tribes_jax.jobs.outputs import check_writable, holds_data, write_output
 
 _REFUSALS_SHOWN = 5
 
@@ -37,7 +36,7 @@ def check_game_out(out: Path) -> None:
     if out.suffix.lower() not in (".html", ".json"):
         raise InputError(f"--out {out} names no format for a game of Diplomacy. End it in .html or .json.")
     check_writable(out, "--out")
-    if out.exists() and not may_replace(out):
+    if holds_data(out) and not may_replace(out):
         raise InputError(f"--out {out} holds something else, which would be lost. Give another path.")
 
 
@@ -47,7 +46,7 @@ def write_game(record: Mapping[str, Any], out: Path) -> None:
         data = render_page(record).encode(errors="replace")
     else:
         data = json.dumps({"generator": GENERATOR, **record}, separators=(",", ":")).encode() + b"\n"
-    write_bytes(out, data)
+    write_output(out, data)
     print(f"Written to {out} ({len(data) / 1000:,.0f} kB)")
 
 

@@ -12,13 +12,19 @@ from tribes_jax.analysis.evaluate import scripted_scores
 from tribes_jax.analysis.report_page import page
 from tribes_jax.analysis.report_tables import tables
 from tribes_jax.errors import InputError
-from tribes_jax.files import now, read_json, write_bytes, write_json, writing
+from tribes_jax.files import now, read_json, writing
 from tribes_jax.imports import untrusted_code
 from tribes_jax.jobs.config_values import build
 from tribes_jax.jobs.devices import start_devices
 from tribes_jax.jobs.evaluate import DEFAULT_EPISODES
 from tribes_jax.jobs.kinds import kind_of
-from tribes_jax.jobs.outputs import check_not_a_file, check_report_path
+from tribes_jax.jobs.outputs import (
+    check_not_a_file,
+    check_report_path,
+    holds_data,
+    write_json_output,
+    write_output,
+)
 from tribes_jax.jobs.report_groups import by_world, make_section
 from tribes_jax.jobs.report_runs import Found, find_runs, read_runs, some
 from tribes_jax.jobs.worlds import offline_world
@@ -116,9 +122,7 @@ def _earlier_files(out: Path) -> set[str]:
     check_not_a_file(out)
     index = out / INDEX
     check_report_path(index, "--out", "report_files")
-    listed = (
-        read_json(index, REPORT_VERSION)["report_files"] if index.exists() and index.stat().st_size else []
-    )
+    listed = read_json(index, REPORT_VERSION)["report_files"] if holds_data(index) else []
     ours = set(filter(_OUR_NAMES.fullmatch, map(str, listed if isinstance(listed, list) else ())))
     for path in sorted(out.iterdir()):
         if _OUR_NAMES.fullmatch(path.name) and (path.name not in ours or path.is_dir()):
@@ -130,13 +134,13 @@ def _earlier_files(out: Path) -> set[str]:
 
 def _write(out: Path, files: Mapping[str, bytes], earlier: set[str], index: dict[str, Any]) -> None:
     """The index names each file before it exists, so a report that was cut short can be made again."""
-    write_json(out / INDEX, index | {"report_files": sorted(earlier | files.keys())})
+    write_json_output(out / INDEX, index | {"report_files": sorted(earlier | files.keys())})
     for name, data in files.items():
-        write_bytes(out / name, data)
+        write_output(out / name, data)
     for name in earlier - files.keys():
         with writing(out / name):
             (out / name).unlink(missing_ok=True)
-    write_json(out / INDEX, index | {"report_files": sorted(files)})
+    write_json_output(out / INDEX, index | {"report_files": sorted(files)})
 
 
 def _show(section: Section) -> None:

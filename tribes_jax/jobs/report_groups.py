@@ -12,7 +12,7 @@ from tribes_jax.jobs.report_forks import families, paired_rows
 from tribes_jax.jobs.report_runs import Found, some
 from tribes_jax.jobs.report_worlds import rules, team_captions, world_title
 from tribes_jax.jobs.run_history import shapes_learning
-from tribes_jax.terminal import RANDOM_MARK
+from tribes_jax.terminal import RANDOM_MARK, cut_note
 
 MAX_WORLDS = 32
 ENOUGH_SEEDS = 10
@@ -112,6 +112,8 @@ def _labels(parts: Sequence[Sequence[Found]]) -> list[tuple[str, dict[str, str]]
     names = _differing(plain)
     if "weights" in names and any(name in names for name in _BASE):
         names.remove("weights")
+    if "optim.decay_updates" in names and all(own["optim.decay_updates"] == own["updates"] for own in plain):
+        names.remove("optim.decay_updates")  # `updates` says it
     full = [_experiment(part[0], in_full=True) for part in parts]
     for twins in _partition(range(len(parts)), lambda n: tuple(plain[n].items())):
         names += [name for name in _differing([full[n] for n in twins]) if name not in names]
@@ -155,6 +157,10 @@ def _notes_on_runs(section: Section, runs: Sequence[Found]) -> list[str]:
         "No held-out score, so in no comparison: {}. If evaluation was off, "
         "`tribes train --resume RUN --eval.episodes 64` scores the last update.",
         [run.name for run in records if not len(run.held_out.known(section.metric)[0])],
+    )
+    note(
+        "The last evaluation met a cap on tokens: {}.",
+        [f"{run.name} {cuts.strip()}" for run in records if (cuts := cut_note(run.evaluation))],
     )
     note(
         "Settings changed on the way, and any scores under other rules are left out: {}.",

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import re
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from tribes_jax.jobs.config import Config, flag
 from tribes_jax.jobs.config_values import show
 from tribes_jax.jobs.small_plan import check_resume
 from tribes_jax.runs.folder import LATEST, STABLE, WARM_START, Run, adapter_snapshots
+from tribes_jax.terminal import shell_path
 
 # These say what the saved weights mean.
 LOCKED = (
@@ -45,9 +45,7 @@ def check_checkpoints(run: Run) -> None:
         return
     snapshots = [path for path in adapter_snapshots(run.folder).values() if (path / STABLE).exists()]
     if snapshots or any((run.folder / name).exists() for name in (LATEST, WARM_START)):
-        weights = (
-            f", or begin a new run with `--warm-start {shlex.quote(str(snapshots[-1]))}`" if snapshots else ""
-        )
+        weights = f", or begin a new run with `--warm-start {shell_path(snapshots[-1])}`" if snapshots else ""
         raise InputError(
             f"Cannot resume {run}: its checkpoints are gone. Restore its checkpoints/ from a copy{weights}."
         )
@@ -74,7 +72,7 @@ def check_settings(run: Run, old: Config, new: Config, *, fork: bool) -> None:
         names = ", ".join(flag(name) for name in changed if name.startswith("env."))
         raise InputError(
             f"Cannot resume {run}: its critic cannot read what units observe after this change of {names}. "
-            f"Keep its adapters with `--warm-start {shlex.quote(str(run))}`."
+            f"Keep its adapters with `--warm-start {shell_path(str(run))}`."
         )
     if "seed" in changed and not fork:
         raise _refusal(run, "--seed", old.seed, new.seed, "Add --out to fork the run with the new seed.")
@@ -97,7 +95,7 @@ def check_provenance(run: Run, base: dict[str, Any] | None, world: dict[str, Any
         )
     if world != stored["world"]:
         old, new = (f"{item['name']} version {item['version']}" for item in (stored["world"], world))
-        cure = f"Keep its weights with `--warm-start {shlex.quote(str(run))}`, or install the older release."
+        cure = f"Keep its weights with `--warm-start {shell_path(str(run))}`, or install the older release."
         raise _refusal(run, "the world", old, new, cure)
 
 

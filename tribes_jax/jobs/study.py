@@ -14,6 +14,7 @@ from tribes_jax.jobs.outputs import (
     check_not_a_file,
     check_report_path,
     check_writable,
+    holds_data,
     write_json_output,
     write_output,
 )
@@ -115,7 +116,7 @@ class Study:
         check_report_path(report, "--out", "study")
         for path in others:
             check_writable(path, "--out")
-            if path.exists() and not (report.exists() and report.stat().st_size):
+            if holds_data(path) and not holds_data(report):
                 raise InputError(
                     f"--out holds a {path.name} with no {report.name} beside it. Give another folder."
                 )

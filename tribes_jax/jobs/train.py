@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import shlex
 import sys
 import time
 import traceback
@@ -23,7 +22,7 @@ from tribes_jax.jobs.train_start import Launch, Start
 from tribes_jax.runs.checkpoints import Arrays, state_to_arrays
 from tribes_jax.runs.folder import LOG, checkpoints
 from tribes_jax.runs.log import RunLog
-from tribes_jax.terminal import duration
+from tribes_jax.terminal import duration, shell_path
 from tribes_models.errors import ModelError
 
 __all__ = ["Launch", "train"]
@@ -160,5 +159,5 @@ class _Job:
         name = f"./{folder}" if str(folder).startswith("-") else str(folder)
         cluster = ", and the flags that join the hosts" if self.launch.cluster else ""
         return (
-            f"{verb} {where}. Go on with this{cluster}:\n  {self.launch.command} --resume {shlex.quote(name)}"
+            f"{verb} {where}. Go on with this{cluster}:\n  {self.launch.command} --resume {shell_path(name)}"
         )

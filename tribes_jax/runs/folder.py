@@ -10,6 +10,7 @@ from typing import Any
 from tribes_jax.errors import InputError
 from tribes_jax.files import read_json
 from tribes_jax.runs.checkpoints import Arrays, DamagedCheckpoint, load_checkpoint
+from tribes_jax.terminal import shell_path
 
 # The version of provenance.json, latest.json, warm-start.json and the folder's layout.
 RUN_VERSION = 1
@@ -84,7 +85,7 @@ class Run:
         if self.update is None:
             raise InputError(
                 f"{self.folder} has no checkpoint yet. Wait for one, or go on with "
-                f"`tribes train --resume {shlex.quote(str(self.folder))}`."
+                f"`tribes train --resume {shell_path(self.folder)}`."
             )
         path = checkpoint_path(self.folder, self.update)
         try:

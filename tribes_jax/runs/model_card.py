@@ -4,10 +4,11 @@ import json
 import shlex
 from typing import Any
 
+from tribes_jax.kept_files import INPUTS
 from tribes_jax.runs.markdown import block, code, table
 from tribes_jax.runs.peft import is_wrapped
 from tribes_jax.runs.tensor_files import Origin
-from tribes_jax.terminal import cell
+from tribes_jax.terminal import cell, cut_note
 from tribes_models.hub import EMBEDDED_NAME
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # all that its --max-lora-rank takes, but 1
@@ -16,6 +17,7 @@ _FILES = {
     "provenance.json": "The base, the world, the devices and the software that the run used.",
     "prompt.json": "The prompt as token ids, with each fact's phrases as text.",
     "probes.json": "Real observations, with the probabilities that JAX gave them.",
+    f"{INPUTS}/": "Copies of the files that the settings name, such as a wording.",
     "evaluation.json": "Scores of this update on held-out worlds.",
     "warm-start.json": "The weights that the run began with.",
     "export-verification.json": "The result of comparing every tensor with the checkpoint.",
@@ -122,6 +124,8 @@ def _files(origin: Origin, form: str, records: dict[str, Any], licence: bool | N
         terms = "under its own licence" if licence else "which came with no licence file: look up its terms"
         files["base/"] = f"The base model, {terms}."
     present = {*records, "export-verification.json", "upload-manifest.json"}
+    if any(name.endswith("_sha256") and digest for name, digest in origin.config["env"].items()):
+        present.add(f"{INPUTS}/")
     files |= {
         name: text
         for name, text in (_FILES | (_WRITERS_FILES if origin.writes else {})).items()
@@ -193,7 +197,7 @@ def _scores(evaluation: dict[str, Any] | None, teams: int) -> str:
 
     scores = {code(name): cell(score) for name, score in evaluation["metrics"].items()}
     seats = ", with these agents in every seat" * (teams > 1)
-    return f"Over {evaluation['episodes']} held-out episodes{seats}:\n\n" + table(
+    return f"Over {evaluation['episodes']} held-out episodes{seats}{cut_note(evaluation)}:\n\n" + table(
         ("Score", "Mean (95% interval)"), scores
     )
 

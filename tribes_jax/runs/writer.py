@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import shlex
 import shutil
 import time
 from collections.abc import Collection
@@ -20,6 +19,7 @@ from tribes_jax.runs.checkpoints import Arrays, save_checkpoint, trial_checkpoin
 from tribes_jax.runs.folder import CONFIG, LATEST, METRICS, PROVENANCE, RUN_VERSION, STABLE, WARM_START, Run
 from tribes_jax.runs.metrics import metrics_up_to
 from tribes_jax.runs.tables import read_rows, write_rows
+from tribes_jax.terminal import shell_path
 
 _LOCK = ".lock"
 _FOLDERS = ("checkpoints", "adapters", "rollouts")
@@ -44,7 +44,7 @@ class RunWriter:
     """Holds a folder's lock, which the system frees however the process ends."""
 
     def __init__(self, folder: Path, *, new: bool) -> None:
-        self.folder = folder
+        self.folder, self._not_begun = folder, new
         self._lock = filelock.FileLock(folder / _LOCK, timeout=0, thread_local=False)
         try:
             if new and not (folder / _LOCK).exists():
@@ -78,9 +78,11 @@ class RunWriter:
             raise InputError(f"{self.folder} cannot hold a checkpoint. {error}") from None
 
     def close(self) -> None:
-        """Free the lock. A folder in which no run began is removed."""
-        if not (self.folder / CONFIG).exists():
+        """Free the lock. Of a run that never began only copies are here, which would block its next start."""
+        if self._not_begun and not (self.folder / CONFIG).exists():
             with contextlib.suppress(OSError):
+                for path in self._own_paths():
+                    _remove(path)
                 (self.folder / _LOCK).unlink(missing_ok=True)
                 self.folder.rmdir()
         self._lock.release()
@@ -92,6 +94,7 @@ class RunWriter:
             (self.folder / "checkpoints").mkdir(exist_ok=True)
         write_json(self.folder / PROVENANCE, provenance)
         write_json(self.folder / CONFIG, config)
+        self._not_begun = False
 
     def copy_history(self, source: Run, arrays: Arrays) -> None:
         """Make this folder a fork of `source`, standing at `arrays`."""
@@ -167,15 +170,17 @@ class RunWriter:
         patterns.append("checkpoints/*.orbax-checkpoint-tmp*")
         return [path for pattern in patterns for path in self.folder.glob(pattern)]
 
+    def _own_paths(self) -> list[Path]:
+        named = [path for name in _OURS if os.path.lexists(path := self.folder / name)]
+        return [*named, *layout.evaluations(self.folder).values()]
+
     def _refuse_another_run(self) -> None:
         if layout.is_run(self.folder):
             raise InputError(
                 f"{self.folder} already holds a run. Go on with it by "
-                f"`--resume {shlex.quote(str(self.folder))}`, or give another --out."
+                f"`--resume {shell_path(self.folder)}`, or give another --out."
             )
-        taken = [path for name in _OURS if (path := self.folder / name).exists()]
-        taken += layout.evaluations(self.folder).values()
-        if taken:
+        if taken := self._own_paths():
             raise InputError(f"A run in {self.folder} would overwrite {taken[0]}. Give another --out.")
 
 

@@ -189,6 +189,9 @@ def test_an_intrinsic_reward_trains_where_the_world_pays_nothing(trainer, start,
     )
     with pytest.raises(RunError, match="zero_advantage 8"):
         barren.update(start)
+    later, metrics = barren.update(start._replace(update=start.update + 1))
+    assert (metrics["steps"], int(later.update)) == (0, 2) and "entropy" not in metrics
+    assert jax.tree.all(jax.tree.map(np.array_equal, later[:2], start[:2]))
     _, metrics = replace(barren, intrinsic=IntrinsicSettings(signal=signal)).update(start)
     assert metrics["reward"] == 0 < metrics["intrinsic_reward"] <= 0.05 and metrics["trained_episodes"] > 0
 

@@ -15,14 +15,14 @@ from tribes_jax.files import read_json, write_json
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.config_values import nearest
 from tribes_jax.jobs.devices import start_devices
-from tribes_jax.jobs.display import cut_note, paired_change
+from tribes_jax.jobs.display import paired_change
 from tribes_jax.jobs.evaluate import count_episodes, show_scores
 from tribes_jax.jobs.kinds.write_build import BARE_BASE, seat_writer
 from tribes_jax.jobs.outputs import check_evaluation_path, check_writable, write_json_output
 from tribes_jax.rl.mesh import replicated
 from tribes_jax.rl.write.episodes import Stage, scripted_outcomes
 from tribes_jax.runs.folder import STABLE, adapter_snapshots, evaluation_path, on_disk, open_run
-from tribes_jax.terminal import cell
+from tribes_jax.terminal import cell, cut_note
 
 _DECODING = ("temperature", "menu", "thinking", "max_reply_tokens", "max_episode_tokens")
 

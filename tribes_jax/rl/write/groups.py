@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tribes_jax.agents.write.transcript import Transcript
-from tribes_jax.envs.text_protocol import cut_counts
 from tribes_jax.errors import RunError
 from tribes_jax.rl.settings import FilterSettings, LossSettings
 from tribes_jax.rl.write.batches import Example, observed_tokens
 from tribes_jax.rl.write.filters import first_filter, group_advantages
 from tribes_jax.rl.write.schedule import Phase
+from tribes_jax.terminal import cut_counts
 
 # Why a candidate is not trained on, and the cure if that happens to all.
 DROPS = {
@@ -99,11 +99,17 @@ def _filled_in(signals: Sequence[float | None]) -> list[float]:
 
 
 def fill_batch(
-    play: Callable[[range], list[Candidate]], size: int, group_size: int, filters: FilterSettings
+    play: Callable[[range], list[Candidate]],
+    size: int,
+    group_size: int,
+    filters: FilterSettings,
+    *,
+    first: bool = True,
 ) -> tuple[list[Candidate], int]:
     """`play` gives the candidates of the groups with these numbers. Returns them all, and the groups used.
 
     How many are played at once follows only from the results so far, and so is the same on any mesh.
+    Groups that all tie end a run only in its `first` update. Later that is what a solved world looks like.
     """
     batch = size // group_size
     candidates: list[Candidate] = []
@@ -120,13 +126,17 @@ def fill_batch(
         groups += more
         if all(candidate.dropped == "error" for candidate in candidates):
             break
-    if not kept:
+    if not kept and (first or _drops(candidates)[0][0] != "zero_advantage"):
         raise RunError(_why_nothing(candidates))
     return candidates, groups
 
 
+def _drops(candidates: Sequence[Candidate]) -> list[tuple[str, int]]:
+    return Counter(str(candidate.dropped) for candidate in candidates).most_common()
+
+
 def _why_nothing(candidates: Sequence[Candidate]) -> str:
-    counts = Counter(str(candidate.dropped) for candidate in candidates).most_common()
+    counts = _drops(candidates)
     listed = ", ".join(f"{name} {count:,}" for name, count in counts)
     outcomes = [candidate.transcript.outcome for candidate in candidates]
     if counts[0][0] == "error":

@@ -50,9 +50,9 @@ def step_metrics(steps: Sequence[Mapping[str, float]], phase: Phase) -> dict[str
     metrics = {
         name: sum(step[name] for step in taken) / max(len(taken), 1) for name in (*LOSSES, "grad_norm")
     }
-    if phase.objective != "echo":
+    if steps and phase.objective != "echo":
         metrics["entropy"] = per_token("entropy")
-    if phase.reinforces:
+    if steps and phase.reinforces:
         metrics |= {
             "sampled_kl": per_token("log_ratio_squared") / 2,
             "sampled_log_ratio": per_token("log_ratio"),

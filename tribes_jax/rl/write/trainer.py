@@ -80,20 +80,24 @@ class WriteTrainer:
             groups = (tries[first : first + group_size] for first in range(0, len(tries), group_size))
             return judge.candidates([[one for own in group for one in own] for group in groups], numbers[0])
 
-        candidates, groups = fill_batch(play, self.rollout.worlds, group_size, self.filters)
+        candidates, groups = fill_batch(
+            play, self.rollout.worlds, group_size, self.filters, first=update == 1
+        )
         examples = [judge.example(one.transcript, one.advantage) for one in candidates if not one.dropped]
         metrics = measure.episode_metrics(candidates)
-        if phase.reinforces and (learner.loss.base_kl or self.log_base_kl):
+        if examples and phase.reinforces and (learner.loss.base_kl or self.log_base_kl):
             reference = learner.zeros_like(bank) if state.reference is None else self._only(state.reference)
             base = self._sampled_under(reference, examples)
             examples = [example._replace(base=found) for example, found in zip(examples, base, strict=True)]
             metrics["base_kl"] = measure.kl_from_sampler(examples, base)
         own, steps = self._learn(own, rate, examples, phase, np.random.default_rng([*key, update]))
         metrics |= measure.step_metrics(steps, phase)
-        if not player:
+        if examples and not player:
             metrics["sampled_entropy"] = measure.sampled_entropy(examples)
-        if not player and self.log_update_kl and not metrics["skipped_steps"]:
-            metrics["update_kl"] = measure.kl_from_sampler(examples, self._sampled_under(own[0], examples))
+            if self.log_update_kl and not metrics["skipped_steps"]:
+                metrics["update_kl"] = measure.kl_from_sampler(
+                    examples, self._sampled_under(own[0], examples)
+                )
 
         acting = stage.sampler.usage()
         metrics |= {
@@ -126,7 +130,7 @@ class WriteTrainer:
     ) -> tuple[Trained, list[dict[str, float]]]:
         learner, steps = self.learner, []
         count = min(learner.optim.minibatches or 1, len(examples))
-        for _ in range(learner.optim.epochs):
+        for _ in range(learner.optim.epochs if examples else 0):
             for numbers in np.array_split(generator.permutation(len(examples)), count):
                 minibatch = [examples[number] for number in sorted(numbers)]
                 gradient, sums = learner.gradient(own[0], minibatch, phase)

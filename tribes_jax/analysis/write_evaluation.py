@@ -28,7 +28,7 @@ class HeldOutSet(NamedTuple):
 
     @property
     def episode_tasks(self) -> list[Task]:
-        return [self.tasks[number % len(self.tasks)] for number in range(self.episodes)]
+        return [self.tasks[n % len(self.tasks)]._replace(seeds=(self.seed, n)) for n in range(self.episodes)]
 
 
 def held_out_set(world: TextWorld, episodes: int, rollouts_per_task: int, seed: int = 0) -> HeldOutSet:

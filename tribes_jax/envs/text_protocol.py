@@ -16,6 +16,7 @@ class Task(NamedTuple):
 
     name: str
     data: Mapping[str, Any]  # plain JSON: all that the world needs to set the task up
+    seeds: tuple[int, ...] = ()  # for a scripted player's draws, where the same task is played many times
 
 
 class Cue(NamedTuple):

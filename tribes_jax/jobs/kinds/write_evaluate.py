@@ -129,6 +129,7 @@ def play_episode(
     world: Any = _Watched(config.env.text_world())
     seated = seat_writer(config, world, _name_seat(world, seats), overrides or {})
     task = world.held_out_task(seed, number % world.benchmark_tasks if world.benchmark_tasks else number)
+    task = task._replace(seeds=(seed, number))
     (tries,) = seated.stage.play_held_out([task], seed, seated.bank, seated.player, first=number)
     return tries[-1], world.started[-1]
 

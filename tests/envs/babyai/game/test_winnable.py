@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from tests.envs.babyai.game.playing import finish, start
+from tribes_jax.analysis.write_evaluation import held_out_set
 from tribes_jax.envs.babyai.game import players
 from tribes_jax.envs.babyai.game.numbering import Ending
 from tribes_jax.envs.babyai.game.rules import Game
@@ -55,11 +56,11 @@ def test_a_writer_can_open_the_box_that_holds_the_key():
         assert episode.report.subgoals >= 2  # the key is one
 
 
-def test_the_random_writer_goes_by_the_draw_of_a_benchmark_task(benchmark):
-    task = benchmark.held_out_task(0, 20)
-    tasks = [task._replace(data={**task.data, "draw": draw}) for draw in ([0, 0], [0, 0], [1, 0], [0, 1])]
-    first, *others = (tuple(own.commands) for own in finish(benchmark, benchmark.start(tasks), "random"))
-    assert first == others[0] and len(set(others)) == 3
+def test_the_random_writer_plays_another_episode_for_each_seed_and_rollout(benchmark):
+    sets = [held_out_set(benchmark, 1, 2, seed) for seed in (0, 0, 1)]
+    tasks = [task for own in sets for task in own.episode_tasks if task.data["id"] == 20]
+    played = [tuple(own.commands) for own in finish(benchmark, benchmark.start(tasks), "random")]
+    assert played[:2] == played[2:4] and len(set(played)) == 4
 
 
 def test_the_random_writer_trains_on_other_play_with_another_seed(benchmark):

@@ -269,6 +269,13 @@ def test_the_trial_says_which_model_answered_and_a_paid_one_needs_a_cap(server, 
     assert f"to asked at {server.url} was answered by successor." in caplog.text
 
 
+def test_openai_needs_a_cap_before_any_call(server, monkeypatch):
+    monkeypatch.setattr(endpoint, "_OPENAI", "127.0.0.1")
+    with pytest.raises(InputError, match=r"--env.endpoint-prices and --env.endpoint-max-spend"):
+        against(server, endpoint_max_spend=None)
+    assert not server.requests
+
+
 def test_the_key_is_never_stored_or_logged_even_if_the_server_repeats_it(server, tmp_path, caplog):
     caplog.set_level(logging.DEBUG)
     server.script = [error(401, f"Wrong key {KEY}")]

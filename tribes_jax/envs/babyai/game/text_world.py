@@ -36,8 +36,7 @@ class BabyAITextWorld:
         pick = np.random.default_rng([seed, position // count]).permutation(count)[position % count]
         if self.benchmark_tasks is None:
             return _generated_task(self._levels[pick], seed, position, held_out=False)
-        task = _benchmark_task(self._training[pick])
-        return task._replace(data={**task.data, "draw": [seed, position]})
+        return _benchmark_task(self._training[pick])._replace(seeds=(seed, position))
 
     def held_out_task(self, seed: int, number: int) -> Task:
         """Generated ones take the levels in turn."""
@@ -46,9 +45,8 @@ class BabyAITextWorld:
         return _benchmark_task(self._held_out[number])
 
     def start(self, tasks: Sequence[Task]) -> list[Any]:
-        """A benchmark task has no key, so the random player goes by the `draw` that it may come with."""
         keys = [task.data.get("key", (0, 0)) for task in tasks]
-        lucks = [task.data.get("key") or task.data.get("draw", (0, 0)) for task in tasks]
+        lucks = [task.data.get("key", task.seeds) for task in tasks]
         numbers = [self._number(task) for task in tasks]
         return [
             BabyAIEpisode(task, report, self._batches, self._words, self.settings.menu, (*luck, number))

@@ -56,6 +56,11 @@ class Endpoint:
         self.settings, self.meter = settings, Meter(settings)
         self.url = settings.endpoint_url.rstrip("/").removesuffix("/chat/completions")
         host = host_of(self.url, settings.endpoint_key_variable)
+        if host.is_openai and settings.endpoint_max_spend is None:
+            raise InputError(
+                f"OpenAI's calls cost money, and its replies do not say how much. Give "
+                f"{settings.flag('endpoint_prices')} and {settings.flag('endpoint_max_spend')}."
+            )
         self._variable, self._length = host.key_variable, host.length_field
         self._key = os.environ.get(self._variable, "").strip() if self._variable else ""
         if not (self._key.isascii() and self._key.isprintable()):

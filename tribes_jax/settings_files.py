@@ -43,7 +43,9 @@ def read_text(path: Path, what: str, most_bytes: int = MOST_BYTES) -> str:
     try:
         text = data.decode(encoding or "")
     except (UnicodeDecodeError, LookupError):
-        raise InputError(f"{path} cannot be read as text. Save the {what} as UTF-8.") from None
+        raise InputError(
+            f"{path} cannot be read as text. Save the {what} as UTF-8, with no control characters."
+        ) from None
     if encoding == "Windows-1252" and not text.isascii():
         _say_code_page(path)
     return text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff")

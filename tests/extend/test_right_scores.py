@@ -1,9 +1,11 @@
 """A user's world is scored as it is: no cap pays, no NaN is hidden, and no name is clipped."""
 
 import dataclasses
+import itertools
 import json
 import math
 import random
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,7 @@ from tribes_jax.cli.main import main
 from tribes_jax.envs.own.settings import shell
 from tribes_jax.envs.text_protocol import Reply
 from tribes_jax.extend import Observation, WriteWorld
+from tribes_jax.rl.write.groups import _with_cuts_last
 from tribes_jax.runs.folder import checkpoints, open_run
 
 WRITER = {
@@ -127,10 +130,36 @@ class Escape(Toll):
         return state, -float(bool(reply)), True
 
 
-def test_a_cut_episode_never_has_an_advantage_over_a_finished_one(tmp_path):
-    settings = WRITER | {"agent": WRITER["agent"] | {"max_reply_tokens": 4}, "eval": {"episodes": 0}}
-    (record,) = metrics(tribes_jax.train(out=tmp_path, updates=1, env={"name": Escape}, **settings))
-    assert 0 < record["cut_replies"] < 8 and record["grad_norm"] < 1e-6
+@pytest.mark.parametrize(("rules", "reward"), [(Escape, -1), (Toll, -6)])
+def test_under_a_menu_a_cut_reply_escapes_no_cost_and_the_report_counts_it(rules, reward, tmp_path, capsys):
+    settings = WRITER | {"agent": WRITER["agent"] | {"max_reply_tokens": 4}}
+    (record,) = metrics(tribes_jax.train(out=tmp_path / "run", updates=1, env={"name": rules}, **settings))
+    assert record["cut_replies"] and record["reward"] == reward and record["grad_norm"] < 1e-6
+    capsys.readouterr()
+    assert main(["report", str(tmp_path / "run"), "--no-scripted", "--out", str(tmp_path / "report")]) == 0
+    assert "replies cut at" in capsys.readouterr().out
+    assert "replies cut at" in (tmp_path / "report" / "report.html").read_text()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_episode_ranks_above_one_that_lost_less_to_the_caps(seed):
+    chance = random.Random(seed)
+    in_order = [(False, 6, 0), (False, 2, 1), (False, 6, 2), (True, 5, 0), (True, 1, 0)][
+        chance.randrange(3) :
+    ]
+    episodes = [
+        SimpleNamespace(overflowed=full, played_turns=[0] * turns, cut_replies=cuts)
+        for full, turns, cuts in in_order
+    ]
+    rewards = [chance.uniform(-6, 6) for _ in episodes]
+    assert _with_cuts_last(rewards, episodes) == list(itertools.accumulate(rewards, min))
+    assert _with_cuts_last(rewards, episodes[:1] * len(rewards)) == rewards
+
+
+def test_a_score_that_counts_mistakes_is_not_made_perfect_by_a_cut():
+    _, episode = episode_of(changed(Toll, scores=lambda _, turns: {"mistakes": turns}))
+    episode.overflow(0)
+    assert episode.outcome().metrics == {"mistakes": 6}
 
 
 def test_an_evaluation_in_which_no_turn_fits_is_refused():
@@ -186,6 +215,15 @@ def test_other_prompts_are_not_paired():
     for earlier in (first, unstamped):
         with pytest.raises(InputError, match="different tasks"):
             compare(earlier, other)
+
+
+def test_prompts_differ_by_the_instructions_and_after_the_first_turn():
+    def prompts(**members):
+        world = shell(changed(Toll, **members), "")
+        return world.prompts([world.held_out_task(0, 0)])
+
+    assert prompts() == prompts() != prompts(instructions="Be brief.")
+    assert prompts() != prompts(observe=lambda _, state: "Stop" if state else "Go")
 
 
 def test_held_out_tasks_can_come_from_a_split_of_their_own():

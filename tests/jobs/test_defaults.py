@@ -43,6 +43,18 @@ def test_a_rate_that_the_user_gave_stays(tmp_path):
     assert load_config("babyai-9b", REAL_BASE).optim.lr == 1e-5
 
 
+def test_no_rate_passes_between_the_embedded_base_and_a_pretrained_one(tmp_path):
+    stored = written(tmp_path / "config.json", json.dumps(load_config().to_json()))
+    assert (load_config(stored).optim.lr, load_config(stored, REAL_BASE).optim.lr) == (3e-3, 1e-4)
+    source = load_config(None, REAL_BASE | {"optim.lr": 2e-5})
+    assert override(source, {}, "tribes-tiny-long").optim.lr == 2e-5
+
+
+def test_a_stray_table_of_prime_rls_is_refused_beside_our_base(tmp_path):
+    with pytest.raises(InputError, match="there is no setting"):
+        load_config(written(tmp_path / "a.toml", '[model]\nbase = "tiny"\n[trainer]\nmax_steps = 9'))
+
+
 @pytest.mark.parametrize("preset", preset_files())
 def test_every_presets_decay_follows_updates(preset):
     assert load_config(preset).optim.decay_updates in (0, None)

@@ -50,7 +50,7 @@ def summarise(world: TextWorld, held_out: HeldOutSet, outcomes: Sequence[Outcome
     by_task = {name: _task_means(values, count) for name, values in scores.items()}
     intervals = {name: score_interval(world, name, _known(means)) for name, means in by_task.items()}
     arrays = {name: np.array(scores[name], float) for name in world.scores}
-    stops, first_prompts = [outcome.stop for outcome in outcomes], getattr(world, "first_prompts", None)
+    stops, prompts = [outcome.stop for outcome in outcomes], getattr(world, "prompts", None)
     return {
         "format_version": EVALUATION_VERSION,
         "metrics": {name: intervals.pop(name) for name in world.scores},
@@ -68,7 +68,7 @@ def summarise(world: TextWorld, held_out: HeldOutSet, outcomes: Sequence[Outcome
         "seed": held_out.seed,
         "task_count": count,
         "task_digest": _digest([[task.name, dict(task.data)] for task in held_out.tasks]),
-        "prompt_digest": first_prompts and _digest(first_prompts(held_out.tasks)),
+        "prompt_digest": prompts and _digest(prompts(held_out.tasks)),
         "episode_scores": scores,
     }
 

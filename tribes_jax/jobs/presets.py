@@ -21,8 +21,14 @@ from tribes_jax.runs.folder import split_name
 DEFAULT_PRESET = "tribes-tiny"
 # Other programs' files. A module has `recognises(tree)`, and `translate(tree, source) -> (values, unused)`.
 _IMPORTERS = {"Prime-RL": prime_rl_config, "baby-model": baby_model_config}
-# No other program's file has these at its top.
-_OURS_ALONE = {"extends", "format_version", *(field.name for field in fields(Config))} - {
+# No other program's file has these.
+_OURS_ALONE = {
+    "extends",
+    "format_version",
+    "model.base",
+    "agent.kind",
+    *(field.name for field in fields(Config)),
+} - {
     "model",
     "seed",
     "log",
@@ -59,7 +65,10 @@ def override(config: Config, overrides: Mapping[str, Any], source: str | Path | 
     """`config` under what the preset or file `source` sets, if given, and then under `overrides`."""
     values = config.flat()
     if source is not None:
-        values = layer(values, _values(_find(str(source), Path())), str(source))
+        given = _values(_find(str(source), Path()))
+        if isinstance(given.get("optim.lr"), EmbeddedBaseRate) and config.model.base != "tiny":
+            del given["optim.lr"]
+        values = layer(values, given, str(source))
     return build(layer(values, flatten(overrides, "The command line")))
 
 
@@ -100,8 +109,11 @@ def _values(path: Path, children: tuple[Path, ...] = (), stored: bool = False) -
     if parent is not None and not isinstance(parent, str):
         raise InputError(f"{path}: extends is {parent!r}; it must be the name of one preset or file.")
     below = {} if parent is None else _values(_find(parent, path.parent), (*children, path.resolve()), stored)
-    if is_preset and "optim.lr" in values and "model.base" not in below | values:
-        values["optim.lr"] = EmbeddedBaseRate(values["optim.lr"])
+    written_by_us = is_preset or "format_version" in tree
+    if written_by_us and "optim.lr" in values and (below | values).get("model.base", "tiny") == "tiny":
+        values["optim.lr"] = EmbeddedBaseRate(
+            layer({}, {"optim.lr": values["optim.lr"]}, str(path))["optim.lr"]
+        )
     values = layer(below, values, str(path))
     if note:
         print(note, file=sys.stderr)
@@ -110,7 +122,12 @@ def _values(path: Path, children: tuple[Path, ...] = (), stored: bool = False) -
 
 def _own_terms(tree: Mapping[str, Any], source: str) -> tuple[dict[str, Any], str | None]:
     """A file's values under our dotted names, and what the user should know if they were another's."""
-    ours = any(normal_name(key).partition(".")[0] in _OURS_ALONE for key in tree)
+    names = [normal_name(key) for key in tree]
+    tables = (
+        (name, table) for name, table in zip(names, tree.values(), strict=True) if isinstance(table, Mapping)
+    )
+    names += [f"{name}.{normal_name(key)}" for name, table in tables for key in table]
+    ours = any(name.partition(".")[0] in _OURS_ALONE or name in _OURS_ALONE for name in names)
     for program, importer in _IMPORTERS.items():
         if not ours and importer.recognises(tree):
             values, unused = importer.translate(tree, source)

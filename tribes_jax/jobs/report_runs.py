@@ -157,7 +157,11 @@ def _kept(result: Mapping[str, Any], update: int) -> dict[str, Any]:
         name: {end: None if score[end] is None else float(score[end]) for end in ("mean", "low", "high")}
         for name, score in result["metrics"].items()
     }
-    return {"update": update, "episodes": int(result["episodes"]), "metrics": metrics}
+    cuts = {
+        "stops": {"max_total_tokens": int(result.get("stops", {}).get("max_total_tokens", 0))},
+        "cut_replies": int(result.get("cut_replies", 0)),
+    }
+    return {"update": update, "episodes": int(result["episodes"]), "metrics": metrics} | cuts
 
 
 def _bounds(metrics: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:

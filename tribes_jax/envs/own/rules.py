@@ -76,8 +76,10 @@ class WriteWorld(ABC):
     def advance_cut(self, rng: random.Random, state: Any, reply: str | None) -> tuple[Any, float, bool]:
         """In place of `advance`: for a `reply` that met the cap on its tokens, and with None for each turn
         that is left once the chat is full. Such a turn has its costs, and earns nothing."""
-        legal = self.menu(state) if reply is None else ()
-        state, reward, over = self.advance(rng, state, rng.choice(legal) if legal else "")
+        menu = self.menu(state)
+        # What is played must be open to the model as a whole reply, and under a menu no empty one is.
+        held = menu and (reply is None or (reply and any(entry.startswith(reply) for entry in menu)))
+        state, reward, over = self.advance(rng, state, rng.choice(menu) if held else "")
         return state, min(reward, 0.0), over
 
     def menu(self, state: Any) -> Sequence[str]:

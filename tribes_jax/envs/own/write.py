@@ -12,11 +12,7 @@ from tribes_jax.errors import InputError
 
 Writer = Callable[[random.Random, Any], str]
 _HELD_OUT = "held-out"
-
-
-def prices_cuts(rules: WriteWorld) -> bool:
-    """Whether the rules themselves say what a cut is worth."""
-    return type(rules).advance_cut is not WriteWorld.advance_cut
+_PLAYED_FOR_PROMPTS = 8  # a game may open with the same words whatever its task
 
 
 class OwnEpisode:
@@ -25,12 +21,10 @@ class OwnEpisode:
         self._luck, self._scripted_luck = random.Random(task.name), random.Random(f"{task.name} scripted")
         self._state = (rules.start_held_out if task.name.startswith(_HELD_OUT) else rules.start)(self._luck)
         self._turns, self._reward, self._stop = 0, 0.0, ""
-        self._ended_by_cut = False
         self.cues: Sequence[Cue] = self._next_cues()
 
     def play(self, reply: str, cut: bool = False) -> None:
         self._take((self._rules.advance_cut if cut else self._rules.advance)(self._luck, self._state, reply))
-        self._ended_by_cut = cut
         self.cues = () if self._stop else self._next_cues()
 
     def scripted_reply(self, player: str) -> str:
@@ -40,12 +34,10 @@ class OwnEpisode:
         """The turns that are left are played without the model, so that their costs cannot be escaped."""
         while not self._stop:
             self._take(self._rules.advance_cut(self._luck, self._state, None))
-        self.cues, self._stop, self._ended_by_cut = (), "max_total_tokens", True
+        self.cues, self._stop = (), "max_total_tokens"
 
     def outcome(self) -> Outcome:
         scores = {name: float(score) for name, score in self._rules.scores(self._state).items()}
-        if self._ended_by_cut and not prices_cuts(self._rules):
-            scores = {name: min(score, 0.0) for name, score in scores.items()}
         return Outcome({"game": self._reward}, scores, self._stop)
 
     def _take(self, result: Any) -> None:
@@ -75,7 +67,7 @@ class OwnTextWorld:
         self.rules, self.name, self.version = rules, name, limits.count(rules, "version", 2**31)
         limits.count(rules, "turns", 100_000)
         limits.one_team(rules)
-        self.ranks_cuts_last = not prices_cuts(rules)
+        self.ranks_cuts_last = type(rules).advance_cut is WriteWorld.advance_cut  # or it prices them itself
         self.opening: tuple[Message, ...] = (
             (Message("system", rules.instructions),) if rules.instructions else ()
         )
@@ -84,8 +76,7 @@ class OwnTextWorld:
         if first.cues[0].menu:
             self._writers.setdefault("random", lambda rng, state: rng.choice(rules.menu(state) or ("",)))
         self.players = limits.names(rules, "scripted", self._writers)
-        while first.cues:  # scores are read from a last state only
-            first.play(first.scripted_reply(self.players[0]) if self.players else "")
+        self._play_out(first)  # scores are read from a last state only
         self.scores = ("reward", *limits.names(rules, "scores", first.outcome().metrics))
 
     def training_task(self, seed: int, position: int) -> Task:
@@ -101,9 +92,18 @@ class OwnTextWorld:
         for episode, (reply,) in zip(episodes, replies, strict=True):
             episode.play(without_thought(reply.text), reply.cut)
 
-    def first_prompts(self, tasks: Sequence[Task]) -> list[Any]:
+    def prompts(self, tasks: Sequence[Task]) -> list[Any]:
         """A task's name says nothing of what the rules make of it."""
-        return [self.start([task])[0].cues[0] for task in tasks]
+        episodes = self.start(tasks)
+        firsts = [episode.cues[0] for episode in episodes]
+        return [self.opening, firsts, *map(self._play_out, episodes[:_PLAYED_FOR_PROMPTS])]
+
+    def _play_out(self, episode: OwnEpisode) -> list[Cue]:
+        cues: list[Cue] = []
+        while episode.cues:
+            cues += episode.cues
+            episode.play(episode.scripted_reply(self.players[0]) if self.players else "")
+        return cues
 
     def usage(self) -> Mapping[str, float]:
         return {}

@@ -85,10 +85,10 @@ class Judge:
 
 
 def _with_cuts_last(rewards: Sequence[float], episodes: Sequence[Transcript]) -> list[float]:
-    """No episode that met a cap on tokens ranks above one that did not."""
-    cuts = [episode.overflowed or episode.cut_replies for episode in episodes]
-    lowest = min((reward for reward, cut in zip(rewards, cuts, strict=True) if not cut), default=math.inf)
-    return [min(reward, lowest) if cut else reward for reward, cut in zip(rewards, cuts, strict=True)]
+    """No episode ranks above one that lost less to the caps on tokens, even where all of them met one."""
+    losses = [(own.overflowed, -len(own.played_turns) * own.overflowed, own.cut_replies) for own in episodes]
+    pairs = list(zip(rewards, losses, strict=True))
+    return [min([reward, *(other for other, less in pairs if less < loss)]) for reward, loss in pairs]
 
 
 def _filled_in(signals: Sequence[float | None]) -> list[float]:

@@ -161,6 +161,18 @@ def test_overflow_is_no_way_out_of_a_losing_game():
     assert sum(cut.rewards.values()) == pytest.approx(sum(passive.rewards.values()) - 0.5)
 
 
+@pytest.mark.parametrize("replies", [1, 4, 6])
+def test_overflow_is_no_way_out_of_penalties(replies):
+    cut, whole = (Game(phases=2, turns=4) for _ in range(2))
+    for _ in range(replies):
+        cut.say("<tool_call>oops")
+    cut.episode.overflow(0)
+    while whole.episode.cues:
+        whole.say("<tool_call>oops")
+    assert whole.rewards == {"malformed": -0.8}
+    assert sum(cut.rewards.values()) == pytest.approx(-0.8 - 0.5)
+
+
 def test_a_win_ends_the_game_and_elimination_does_not():
     centers = "BRE MAR PAR SPA POR BEL HOL DEN NWY SWE LON EDI LVP KIE BER MUN TUN"
     board = {"units": {"FRANCE": ["A TUS"], "TURKEY": ["A CON"]}, "centers": {"FRANCE": centers.split()}}

@@ -196,7 +196,17 @@ class PressEpisode:
             [(state, _)] = adjudicate.advance([state], [action])
             centers.append(int(count_by_power(state.centre)[own]))
             reward += sum(self.settings.phase_reward(*centers[-2:]).values())
-        self._forfeited, self._centers_forfeited = min(reward, 0.0), max(centers[0] - centers[-1], 0)
+        self._forfeited = min(reward, 0.0) + self._penalties_to_come(len(centers) - 1)
+        self._centers_forfeited = max(centers[0] - centers[-1], 0)
+
+    def _penalties_to_come(self, phases: int) -> float:
+        """What replies like those so far would cost in these phases, this one included."""
+        settings, counts, played = self.settings, self.learner.counts, int(self.table.state.played)
+        penalties = settings.malformed_reward * counts["malformed_replies"]
+        penalties += settings.late_message_reward * counts["late_messages"]
+        each_phase = (counts["turns"] - self.learner.turns) / played if played else settings.turns
+        turns = max(each_phase - self.learner.turns, 0) + each_phase * (phases - 1)
+        return min(penalties, 0.0) / max(counts["turns"], 1) * turns
 
     def _begin_phase(self) -> None:
         chats: list[LocalChat | EndpointChat] = [*self._speakers, *self._remote]

@@ -32,7 +32,9 @@ config = json.loads((adapter / "adapter_config.json").read_bytes())
 source = export / "base" if (export / "base").is_dir() else config["base_model_name_or_path"]
 if source is None:
     sys.exit("This base is not on the hub. Export with --format peft --with-base.")
-base = AutoModelForCausalLM.from_pretrained(source, revision=config["revision"], dtype=torch.float32)
+base = AutoModelForCausalLM.from_pretrained(
+    source, revision=config["revision"], dtype=torch.float32, trust_remote_code=False
+)
 decoder = PeftModel.from_pretrained(base, adapter).eval().get_base_model().model
 head = load_file(adapter / "pointer_head.safetensors")
 

@@ -37,8 +37,9 @@ class Writer:
         source = export / "base" if (export / "base").is_dir() else config["base_model_name_or_path"]
         if source is None:
             sys.exit("This base is not on the hub. Export with --format peft --with-base.")
-        self.tokenizer = AutoTokenizer.from_pretrained(source, revision=config["revision"])
-        base = AutoModelForCausalLM.from_pretrained(source, revision=config["revision"], dtype=torch.float32)
+        options = {"revision": config["revision"], "trust_remote_code": False}
+        self.tokenizer = AutoTokenizer.from_pretrained(source, **options)
+        base = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, **options)
         self.model = PeftModel.from_pretrained(base, adapter).eval()
         self.messages, self.ids = list(self.prompt["messages"]), []
 

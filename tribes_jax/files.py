@@ -6,6 +6,7 @@ import json
 import math
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -36,9 +37,11 @@ def writing(path: Path) -> Iterator[None]:
 
 def write_bytes(path: Path, data: bytes) -> None:
     """Replace `path` in one step."""
-    partial = path.with_name(path.name + PARTIAL)
+    # Short, whatever the name's length, and no name that a user's file would have.
+    partial = path.with_name(f".tribes-{zlib.crc32(os.fsencode(path.name)):08x}{PARTIAL}")
     with writing(path):
         try:
+            partial.unlink(missing_ok=True)  # a link must not be written through
             with partial.open("wb") as file:
                 file.write(data)
                 file.flush()

@@ -13,6 +13,7 @@ from typing import Any
 from tribes_jax import trust
 from tribes_jax.errors import InputError
 
+_MAIN = "__main__:"
 _NAME = r"[^\W\d]\w*"
 
 
@@ -33,16 +34,21 @@ def import_path(text: str, label: str) -> str:
 
 
 def trust_code(text: str) -> None:
-    if source_file(text):
+    if source_file(text) or text.startswith(_MAIN):  # a notebook has no file
         trust.remember(*_code(text))
 
 
 def is_trusted_code(text: str) -> bool:
     """Whether the user has named this before, when it led to the same file."""
-    return text.startswith("__main__:") or trust.is_remembered(*_code(text))
+    return trust.is_remembered(*_code(text))
 
 
 def untrusted_code(text: str, label: str) -> InputError:
+    if text.startswith(_MAIN):
+        return InputError(
+            f"A stored config names {text}, which was defined in a script or notebook. Open the run from "
+            f"there, and give {label} again."
+        )
     if not (file := source_file(text)):
         return _no_module(text, label)
     return InputError(

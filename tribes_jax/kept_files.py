@@ -11,6 +11,7 @@ from tribes_jax.files import write_bytes, writing
 INPUTS = "inputs"
 _MOST_BYTES = 64 << 20  # beyond what any reader takes
 _folders: dict[Path, None] = {}
+_read: set[str] = set()  # digests
 
 
 def file_digest(path: str | Path) -> str | None:
@@ -31,6 +32,7 @@ def look_beside(stored: Path) -> None:
 
 def find(path: str, digest: str | None, flag: str) -> str:
     """`path` if it still has that digest, or else a copy that has."""
+    _read.update([digest] if digest else [])
     if digest is None or file_digest(path) == digest:
         return path
     for copy in (folder / _copy_name(path, digest) for folder in _folders):
@@ -43,8 +45,9 @@ def find(path: str, digest: str | None, flag: str) -> str:
 
 
 def keep(path: str, digest: str, flag: str, folder: Path) -> None:
+    """Only what a world has read: a stranger's config could name any file, to get it into an export."""
     copy = folder / INPUTS / _copy_name(path, digest)
-    if file_digest(copy) != digest:
+    if digest in _read and file_digest(copy) != digest:
         with writing(copy):
             copy.parent.mkdir(exist_ok=True)
             write_bytes(copy, Path(find(path, digest, flag)).expanduser().read_bytes())

@@ -12,6 +12,7 @@ from tribes_jax.errors import InputError, RunError
 
 def world(tasks):
     return SimpleNamespace(
+        name="babyai",
         scores=("progress", "reward"),
         benchmark_tasks=tasks,
         held_out_task=lambda seed, number: Task(f"level {number % 2}", {"seed": seed, "number": number}),

@@ -160,6 +160,25 @@ def test_a_resume_deletes_nothing_that_came_after_its_checkpoint(tmp_path):
     assert not lost and updates(tmp_path) == [1, 2, 3, 4, 5]
 
 
+def test_links_in_a_run_are_never_written_or_deleted_through(tmp_path):
+    run = tmp_path / "run"
+    assert train(*SMALL, "--out", run, "--updates", 1) == 0
+    for name in ("checkpoints/1", "logs/train.log", "metrics.jsonl"):
+        (tmp_path / "cache" / name).parent.mkdir(parents=True, exist_ok=True)
+        (run / name).symlink_to((run / name).rename(tmp_path / "cache" / name))
+    before = contents(tmp_path / "cache")
+    assert train("--resume", run, "--updates", 2, "--checkpoint.keep", 1) == 0
+    assert list(checkpoints(run)) == [2] and contents(tmp_path / "cache") == before
+
+
+@pytest.mark.parametrize("name", ["e.json", "e" * 247])
+def test_an_output_touches_no_neighbour_and_may_have_a_long_name(tmp_path, name):
+    (neighbour := tmp_path / f"{name}.partial").write_text("mine")
+    for path in (tmp_path / name, tmp_path / ("e" * 255)):
+        write_output(path, b"new")
+        assert path.read_bytes() == b"new" and neighbour.read_text() == "mine"
+
+
 def test_an_output_goes_through_a_link_and_keeps_its_mode(tmp_path):
     target, link = tmp_path / "store" / "scores.json", tmp_path / "link.json"
     link.symlink_to(target)

@@ -8,11 +8,12 @@ import sys
 import pytest
 
 import tribes_jax
-from tests.envs.diplomacy.press.mock_server import MockServer
+from tests.envs.diplomacy.press.mock_server import MockServer, holding
 from tests.jobs.running import SMALL, read, refusal, train, updates
 from tribes_jax import InputError
 from tribes_jax.cli.main import main
-from tribes_jax.jobs.presets import configure, load_config
+from tribes_jax.jobs.own_process import in_own_process
+from tribes_jax.jobs.presets import configure, load_config, stored_config
 from tribes_jax.jobs.stored_trust import trust_own
 from tribes_jax.jobs.train_start import starting_config
 
@@ -86,6 +87,49 @@ def test_no_command_imports_what_a_download_names(download, capsys):
     with pytest.raises(InputError, match="tribes trust"):
         tribes_jax.load_policy("export")
     assert not (download / "imported").exists()
+
+
+def test_a_download_is_no_sweep_and_cannot_pass_for_the_users_own_file(download, capsys):
+    assert tribes("sweep", "export/config.json", "--seeds", 0, "--out", "sweep", "--dry-run") == 2
+    (download / "config.json").write_text('{"env": {"name": "plugin.rules:world"}}')
+    assert "tribes trust" in refusal(capsys, "--config", "config.json", "--out", "new")
+    assert not (download / "imported").exists()
+    assert tribes("trust", "config.json") == 0 and load_config("config.json").env.colours == 2
+
+
+def test_a_child_process_imports_nothing_from_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pickle.py").write_text("open('imported', 'w')")
+    assert in_own_process(abs, -1, if_killed="killed") == 1 and not (tmp_path / "imported").exists()
+
+
+def test_a_function_of_the_users_script_is_not_called_on_a_downloads_word(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys.modules["__main__"], "clean", lambda path="a": pytest.fail(path), raising=False)
+    run = stored_with(tmp_path / "run", env={"name": "__main__:clean", "path": "victim"})
+    assert "script or notebook" in refusal(capsys, "--config", run, "--out", tmp_path / "new")
+
+
+def test_code_that_is_not_there_is_not_called_trusted(tmp_path, capsys):
+    assert tribes("trust", stored_with(tmp_path / "run", loss={"custom": "absent:loss"})) == 2
+    assert "no module absent" in capsys.readouterr().err
+
+
+def test_a_file_that_no_world_reads_is_not_copied(tmp_path):
+    (secret := tmp_path / "secret.json").write_text("{}")
+    env = {"name": "babyai", "tasks": "benchmark", "scoring": "mechanical", "subgoal_file": str(secret)}
+    settings = stored_config({"format_version": 2, "env": env}).env
+    settings.text_world()
+    settings.keep_files(tmp_path)
+    assert settings.subgoal_file_sha256 and list(tmp_path.iterdir()) == [secret]
+
+
+def test_a_resume_at_the_cap_makes_no_trial_call(tmp_path, capsys, server):
+    env = {"name": "diplomacy", "endpoint_url": server.url, "endpoint_model": "m", "endpoint_max_spend": 0.02}
+    run = stored_with(tmp_path / "run", env=env, agent={"kind": "write"})
+    server.otherwise = holding
+    assert tribes("trust", run) == 0
+    lines = [refusal(capsys, "--resume", run, "--updates", 2) for _ in range(3)]  # it was a run of Tribes
+    assert "--env.endpoint-max-spend" in lines[-1] and len(server.requests) == 2
 
 
 def test_what_only_reads_a_download_works_without_its_code(download, capsys):

@@ -1,5 +1,6 @@
 """What the `env` section of every world offers. JAX is imported only when something is built."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -48,6 +49,10 @@ class WorldSettings(Settings):
     def outside_service(self) -> str | None:
         """The address that playing this world calls, if any."""
         return None
+
+    def counting_calls(self, folder: Path) -> contextlib.AbstractContextManager[None]:
+        """A world that is built inside keeps the count of its calls to that address in this run folder."""
+        return contextlib.nullcontext()
 
     def offline(self) -> "WorldSettings":
         """The same game with a scripted player in each seat that an outside service would play."""

@@ -2,17 +2,14 @@
 
 import itertools
 import math
-import multiprocessing
 import resource
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tribes_jax.errors import InputError, RunError
+from tribes_jax.errors import InputError
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.devices import quickest_cpu_devices, start_devices
 from tribes_jax.jobs.memory import naming_memory_settings
@@ -23,6 +20,7 @@ from tribes_jax.jobs.outputs import (
     write_json_output,
     write_output,
 )
+from tribes_jax.jobs.own_process import in_own_process
 from tribes_jax.terminal import RANDOM_MARK
 
 BENCH_VERSION = 1
@@ -172,13 +170,8 @@ def _with_worlds(config: Config, worlds: int, any_mesh: bool) -> Config:
 
 def _in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
     """JAX fixes its devices once in a process, and a process's peak memory never comes down."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        try:
-            return pool.submit(function, *arguments).result()
-        except BrokenProcessPool:
-            raise RunError(
-                "A measurement was killed, most likely for want of memory. `tribes plan` tells what fits."
-            ) from None
+    killed = "A measurement was killed, most likely for want of memory. `tribes plan` tells what fits."
+    return in_own_process(function, *arguments, if_killed=killed)
 
 
 def _start_and_measure(config: Config, count: int | None, repeats: int, world_only: bool) -> Point:

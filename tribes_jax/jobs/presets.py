@@ -100,8 +100,10 @@ def _values(path: Path, children: tuple[Path, ...] = (), stored: bool = False) -
     tree = read_tree(path)
     values, note = _own_terms(tree, str(path))
     is_preset = path.resolve() in preset_files().values()
-    if stored := not is_preset and (stored or is_stored(path, tree)):
-        values = distrusted(values, str(path))
+    if stored := not is_preset and (stored or is_stored(path)):
+        logs, values = values.get("log.wandb"), distrusted(values, str(path))
+        if logs and not values["log.wandb"]:
+            note = f"note: {path} may be another's, so it logs to W&B only with --log.wandb."
         look_beside(path)
     else:  # the user may have edited a file since `tribes presets` printed its digest
         values = {name: value for name, value in values.items() if name not in _DIGESTS}

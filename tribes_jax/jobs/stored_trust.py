@@ -10,7 +10,7 @@ from tribes_jax.imports import is_import_path, is_trusted_code, trust_code
 from tribes_jax.runs.folder import CONFIG, PROVENANCE, split_name
 from tribes_jax.trust import Untrusted
 
-_CODE = ("env.name", "loss.custom")
+CODE = ("env.name", "loss.custom")
 _ENDPOINT, _KEY, _WANDB = "env.endpoint_url", "env.endpoint_key_variable", "log.wandb"
 # A folder with any of these was written by a trainer, and may have been downloaded.
 _STORED_BESIDE = (
@@ -18,15 +18,14 @@ _STORED_BESIDE = (
     "upload-manifest.json",
     "adapters.safetensors",
     "adapter_config.json",
-    "adapters/*/adapter_config.json",
 )
 
 
-def is_stored(path: Path, tree: Mapping[str, Any]) -> bool:
+def is_stored(path: Path) -> bool:
     """Whether a settings file came with a run or an export, as opposed to being the user's own."""
-    if path.name.lower() == CONFIG and "format_version" in tree:
-        return True
-    return any(any(path.absolute().parent.glob(pattern)) for pattern in _STORED_BESIDE)
+    return path.name.lower() == CONFIG or any(
+        os.path.lexists(path.with_name(name)) for name in _STORED_BESIDE
+    )
 
 
 def distrusted(values: Mapping[str, Any], source: str, *, resumed: bool = False) -> dict[str, Any]:
@@ -35,7 +34,7 @@ def distrusted(values: Mapping[str, Any], source: str, *, resumed: bool = False)
     Calls to an endpoint cost money, so even in the user's own run only a resume makes them unasked.
     """
     found, folder = dict(values), _folder(source)
-    for name in _CODE:
+    for name in CODE:
         if is_import_path(found.get(name)) and not is_trusted_code(found[name]):
             found[name] = Untrusted(found[name])
     for name in (_ENDPOINT, _KEY):
@@ -47,9 +46,15 @@ def distrusted(values: Mapping[str, Any], source: str, *, resumed: bool = False)
     return found
 
 
+def without_untrusted(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """For a file of settings that another process will take as the user's own."""
+    kept = {name: value for name, value in tree.items() if not isinstance(value, Untrusted)}
+    return {name: without_untrusted(own) if isinstance(own, Mapping) else own for name, own in kept.items()}
+
+
 def trust_stored(values: Mapping[str, Any], source: str) -> dict[str, Any]:
     """Take these settings of the folder `source` as the user's own. Returns those that needed it."""
-    code = {name: values[name] for name in _CODE if is_import_path(values.get(name))}
+    code = {name: values[name] for name in CODE if is_import_path(values.get(name))}
     for text in code.values():
         trust_code(text)
     services = {name: values[name] for name in (_ENDPOINT, _KEY, _WANDB) if values.get(name)}
@@ -65,4 +70,4 @@ def trust_own(values: Mapping[str, Any], folder: Path) -> None:
 
 def _folder(source: str) -> str:
     path = split_name(source)[0]
-    return os.path.realpath(path.parent if path.name == CONFIG else path)
+    return os.path.realpath(path.parent if path.name.lower() == CONFIG else path)

@@ -2,26 +2,25 @@
 
 import contextlib
 import functools
-import multiprocessing
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tribes_jax.errors import InputError, RunError
+from tribes_jax.errors import InputError
 from tribes_jax.files import write_json
 from tribes_jax.jobs import resume, sweep_folder
 from tribes_jax.jobs.config import Config, flag
 from tribes_jax.jobs.devices import start_devices
 from tribes_jax.jobs.kinds import kind_of
 from tribes_jax.jobs.outputs import check_writable
+from tribes_jax.jobs.own_process import in_own_process
+from tribes_jax.jobs.stored_trust import without_untrusted
 from tribes_jax.jobs.sweep_folder import Progress, can_fork, names_a_branch, progress
 from tribes_jax.jobs.sweep_grid import Member, share_of
 from tribes_jax.runs.folder import Run
@@ -123,7 +122,7 @@ class _Trainers:
                     return f"{member.twin.name} has not reached update {member.fork_after}, where it forks"
                 flags.append(f"--resume={launch.out / member.twin.name}@{member.fork_after}")
             say(f"\nMember {place}: {member.name}")
-            write_json(self._settings, settings)
+            write_json(self._settings, without_untrusted(settings))
             flags += [f"--config={self._settings}"] if settings else []
             flags += [f"--devices={launch.devices}"] if launch.devices else []
             flags += ["--deterministic"] if launch.deterministic else []
@@ -164,11 +163,8 @@ def _check_in_own_process(
     members: Sequence[Member], pending: set[str], launch: Launch
 ) -> tuple[list[Member], dict[str, int]]:
     """JAX never gives a GPU's memory back, so the process that starts the trainers must not start JAX."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        try:
-            return pool.submit(_check, members, pending, launch).result()
-        except BrokenProcessPool:
-            raise RunError("The check of the members was killed. Nothing was trained.") from None
+    killed = "The check of the members was killed. Nothing was trained."
+    return in_own_process(_check, members, pending, launch, if_killed=killed)
 
 
 def _check(

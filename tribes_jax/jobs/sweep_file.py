@@ -10,6 +10,7 @@ from typing import Any
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.config_files import flatten, read_settings
 from tribes_jax.jobs.config_values import normal_name, whole_number
+from tribes_jax.jobs.stored_trust import is_stored
 from tribes_jax.settings import MAX_UPDATES
 
 MAX_MEMBERS = 1000
@@ -30,6 +31,11 @@ class SweepFile:
 
 def read_sweep(path: Path) -> SweepFile:
     values, sweep = read_settings(path), SweepFile(str(path))
+    if is_stored(path):  # a sweep's file is taken as the user's own word
+        raise InputError(
+            f"{path} is named or placed like the settings of a run or an export. Give it as --config, "
+            "or keep a sweep's file elsewhere and under another name than config.json."
+        )
     if (extends := values.pop("extends", None)) is not None:
         if not isinstance(extends, str):
             raise InputError(f"{path}: extends is {extends!r}; it must be the name of one preset or file.")

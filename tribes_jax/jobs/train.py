@@ -12,7 +12,6 @@ from tribes_jax.errors import InputError, RunError
 from tribes_jax.jobs.config import Config
 from tribes_jax.jobs.display import Display
 from tribes_jax.jobs.hosts import Hosts
-from tribes_jax.jobs.kinds import Training
 from tribes_jax.jobs.loggers import Loggers
 from tribes_jax.jobs.pause import Watcher, exit_now
 from tribes_jax.jobs.recorder import NonFinite, Recorder
@@ -71,13 +70,13 @@ class _Job:
         self.display.say(str(devices))
         with self.watcher.shield:
             folder = self.start.claim(hosts)
-        training, trainer, state = self.start.load(hosts)
+        training, trainer, state = self.start.load(hosts, folder)
         config, arrays = self.start.config, state_to_arrays(state)
 
         trust_own(config.flat(), folder)
         snapshot = partial(training.write_snapshot, folder)
         with self.watcher.shield:
-            saved = hosts.decide("begin", partial(self._begin, training, folder, arrays))
+            saved = hosts.decide("begin", partial(self._begin, folder, arrays))
             self.recorder = Recorder(
                 folder, self.start.writer, config.checkpoint, snapshot, arrays, saved=saved
             )
@@ -85,10 +84,9 @@ class _Job:
         loop.run(state, profile=self.launch.profile)
         return folder
 
-    def _begin(self, training: Training, folder: Path, arrays: Arrays) -> bool:
+    def _begin(self, folder: Path, arrays: Arrays) -> bool:
         """On the leader. True if the folder holds the checkpoint of `arrays`."""
         update, provenance = int(arrays["update"]), self.start.begin(arrays)
-        training.begin(folder)
         self.log.open(folder / LOG)
         self.loggers.open(self.start.config, folder, update, provenance["created"])
         self.display.say(f"Run folder: {folder}")

@@ -123,7 +123,7 @@ class Start:
         self._source = self._source and Run(self._source.folder, update)
         return Path(folder)
 
-    def load(self, hosts: Hosts) -> tuple[Training, Trainer, "TrainState"]:
+    def load(self, hosts: Hosts, folder: Path) -> tuple[Training, Trainer, "TrainState"]:
         """Check all that can be checked before the base's weights are read, then read them."""
         from tribes_jax.jobs.stored_base import check_definition
 
@@ -132,7 +132,8 @@ class Start:
         if source:
             self.config = resume.fit_mesh(self._stored, self.config, self._devices.count)
 
-        training: Training = kind_of(self.config).prepare(self.config, self._display.warn)
+        with self.config.env.counting_calls(folder):
+            training: Training = kind_of(self.config).prepare(self.config, self._display.warn)
         config = self.config = training.config
         world, base = training.world, training.base
         self._world = {"name": world.name, "version": world.version}

@@ -13,6 +13,7 @@ import numpy as np
 from tribes_jax.agents.banks import to_tensors
 from tribes_jax.errors import InputError, RunError
 from tribes_jax.files import PARTIAL, write_bytes, write_json, writing
+from tribes_jax.kept_files import INPUTS
 from tribes_jax.runs.base_folder import BASE, write_base
 from tribes_jax.runs.checkpoints import Arrays, digest
 from tribes_jax.runs.folder import CONFIG, PROVENANCE
@@ -72,6 +73,7 @@ def write_export(
         write_json(folder / name, record)
     with writing(folder):
         licence = None if base is None else write_base(folder / BASE, base)
+        records |= {f"{INPUTS}/": None} if (folder / INPUTS).is_dir() else {}
         write_bytes(folder / "README.md", model_card(origin, verification, records, licence).encode())
         write_manifest(folder)
     return verification

@@ -26,6 +26,8 @@ class RunLog:
     def open(self, path: Path) -> None:
         with writing(path):
             path.parent.mkdir(exist_ok=True)
+            if path.is_symlink():  # in a download it may lead to any file, or into the hub's cache
+                path.unlink()
             self._file = self._undo.enter_context(path.open("a", encoding="utf-8", errors="backslashreplace"))
         if not faulthandler.is_enabled():
             faulthandler.enable(self._file)  # a crash in native code leaves no other trace

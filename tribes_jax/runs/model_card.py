@@ -32,7 +32,7 @@ _WRITERS_FILES = {
 def model_card(
     origin: Origin, verification: dict[str, Any], records: dict[str, Any], licence: bool | None
 ) -> str:
-    """`records` are the JSON files by name. `licence` says if base/ has one, and is None with no base/."""
+    """`records` are the other files by name. `licence` says if base/ has one, and is None with no base/."""
     base, world = origin.provenance["base"], origin.provenance["world"]
     on_hub = origin.on_hub
     front = ["tags: [lora, reinforcement-learning, tribes-jax]"]
@@ -124,8 +124,6 @@ def _files(origin: Origin, form: str, records: dict[str, Any], licence: bool | N
         terms = "under its own licence" if licence else "which came with no licence file: look up its terms"
         files["base/"] = f"The base model, {terms}."
     present = {*records, "export-verification.json", "upload-manifest.json"}
-    if any(name.endswith("_sha256") and digest for name, digest in origin.config["env"].items()):
-        present.add(f"{INPUTS}/")
     files |= {
         name: text
         for name, text in (_FILES | (_WRITERS_FILES if origin.writes else {})).items()

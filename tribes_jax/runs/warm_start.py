@@ -34,10 +34,12 @@ def inherited_settings(source: str, *, whole: bool) -> dict[str, Any]:
     # The schedule counts from the source's start, and its imitation would undo what the weights have learned.
     names = config.keys() - {"seed", "mesh", "schedule"} if whole else ("model", "lora", "agent")
     found = {name: copy.deepcopy(config.get(name, {})) for name in (*names, "format_version")}
-    found["model"].pop("dtype", None)  # that suited the devices of the time
-    if whole and found["loss"].get("objective") != "imitation":
+    found.get("model", {}).pop("dtype", None)  # that suited the devices of the time
+    if "loss" in found and found["loss"].get("objective") != "imitation":
         found["loss"]["teacher"] = None
-    optim = found.setdefault("optim", {"lr": config["optim"]["lr"]})
+    optim = found.setdefault(
+        "optim", {key: own for key, own in config.get("optim", {}).items() if key == "lr"}
+    )
     if optim.get("decay_updates"):
         optim |= {"decay_updates": None, "decay_start": None}
     return found

@@ -166,7 +166,7 @@ class RunWriter:
 
     def _unfinished(self) -> list[Path]:
         names = (CONFIG, PROVENANCE, LATEST, WARM_START, METRICS, "evaluation-*.json", *layout.TABLES)
-        patterns = [f"{name}{PARTIAL}" for name in (*names, "checkpoints/*")]
+        patterns = [f"{name}{PARTIAL}" for name in (*names, ".tribes-*", "checkpoints/*")]
         patterns.append("checkpoints/*.orbax-checkpoint-tmp*")
         return [path for pattern in patterns for path in self.folder.glob(pattern)]
 
@@ -193,7 +193,7 @@ def _share(source: str, target: str) -> None:
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)

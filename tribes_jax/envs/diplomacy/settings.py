@@ -3,7 +3,9 @@
 import functools
 import logging
 import re
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -220,6 +222,11 @@ class DiplomacySettings(WorldSettings):
     def outside_service(self) -> str | None:
         seated = any(opponent.kind == "endpoint" for opponent in self.seating().values())
         return self.endpoint_url if seated else None
+
+    def counting_calls(self, folder: Path) -> AbstractContextManager[None]:
+        from tribes_jax.envs.diplomacy.press.meter import counted_in
+
+        return counted_in(folder / "usage.json")
 
     def offline(self) -> "DiplomacySettings":
         seating = self.seating()

@@ -55,10 +55,6 @@ class Training(ABC):
         """Once the trainer has compiled: raise a MemoryError if its programs cannot fit."""
         return
 
-    def begin(self, folder: Path) -> None:
-        """On the leader, once `folder` is a run."""
-        return
-
     @abstractmethod
     def compile_evaluation(self, state: "TrainState") -> None: ...
 

@@ -43,8 +43,6 @@ from tribes_models.targets import targeted
 
 __all__ = ["evaluate", "evaluate_snapshots", "play_episode", "prepare", "scripted_scores"]
 
-USAGE = "usage.json"
-
 
 def prepare(config: Config, warn: Callable[[str], None]) -> "WriteTraining":
     check_settings(config, warn)
@@ -117,11 +115,6 @@ class WriteTraining(Training):
 
     def first_state(self, state: TrainState, *, warm: bool) -> TrainState:
         return state._replace(reference=state.banks) if warm else state
-
-    def begin(self, folder: Path) -> None:
-        """On the leader, once the folder is a run: a world with caps on its spending keeps count there."""
-        if keep_usage := getattr(self.world, "keep_usage", None):
-            keep_usage(folder / USAGE)
 
     def compile_evaluation(self, state: TrainState) -> None:
         """Evaluation plays through the sampler that training uses, which compiles as it goes."""

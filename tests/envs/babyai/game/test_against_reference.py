@@ -36,7 +36,7 @@ def random_images(count):
 def test_menus_refusals_and_every_path_on_random_views(bare_wording):
     images, directions = random_images(60)
     views = pack(*np.moveaxis(images, -1, 0)).astype(np.uint16)
-    offered = np.asarray(jax.jit(jax.vmap(commands.offered))(views, directions))
+    offered = np.asarray(jax.jit(jax.vmap(commands.offered_by_view))(views, directions))
     words, asked, expected = load_template(bare_wording), [], []
     for n, image in enumerate(images.tolist()):
         scene, plain = Scene(views[n].tolist(), offered[n].tolist()), reference.View(image, directions[n])

@@ -13,6 +13,7 @@ from tribes_jax.envs.diplomacy.press import endpoint
 from tribes_jax.envs.diplomacy.press.calls import MAX_CALLS
 from tribes_jax.envs.diplomacy.press.completions import Completion, Failure
 from tribes_jax.envs.diplomacy.press.endpoint import Endpoint, host_of
+from tribes_jax.envs.diplomacy.press.meter import counted_in
 from tribes_jax.envs.diplomacy.press.schema import TOOLS
 from tribes_jax.envs.diplomacy.settings import DiplomacySettings, tell_once
 from tribes_jax.errors import InputError, RunError
@@ -281,8 +282,8 @@ def test_the_key_is_never_stored_or_logged_even_if_the_server_repeats_it(server,
     server.script = [error(401, f"Wrong key {KEY}")]
     with pytest.raises(InputError, match=r"Wrong key \[key\]") as refusal:
         against(server)
-    game = against(server)
-    game.world.keep_usage(tmp_path / "usage.json")
+    with counted_in(tmp_path / "usage.json"):
+        game = against(server)
     server.script = [said(None, [("write_diary", json.dumps({"message": KEY}))]), error(403, KEY)]
     game.use("list_units")
     game.say(call("list_units"))

@@ -119,7 +119,7 @@ def test_trial_calls_count_once_and_none_is_made_at_the_cap(server, tmp_path):
     file = tmp_path / "usage.json"
     with counted_in(file):
         against(server, endpoint_max_spend=0.02)  # as a job that fails before it trains
-        against(server, endpoint_max_spend=0.02).world.keep_usage(file)
+        against(server, endpoint_max_spend=0.02)
         with pytest.raises(InputError, match=r"reaches --env.endpoint-max-spend"):
             against(server, endpoint_max_spend=0.02)
     assert len(server.requests) == json.loads(file.read_text())["calls"] == 2

@@ -10,7 +10,7 @@ import numpy as np
 from tribes_jax.envs.babyai import view as sight
 from tribes_jax.envs.babyai.dynamics import advance, can_carry
 from tribes_jax.envs.babyai.game import paths, regions
-from tribes_jax.envs.babyai.game.numbering import AHEAD, COMMANDS, FRONT, IN_VIEW, RIGHT, SIMPLE
+from tribes_jax.envs.babyai.game.numbering import AHEAD, COMMANDS, FRONT, IN_VIEW, RIGHT, SIMPLE, TOGGLE
 from tribes_jax.envs.babyai.game.paths import NO_MOVE
 from tribes_jax.envs.babyai.names import Action, Door, Kind
 from tribes_jax.envs.babyai.state import EMPTY_CELL, NOWHERE, State, front, pack, unpack
@@ -36,10 +36,17 @@ class Plan(NamedTuple):
 
 
 def offered(world: State, view: jax.Array) -> jax.Array:
+    """[COMMANDS] bool. Only KeyInBox has a box with something in it, which must be opened to win."""
+    objects, (x, y) = world.objects, front(world)
+    full_box = ((objects.x == x) & (objects.y == y) & (objects.contains != NOWHERE)).any()
+    return offered_by_view(view, world.direction) | (full_box & (np.arange(COMMANDS) == TOGGLE))
+
+
+def offered_by_view(view: jax.Array, direction: jax.Array) -> jax.Array:
     """[COMMANDS] bool, from the packed [7, 7] view."""
     cells, hand = view[IN_VIEW], view[3, 6]
     kind, colour, door = unpack(cells)
-    walkable = regions.flood(jnp.asarray(paths.START), paths.free_cells(view, world.direction))
+    walkable = regions.flood(jnp.asarray(paths.START), paths.free_cells(view, direction))
     # A door or a goal is a free cell itself, so it can be entered exactly if it can be faced.
     reached = regions.holds(regions.spread(walkable), AHEAD + 1, RIGHT + 3)
 
@@ -52,9 +59,6 @@ def offered(world: State, view: jax.Array) -> jax.Array:
     forward = ~walled & (kind[FRONT] != Kind.BOX)
     drop = ~empty_handed & ~walled & ~loose[FRONT]
     toggle = passable[FRONT] & (door[FRONT] != Door.OPEN)
-    # Only KeyInBox has a box with something in it, and that level cannot be won without opening it.
-    objects, (x, y) = world.objects, front(world)
-    toggle |= ((objects.x == x) & (objects.y == y) & (objects.contains != NOWHERE)).any()
     simple = jnp.stack([jnp.array(True), jnp.array(True), forward, drop, toggle])
     return jnp.concatenate([simple, jnp.stack([go_to, use], axis=1).reshape(-1)])
 

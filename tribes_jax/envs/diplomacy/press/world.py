@@ -1,7 +1,6 @@
 """Diplomacy as a `TextWorld`."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -58,11 +57,6 @@ class DiplomacyPress:
 
     def usage(self) -> Mapping[str, float]:
         return self._endpoint.meter.since_last() if self._endpoint else {}
-
-    def keep_usage(self, file: Path) -> None:
-        """Count against the caps what `file` holds of earlier jobs, and keep the totals there."""
-        if self._endpoint:
-            self._endpoint.meter.keep_in(file)
 
     def _task(self, seed: int, number: int, held_out: bool) -> Task:
         """Every game starts alike, so a task is the bots' luck. Its last bit tells the two sets apart."""

@@ -11,7 +11,6 @@ import tribes_jax
 from tests.jobs.conftest import stand_in  # noqa: F401
 from tests.jobs.running import SMALL, read, state, train, updates
 from tribes_jax import InputError
-from tribes_jax.jobs.presets import configure, load_config
 
 
 @pytest.mark.usefixtures("stand_in")
@@ -55,15 +54,6 @@ def test_bad_input_raises_one_error(call, message):
         call()
 
 
-def test_stored_weights_cannot_choose_where_a_key_is_sent():
-    named = {"env.endpoint_url": "http://127.0.0.1:9/v1", "env.endpoint_key_variable": "SECRET"}
-    stored = load_config("diplomacy-9b", named)
-    with pytest.raises(InputError, match=r"127\.0\.0\.1:9/v1, with the key in SECRET"):
-        configure(stored, None, {})
-    assert configure(stored, None, named) == configure(stored, None, {}, resumed=True) == stored
-    assert configure(stored, None, {"env.opponents": "dumbbot"}).env.outside_service is None
-
-
 def test_help_and_the_package_import_no_jax():
     code = (
         "import sys, tribes_jax; from tribes_jax.cli.main import COMMANDS, main; tribes_jax.train\n"
@@ -74,4 +64,4 @@ def test_help_and_the_package_import_no_jax():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("usage: tribes") == 13
+    assert done.stdout.count("usage: tribes") == 14

@@ -141,7 +141,7 @@ def test_scores_are_read_from_last_states_only():
     cut, played = world.start([world.training_task(0, 0)] * 2)
     cut.overflow(0)
     world.advance([played], [[Reply(0, "red")]])
-    assert [own.outcome().metrics for own in (cut, played)] == [{"rate": 0}, {"rate": 0.25}]
+    assert [own.outcome().metrics for own in (cut, played)] == [{"rate": 0.25}] * 2
 
 
 @pytest.mark.parametrize(

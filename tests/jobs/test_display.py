@@ -7,7 +7,7 @@ from tribes_jax.jobs.display import Display
 from tribes_jax.runs.log import RunLog
 from tribes_jax.terminal import duration
 
-RECORD = {"update": 1, "loss": 0.25, "lifetime": 0.5, "seconds": 30.0, "decisions_per_s": 1234.0}
+RECORD = {"update": 1, "steps": 1, "loss": 0.25, "lifetime": 0.5, "seconds": 30.0, "decisions_per_s": 1234.0}
 
 
 class Terminal(io.StringIO):

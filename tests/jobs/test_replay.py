@@ -188,7 +188,7 @@ def test_a_record_ends_with_the_last_death_and_eval_does_not_take_it_for_its_own
         ([], "Say who plays"),
         (["talkr"], "nearest player is talker"),
         (["no/such/run"], "neither a run"),
-        (["a.json"], "Give the path of a saved game"),
+        (["a.json"], "Cannot read the saved game"),
         (["--seats", "idle", "idle"], "give 4"),
         (["idle", "--episode", "-1"], "--episode"),
         (["idle", "--out", "a.mp4"], ".html, .gif or .json"),

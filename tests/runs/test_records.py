@@ -178,6 +178,7 @@ def test_a_fork_takes_the_records_up_to_its_update_and_never_changes_its_parents
     before = {path: path.read_bytes() for path in writer.folder.rglob("*.*")}
     fork = RunWriter(tmp_path / "fork", new=True)
     fork.copy_history(layout.Run(writer.folder, 2), {"update": np.array(2)})
+    fork.begin({}, {})
     assert steps(fork.folder) == [1, 2]
     write_records(fork.folder, 2, EPISODES[:1], {})
     fork.close()

@@ -37,7 +37,7 @@ def recognises(tree: Mapping[str, Any]) -> bool:
     """One of its names alone may be a slip in a config of ours."""
     found = {normal_name(key): value for key, value in tree.items()}
     several = len(found.keys() & {"environment", "conditions", "hypothesis", "stages"}) > 1
-    return several or any(isinstance(found.get(key), list) for key in ("conditions", "stages"))
+    return several or any(isinstance(found.get(key, 0), list | None) for key in ("conditions", "stages"))
 
 
 def translate(tree: Mapping[str, Any], source: str) -> tuple[dict[str, Any], list[str]]:

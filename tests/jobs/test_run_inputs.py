@@ -70,6 +70,7 @@ def test_a_printed_config_follows_edits_of_its_wording(words, tmp_path):
 def test_a_subgoal_file_is_kept(reference_data, words, tmp_path):
     file = shutil.copy(reference_data / "babyai/test.jsonl", tmp_path)
     env = load_config("babyai-9b", {"env.subgoal_file": file}).env
+    env.text_world()
     env.keep_files(tmp_path)
     (tmp_path / "test.jsonl").unlink()
     assert env.text_world().benchmark_tasks == 28

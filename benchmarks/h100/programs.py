@@ -73,9 +73,7 @@ def _choosing(work: ChooseWorkload, model: LanguageModel, mesh: Any, player: str
 def _writing(work: WriteWorkload, model: LanguageModel, mesh: Any) -> Update:
     """Every episode is of full length, all passes are full, and no episode is filtered out."""
     config, agent, shards, kernels = work.config, work.agent, mesh.shape[DATA_AXIS], model.kernels
-    learner = WriteLearner(
-        agent, model, mesh, config.loss, config.optim.for_run(config.updates), config.rollout.worlds
-    )
+    learner = WriteLearner(agent, model, mesh, config.loss, config.optim, config.rollout.worlds)
     sampler, length = Programs(agent, model, mesh, work.slots), learner.lengths[-1]
     bank = bank_shapes(model.shape, config.lora, head=False)
     own = jax.eval_shape(agent.adapter, bank), jax.eval_shape(agent.prefix, model, bank)

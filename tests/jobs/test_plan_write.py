@@ -81,7 +81,7 @@ def test_a_gradient_at_32000_tokens_is_near_what_xla_sets_aside():
     config, mesh = work.config, make_mesh(work.config.mesh, jax.devices()[:1])
     model = abstract_model(work.shape, "float32", mesh)
     compiled = (
-        WriteLearner(work.agent, model, mesh, config.loss, config.optim.for_run(config.updates), 1)
+        WriteLearner(work.agent, model, mesh, config.loss, config.optim, 1)
         .traced_gradient()
         .lower()
         .compile()

@@ -122,7 +122,7 @@ def trainer_on(config: Config, agent: ChooseAgent, model: LanguageModel, mesh: A
     settings = (
         config.rollout,
         config.loss,
-        config.optim.for_run(config.updates),
+        config.optim,
         config.critic,
         config.schedule,
     )

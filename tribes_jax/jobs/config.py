@@ -108,6 +108,10 @@ class Config(Settings):
     def eval_episodes(self) -> int:
         return min(2 * self.rollout.worlds, 256) if self.eval.episodes is None else self.eval.episodes
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "optim", self.optim.for_run(self.updates))
+
     def to_json(self) -> dict[str, Any]:
         """What config.json holds."""
         return {"format_version": CONFIG_VERSION, **dataclasses.asdict(self)}

@@ -26,10 +26,9 @@ class Optimizer:
         """It follows the update, and not the count of steps."""
         optim = self.settings
         rate = jnp.float32(float(optim.lr))
-        assert optim.decay_updates is not None, "the settings must come from `for_run`"
         start = optim.warmup_updates if optim.decay_start is None else optim.decay_start
-        if optim.decay_updates:
-            length = max(1, optim.decay_updates - start)
+        if optim.decay_end:
+            length = max(1, optim.decay_end - start)
             decay = optax.cosine_decay_schedule(float(optim.lr), length, optim.final_lr_share)
             rate = jnp.asarray(decay(jnp.maximum(finished_updates - start, 0)))
         if optim.warmup_updates:

@@ -1,6 +1,7 @@
 """The `rollout`, `loss`, `filter`, `schedule`, `intrinsic`, `critic`, `optim` and `mesh` sections."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from tribes_jax.errors import InputError
 from tribes_jax.settings import MAX_UPDATES, Settings, setting
@@ -256,9 +257,16 @@ class OptimSettings(Settings):
     )
     remat: bool = setting(False, "Recompute each layer in the backward pass: less memory, more time.")
 
+    _run_updates: ClassVar[int]  # no setting, and never stored: a Config puts its own here
+
     def for_run(self, updates: int) -> "OptimSettings":
-        """With the end of the decay worked out."""
-        return replace(self, decay_updates=updates) if self.decay_updates is None else self
+        own = replace(self)
+        object.__setattr__(own, "_run_updates", updates)
+        return own
+
+    @property
+    def decay_end(self) -> int:
+        return self._run_updates if self.decay_updates is None else self.decay_updates
 
     def minibatch_count(self, most_decisions: int) -> int:
         return self.minibatches or min(32, -(-most_decisions // 1024))

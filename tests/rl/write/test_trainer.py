@@ -39,9 +39,7 @@ def build(devices=1, **overrides):
         config, base = pin_base(load_config(None, values))
     world, mesh = config.env.text_world(), make_mesh(config.mesh, jax.devices()[:devices])
     agent, model = build_agent(base, world.opening, config.agent, config.lora), base.load("float32", mesh)
-    learner = WriteLearner(
-        agent, model, mesh, config.loss, config.optim.for_run(config.updates), config.rollout.worlds
-    )
+    learner = WriteLearner(agent, model, mesh, config.loss, config.optim, config.rollout.worlds)
     stage = build_stage(config, world, agent, model, mesh, {})
     return WriteTrainer(
         stage, learner, config.rollout, config.filter, config.schedule, config.intrinsic, True

@@ -96,10 +96,9 @@ class WriteTraining(Training):
     def load(self) -> WriteTrainer:
         config, mesh = self.config, self._mesh
         model = self.base.load(config.model.dtype, mesh, unroll=unrolls(config, self.base.shape))
-        optim = config.optim.for_run(config.updates)
         self._trainer = WriteTrainer(
             build_stage(config, self.world, self._agent, model, mesh, self._voices),
-            WriteLearner(self._agent, model, mesh, config.loss, optim, config.rollout.worlds),
+            WriteLearner(self._agent, model, mesh, config.loss, config.optim, config.rollout.worlds),
             config.rollout,
             config.filter,
             config.schedule,

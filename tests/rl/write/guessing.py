@@ -7,6 +7,7 @@ from tribes_jax.envs.settings import WorldSettings
 from tribes_jax.settings import setting
 
 SETTINGS = {
+    "optim.decay_updates": 40,  # so that a short run is the start of a longer one
     "env.name": "guessing",
     "agent.kind": "write",
     "agent.menu": True,

@@ -31,11 +31,7 @@ ECHO, BASE_KL, TEMPERATURE = 0.5, 0.25, SETTINGS["agent.temperature"]
 def build(devices=1, **overrides):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(envs.SETTINGS, "guessing", GuessingSettings)
-        values = (
-            SETTINGS
-            | {"loss.echo": ECHO, "loss.base_kl": BASE_KL, "optim.lr": 0.01, "optim.decay_updates": 40}
-            | overrides
-        )
+        values = SETTINGS | {"loss.echo": ECHO, "loss.base_kl": BASE_KL, "optim.lr": 0.01} | overrides
         config, base = pin_base(load_config(None, values))
     world, mesh = config.env.text_world(), make_mesh(config.mesh, jax.devices()[:devices])
     agent, model = build_agent(base, world.opening, config.agent, config.lora), base.load("float32", mesh)

@@ -9,6 +9,7 @@ from tests.jobs.written import edit
 from tests.runs.made_up import WRITER
 from tribes_jax.cli import sweep as command
 from tribes_jax.cli.main import main
+from tribes_jax.errors import RunError
 from tribes_jax.jobs import sweep as job
 from tribes_jax.jobs.sweep_file import read_sweep
 from tribes_jax.jobs.sweep_grid import plan_members, share_of
@@ -118,7 +119,7 @@ def test_a_fork_begins_at_the_kept_checkpoint_of_its_twin(sweep, tmp_path, stand
     assert "not started; forks from plain_seed=0@2" in sweep("--dry-run")[1]
 
     def fail(_metrics):
-        raise job.RunError("The disk is full.")
+        raise RunError("The disk is full.")
 
     stand_in[1] = fail
     status, said = sweep()

@@ -48,5 +48,4 @@ def main(argv: Sequence[str]) -> None:
         f"Exported update {result['update']} to {out}: {result['tensors']:,} tensors and "
         f"{result['parameters']:,} parameters, {finite}equal to the checkpoint's.{mark}"
     )
-    name = f"./{out}" if str(out).startswith("-") else str(out)
-    print(f"Check any copy of it with:\n  tribes verify {shell_path(name)}")
+    print(f"Check any copy of it with:\n  tribes verify {shell_path(out)}")

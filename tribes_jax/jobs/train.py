@@ -154,8 +154,6 @@ class _Job:
         folder = self.recorder.folder
         saved = max(checkpoints(folder), default=None)
         where = "before the first checkpoint" if saved is None else f"with update {saved} saved"
-        name = f"./{folder}" if str(folder).startswith("-") else str(folder)
         cluster = ", and the flags that join the hosts" if self.launch.cluster else ""
-        return (
-            f"{verb} {where}. Go on with this{cluster}:\n  {self.launch.command} --resume {shell_path(name)}"
-        )
+        command = f"{self.launch.command} --resume {shell_path(folder)}"
+        return f"{verb} {where}. Go on with this{cluster}:\n  {command}"

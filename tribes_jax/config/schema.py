@@ -176,3 +176,7 @@ def section_classes(world: str) -> dict[str, type[Settings]]:
 def flag(name: str) -> str:
     """The command-line spelling of a dotted name."""
     return "--" + name.replace("_", "-")
+
+
+def due(update: int, every: int) -> bool:
+    return every > 0 and update % every == 0

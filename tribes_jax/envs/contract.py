@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tribes_jax.envs.protocol import FAULT, World
+from tribes_jax.envs.protocol import World, fault_in
 from tribes_jax.envs.spec import load
 from tribes_jax.envs.text_protocol import Reply, TextWorld
 
@@ -47,8 +47,8 @@ def check_choose_world(world: World) -> None:
     for name, values in {"reward": timesteps.reward, **scores}.items():
         _require(np.isfinite(values).all(), f"its {name} is not finite")
     _check_endings(world, states, timesteps)
-    if fault := round(float(np.max(scores.get(FAULT, 0)))):
-        raise BrokenContract(world.faults[fault - 1])  # type: ignore[attr-defined]
+    if fault := fault_in(world, scores):
+        raise BrokenContract(fault)
 
     one_tick, carry = jax.jit(lambda carry, key: tick(carry, key)[0]), jax.jit(world.reset)(keys[1])
     load(world.spec.viewer)().snapshot(*jax.device_get((carry[0], carry[1].obs)))

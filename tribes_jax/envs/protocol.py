@@ -82,6 +82,7 @@ class World(ABC):
     players: Mapping[str, Player]  # scripted
     task_names: tuple[str, ...] = ()  # kinds of episode, which an evaluation reports separately
     benchmark_tasks: int | None = None  # how many held-out tasks there are, if they are a fixed set
+    faults: tuple[str, ...] = ()  # see FAULT
 
     @abstractmethod
     def reset(self, key: jax.Array) -> tuple[Any, TimeStep]: ...
@@ -134,8 +135,14 @@ def checked_action(action: Any, shape: tuple[int, ...], meaning: str) -> jax.Arr
     return action
 
 
+def fault_in(world: World, scores: Mapping[str, Any]) -> str | None:
+    """On the host: how a user's rules failed, if they did in any of these episodes."""
+    number = round(float(np.max(scores.get(FAULT, 0))))
+    return world.faults[number - 1] if number else None
+
+
 def without_faults(world: Any, scores: Mapping[str, Any]) -> dict[str, Any]:
     """On the host: the episodes' scores without FAULT. Raises if any episode had a fault."""
-    if number := round(float(np.max(scores.get(FAULT, 0)))):
-        raise RunError(f"{world.faults[number - 1]} Fix the world; `check_world` helps to find the cause.")
+    if fault := fault_in(world, scores):
+        raise RunError(f"{fault} Fix the world; `check_world` helps to find the cause.")
     return {name: score for name, score in scores.items() if name != FAULT}

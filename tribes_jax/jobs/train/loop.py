@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tribes_jax.config.schema import Config
+from tribes_jax.config.schema import Config, due
 from tribes_jax.files import read_json, write_json
 from tribes_jax.jobs.hosts import Hosts
 from tribes_jax.jobs.train.display import Display
 from tribes_jax.jobs.train.loggers import Loggers
-from tribes_jax.jobs.train.recorder import Recorder, due
+from tribes_jax.jobs.train.recorder import Recorder
 from tribes_jax.methods import method_of
 from tribes_jax.methods.interface import Trainer, Training
 from tribes_jax.methods.memory import naming_memory_settings

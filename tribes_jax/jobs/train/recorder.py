@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from tribes_jax.config.schema import CheckpointSettings
+from tribes_jax.config.schema import CheckpointSettings, due
 from tribes_jax.errors import RunError
 from tribes_jax.runs.checkpoints import Arrays, save_checkpoint
 from tribes_jax.runs.folder import METRICS, append_metrics, checkpoint_path, sync_metrics
@@ -115,7 +115,3 @@ class NonFinite(RunError):
             f"The gradient was not finite in {updates} updates in a row, so training stopped. The last good "
             f"state is that of update {good}. Try a lower --optim.lr, or --model.dtype float32."
         )
-
-
-def due(update: int, every: int) -> bool:
-    return every > 0 and update % every == 0

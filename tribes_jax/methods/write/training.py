@@ -10,7 +10,7 @@ import jax
 from tribes_jax.agents.write.agent import build_agent
 from tribes_jax.agents.write.sampler import check_slots
 from tribes_jax.analysis.write_evaluation import held_out_set
-from tribes_jax.config.schema import Config
+from tribes_jax.config.schema import Config, due
 from tribes_jax.envs.text_protocol import TextWorld
 from tribes_jax.errors import InputError
 from tribes_jax.methods import plan
@@ -102,8 +102,7 @@ class WriteTraining(Training):
 
     def write_records(self, folder: Path, update: int) -> None:
         traces = [_trace(trajectory, self.config) for trajectory in self._trainer.trajectories]
-        every = self.config.log.traces_every
-        episodes = every > 0 and update % every == 0
+        episodes = due(update, self.config.log.traces_every)
         write_records(folder, update, traces, self._trainer.metrics, episodes=episodes)
 
 

@@ -19,6 +19,10 @@ SMALL_RUN = Path(__file__).parents[1] / "fixtures/v1/small"
             "--model.base some/base --loss.objective gspo",
             "base some/base; algorithm gspo; learning rate 0.0001",
         ),
+        (
+            "--loss.objective dapo --loss.clip-high 0.2 --loss.advantage batch_std",
+            "algorithm dapo (advantage batch_std, clip-high 0.2); learning rate 0.003",
+        ),
         ("--config mine.toml", "file mine.toml; base tiny; algorithm ppo with a critic; learning rate 0.002"),
         (
             "--config BabyAI_Smol --schedule.imitate-updates 2",

@@ -62,6 +62,8 @@ def test_a_plot_replaces_only_an_earlier_plot(form, tmp_path, capsys, monkeypatc
     [
         (["--sweep-worlds", "0"], "--sweep-worlds"),
         (["--devices", "2", "--sweep-devices"], "not both"),
+        (["--loss.objective", "imitation"], "--loss.teacher"),
+        (["--loss.objective", "echo", "--loss.echo", "1"], "--agent.kind write"),
         (["--plot", "speed.gif"], ".png"),
         (["--sweep-worlds", "1", "3", "--devices", "2"], "multiple"),
     ],

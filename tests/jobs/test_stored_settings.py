@@ -1,6 +1,7 @@
 """config.json states what the run used, and what older versions stored keeps its meaning."""
 
 import json
+import re
 
 import pytest
 
@@ -112,6 +113,21 @@ def test_an_old_choose_run_means_ppo_whatever_it_says(version, name):
 def test_an_old_write_run_had_no_entropy_bonus(version, entropy):
     old = read(ROOT / "tests/fixtures/v1/writer/config.json") | {"format_version": version}
     assert old["loss"]["entropy"] == 0.005 and stored_config(old).to_json()["loss"]["entropy"] == entropy
+
+
+@pytest.mark.parametrize("objective", ["gspo", "dapo", "dr_grpo"])
+def test_editing_a_printed_presets_objective_is_the_same_as_the_flag(objective, tmp_path, capsys):
+    assert main(["presets", "tribes-tiny"]) == 0
+    (path := tmp_path / "mine.json").write_text(capsys.readouterr().out.replace('"ppo"', f'"{objective}"'))
+    assert load_config(str(path)).to_json() == load_config(None, {"loss.objective": objective}).to_json()
+
+
+def test_an_old_run_of_small_learners_is_not_warned_of_defaults_that_it_stored():
+    old = read(ROOT / "tests/fixtures/v1/run/config.json")
+    old["agent"]["kind"] = "small"
+    assert not [
+        text for text in stored_config(old).without_effect() if re.search("objective|clip|entropy", text)
+    ]
 
 
 def written(tmp_path, text):

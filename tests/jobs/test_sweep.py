@@ -102,6 +102,11 @@ def test_every_member_is_checked_before_any_trains(sweep, tmp_path):
     assert status == 2 and "Member mesh.model=3_seed=0: " in said and not contents(tmp_path)
 
 
+def test_a_setting_without_effect_is_warned_of_once(sweep):
+    status, said = sweep("--seeds 0-1 --loss.echo 0.3 --dry-run")
+    assert status == 0 and said.count("--loss.echo has no effect") == 1
+
+
 def test_a_member_from_another_version_of_the_world_is_refused(sweep, tmp_path):
     run = write_run(tmp_path / "out/seed=0", config=load_config(SMALL[1]))
     assert sweep("--seeds 0")[0] == 0

@@ -25,7 +25,7 @@ COMMANDS = {
     "plan": ("plan", "Estimate whether a run fits given GPUs. Needs no weights and no GPU."),
     "doctor": ("doctor", "Smoke-test a base model on this machine, before a long run."),
     "trust": ("trust", "Allow a downloaded run to import its code and use your API keys."),
-    "presets": ("presets", "List the presets, or show every setting of one."),
+    "presets": ("presets", "List the presets, or show the settings of one."),
 }
 ALIASES = {"evaluate": "eval"}
 

@@ -11,13 +11,13 @@ from tribes_jax.terminal import aligned
 def main(argv: Sequence[str]) -> None:
     parser = Parser(
         "presets",
-        "List the presets, or print every setting of one as a file for --config.",
+        "List the presets, or print the settings of one as a file for --config.",
         "",
         "babyai-9b > mine.json",
     )
     parser.add_argument("name", nargs="?", metavar="PRESET|FILE", help="The preset or file to print.")
     options = parser.parse(argv)
     if options.name is not None:
-        print(json.dumps(load_config(options.name).to_json(), indent=2))
+        print(json.dumps(load_config(options.name).to_json(to_edit=True), indent=2))
         return
     print(*aligned((name, describe_preset(path)) for name, path in preset_files().items()), sep="\n")

@@ -59,6 +59,7 @@ _VERSION_1 = {"choose": {"schedule.imitate_updates": 0, "loss.teacher": None}}
 _VERSION_2: dict[str, dict[str, Any]] = {
     "choose": {"loss.objective": "ppo", "loss.base_kl": 0.0, "loss.advantage_scale": 1.0},
     "write": {"loss.entropy": 0.0},
+    "small": dict.fromkeys(("loss.objective", "loss.clip", "loss.entropy")),
 }
 _OLD_OBJECTIVES = ("dppo", "importance", "clipped", "imitation", "echo")
 

@@ -116,10 +116,15 @@ class Config(Settings):
         end = self.optim.decay_updates
         return dataclasses.replace(self.optim, decay_updates=self.updates if end is None else end)
 
-    def to_json(self) -> dict[str, Any]:
-        """What config.json holds: the settings that the run reads."""
+    def to_json(self, *, to_edit: bool = False) -> dict[str, Any]:
+        """What config.json holds: the settings that the run reads.
+
+        In a file `to_edit`, what follows from the objective stays unset, so that it follows another one.
+        """
         tree: dict[str, Any] = {"format_version": CONFIG_VERSION}
-        for name, value in reads.used(self.flat()).items():
+        values = self.flat()
+        for name, value in reads.used(values).items():
+            value = values[name] if to_edit and name != "loss.objective" else value
             section, _, key = name.rpartition(".")
             (tree.setdefault(section, {}) if section else tree)[key] = value
         return tree

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from tribes_jax.config import reads
 from tribes_jax.config.schema import Config
 from tribes_jax.envs.settings import WorldSettings
 from tribes_jax.envs.spec import load
@@ -199,6 +200,14 @@ class LanguageModelMethod(Method):
 
     def describe(self, config: Config) -> str:
         algorithm = config.loss.custom or config.loss.objective_for(config.agent.kind)
+        values = config.flat()
+        defaults, used = reads.automatic(values), reads.used(values)
+        if changed := [
+            f"{name.replace('_', '-')} {used[key]}"
+            for name in ("advantage", "normalisation", "clip", "clip_high")
+            if (key := f"loss.{name}") in used and key in defaults and used[key] != defaults[key]
+        ]:
+            algorithm += f" ({', '.join(changed)})"
         if config.critic.enabled and config.agent.traits.has_head:
             algorithm += " with a critic"
         if imitated := config.schedule.imitate_updates:

@@ -13,7 +13,7 @@ from tribes_models.hub import EMBEDDED_NAME
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # all that its --max-lora-rank takes, but 1
 _FILES = {
-    "config.json": "Every setting of the run. It works as `--config`.",
+    "config.json": "The settings that the run used. It works as `--config`.",
     "provenance.json": "The base model, the environment, the devices and the software that the run used.",
     "prompt.json": "The prompt as token ids, and the phrase for each value of each observation feature.",
     "probes.json": "Sample observations and JAX's action probabilities for them, for `tribes verify`.",

@@ -108,7 +108,9 @@ def status(out: Path, member: Member, world_version: int | None = None) -> Statu
     changes = _changes(stored, config)
     for name, value in changes.items():
         if affects_learning(name):
-            raise refusal(f"its {flag(name)} is {show(stored.flat().get(name))}, not {show(value)}")
+            raise refusal(
+                f"its {flag(name)} is {show(comparable(stored.flat()).get(name))}, not {show(value)}"
+            )
     *earlier, latest = periods(run, stored)
     inherited = {}
     if member.parent is not None:

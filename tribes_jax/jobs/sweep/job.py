@@ -62,6 +62,9 @@ def sweep(members: Sequence[Member], options: SweepOptions) -> int:
     if len(seeds := {member.config.seed for member in members}) == 1 and (seed := seeds.pop()) > 1:
         say(f"Its only seed is {seed}. For {seed} seeds, give --seeds 0-{seed - 1}.")
     _list({member.name: _describe(member, state) for member, state in zip(own, states, strict=True)})
+    # A trainer gets only the settings that it reads, so it cannot warn of the others.
+    for warning in dict.fromkeys(text for member in own for text in member.config.without_effect()):
+        say(f"warning: {warning}")
     if options.dry_run or not own:
         say("Nothing was trained or written.")
         return 0

@@ -105,7 +105,10 @@ def trainer_on(config: Config, agent: ChooseAgent, model: LanguageModel, mesh: A
     return Trainer(config.env.world(), agent, model, mesh, *settings)
 
 
-def with_exact_teacher(config: Config) -> Config:
+def checked_loss(config: Config) -> Config:
+    """With the teacher's exact name."""
+    if PolicyLoss(config.loss, "choose").name == "echo":
+        raise InputError("--loss.objective echo predicts a world's replies, so it needs --agent.kind write.")
     if not config.schedule.imitate_updates and config.loss.objective != "imitation":
         return config
     players, teacher = config.env.world().players, config.loss.teacher
@@ -121,11 +124,7 @@ class ChooseTraining(Training):
     base: Base
 
     def __init__(self, config: Config, warn: Callable[[str], None]) -> None:
-        if PolicyLoss(config.loss, "choose").name == "echo":
-            raise InputError(
-                "--loss.objective echo predicts a world's replies, so it needs --agent.kind write."
-            )
-        config = with_exact_teacher(config)
+        config = checked_loss(config)
         plan.check_memory(config, warn)
         (self.config, self.base), self.world = resolve(config), config.env.world()
         self.size = f"{config.rollout.worlds} episodes in each update"

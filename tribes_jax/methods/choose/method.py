@@ -18,7 +18,7 @@ from tribes_jax.envs.spec import load
 from tribes_jax.envs.viewer import Viewer
 from tribes_jax.methods import tokenizer_checks
 from tribes_jax.methods.choose import build
-from tribes_jax.methods.choose.build import ChooseTraining, with_exact_teacher
+from tribes_jax.methods.choose.build import ChooseTraining, checked_loss
 from tribes_jax.methods.choose.seats import ChoosePolicy, PlayerLoader, name_seats
 from tribes_jax.methods.choose.workload import ChooseWorkload
 from tribes_jax.methods.interface import EvalRequest, LanguageModelMethod, built_world
@@ -81,7 +81,7 @@ class ChooseMethod(LanguageModelMethod):
     def benchmark(self, config: Config, world_only: bool, repeats: int) -> dict[str, Any]:
         mesh = make_mesh(config.mesh)
         build.check_rollout(config, mesh)
-        config, base = (config, None) if world_only else build.resolve_base(self.trial(config))
+        config, base = (config, None) if world_only else build.resolve_base(checked_loss(self.trial(config)))
         point = timing.time_world(config.env.world(), config.rollout.worlds, mesh, repeats)
         if base is None:
             return point
@@ -94,7 +94,7 @@ class ChooseMethod(LanguageModelMethod):
 
     def check(self, config: Config) -> None:
         build.check_rollout(config, make_mesh(config.mesh))
-        with_exact_teacher(config)
+        checked_loss(config)
 
     def workload(self, config: Config, base: Base, shape: Shape, platform: str) -> ChooseWorkload:
         workload = ChooseWorkload(config, shape, platform, build.build_agent(config, base))

@@ -15,7 +15,9 @@ _BOTH = ("choose", "write")
 READERS = {
     **dict.fromkeys(("model", "lora", "agent", "rollout", "loss", "optim"), _BOTH),
     **dict.fromkeys(("critic", "agent.layout", "agent.punctuation", "agent.packed"), ("choose",)),
-    **dict.fromkeys(("rollout.shared_noise", "loss.discount"), ("choose",)),
+    **dict.fromkeys(("rollout.shared_noise", "rollout.shared_message_noise", "loss.discount"), ("choose",)),
+    **dict.fromkeys(("loss.final_entropy", "loss.message_entropy"), ("choose",)),
+    **dict.fromkeys(("loss.signalling", "loss.message_cost"), ("choose",)),
     **dict.fromkeys(("optim.head_lr_scale", "optim.whiten_head"), ("choose",)),
     **dict.fromkeys(("schedule.imitation_noise", "schedule.share_imitation"), ("choose",)),
     **dict.fromkeys(("filter", "schedule", "intrinsic", "rollout.retries"), ("write",)),

@@ -17,7 +17,7 @@ LOCKED = (
     *("env.name", "env.factions", "model.random_weights"),
     *("lora.rank", "lora.alpha", "lora.targets", "lora.share_experts"),
     *("agent.kind", "agent.layout", "agent.punctuation"),
-    *("critic.enabled", "critic.width", "optim.whiten_head"),
+    *("critic.enabled", "critic.width", "optim.algorithm", "optim.whiten_head"),
 )
 
 

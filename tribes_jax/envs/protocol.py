@@ -48,7 +48,7 @@ class Wording(NamedTuple):
 class Channel(NamedTuple):
     """A communication channel: a question whose answer only changes some facts of the next tick."""
 
-    question: int
+    question: int  # its option 0 sends nothing
     facts: tuple[int, ...]  # value 0 of each stands for nothing
     to_others: bool  # the facts are other units', as with speech; else the unit's own, as with a note
 
@@ -56,13 +56,14 @@ class Channel(NamedTuple):
 class PrivilegedState(NamedTuple):
     """What an asymmetric critic sees beyond a unit's facts.
 
-    The first column is a hidden variable that all units share and no action changes, such as which berry
-    is toxic. The value of the facts depends on it.
+    The first column is the world's secret: a hidden variable that all units share and no action changes,
+    such as which berry is toxic. The value of the facts depends on it.
     """
 
     sizes: tuple[int, ...]  # [columns] how many values each takes
     read: Callable[[Any], jax.Array]  # state -> [units, columns] uint8
     channels: tuple[Channel, ...] = ()
+    positions: Callable[[Any], jax.Array] | None = None  # state -> [units, axes] integers, for local credit
 
 
 # (key, obs) -> [units, questions] int32

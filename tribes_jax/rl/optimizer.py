@@ -1,10 +1,12 @@
-"""The optimizer step of `choose` and `write`: AdamW on one bank, after optional gradient clipping."""
+"""The optimizer step of `choose` and `write`: AdamW or Muon on one bank, after optional gradient clipping."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from optax.contrib import MuonDimensionNumbers
 
 from tribes_jax.agents.banks import Bank
 from tribes_jax.rl.choose.whitening import Whitening
@@ -12,10 +14,12 @@ from tribes_jax.rl.settings import OptimSettings
 
 Trained = tuple[Bank, optax.OptState]
 
+MUON_RMS = 0.2  # about that of Adam's steps, so that one learning rate suits both (arXiv:2502.16982)
+
 
 @dataclass(frozen=True)
 class Optimizer:
-    """Its state has one layout under all settings, so that a resume may change any of them."""
+    """The layout of its state depends on the algorithm alone, so a resume may change any other setting."""
 
     settings: OptimSettings
 
@@ -63,4 +67,21 @@ class Optimizer:
         optim = self.settings
         norm = optim.max_grad_norm
         clip = optax.identity() if norm is None else optax.clip_by_global_norm(norm)
-        return optax.chain(clip, optax.scale_by_adam(optim.beta1, optim.beta2, optim.eps))
+        adam = optax.scale_by_adam(optim.beta1, optim.beta2, optim.eps)
+        if optim.algorithm == "adam":
+            return optax.chain(clip, adam)
+        by_part = {"lora": _muon(optim.beta1), "head": adam}
+        return optax.chain(clip, optax.partition(by_part, lambda bank: {part: part for part in bank}))
+
+
+def _muon(momentum: float) -> optax.GradientTransformation:
+    """Orthogonalises each factor's step, and gives it the root mean square `MUON_RMS`."""
+
+    def matrix_axes(factors: Any) -> Any:
+        return jax.tree.map(lambda leaf: MuonDimensionNumbers(leaf.ndim - 1, leaf.ndim - 2), factors)
+
+    def rescale(step: jax.Array, _: Any) -> jax.Array:
+        return step * MUON_RMS * max(step.shape[-2:]) ** 0.5
+
+    orthogonal = optax.contrib.scale_by_muon(beta=momentum, weight_dimension_numbers=matrix_axes)
+    return optax.chain(orthogonal, optax.stateless_with_tree_map(rescale))

@@ -112,8 +112,13 @@ class PolicyLoss:
         elif self.reinforces and settings.custom:
             self._use(settings.custom, settings.flag("custom"))
 
-    def __call__(self, actions: Actions, counts: Counts) -> tuple[jax.Array, jax.Array]:
-        """Each action's share of the minibatch's loss, and whether it was clipped; 0 outside the mask."""
+    def __call__(
+        self, actions: Actions, counts: Counts, entropy_bonus: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        """Each action's share of the minibatch's loss, and whether it was clipped; 0 outside the mask.
+
+        `entropy_bonus` replaces `loss.entropy` times each action's entropy.
+        """
         chex.assert_rank(actions.mask, 2)
         chex.assert_equal_shape(jax.tree.leaves(actions))
         settings, mask = self.settings, actions.mask
@@ -133,8 +138,10 @@ class PolicyLoss:
             "sum": 1,
         }[settings.normalisation]
         loss /= jnp.maximum(divisor, 1)
-        if self.reinforces and settings.entropy:  # a mean over actions under any normalisation, as in TRL
-            loss -= settings.entropy * actions.entropy / jnp.maximum(counts.actions, 1)
+        if entropy_bonus is None and settings.entropy:
+            entropy_bonus = settings.entropy * actions.entropy
+        if self.reinforces and entropy_bonus is not None:  # always a mean over actions, as in TRL
+            loss -= entropy_bonus / jnp.maximum(counts.actions, 1)
         return jnp.where(mask, loss, 0).astype(jnp.float32), mask & clipped
 
     def _use(self, name: str, flag: str) -> None:

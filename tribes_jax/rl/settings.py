@@ -43,6 +43,9 @@ class RolloutSettings(Settings):
         low=0,
         high=1,
     )
+    shared_message_noise: bool = setting(
+        True, "`choose`: shared noise applies to messages too, so that units tend to say the same."
+    )
     retries: int = setting(3, "`write`: retries of an episode whose world raises an error.", low=0, high=100)
 
     def __post_init__(self) -> None:
@@ -92,6 +95,32 @@ class LossSettings(Settings):
     discount: float = setting(0.7, "`choose`: the discount factor gamma, per tick.", low=0, high=1)
     entropy: float | None = setting(
         None, "Entropy bonus coefficient; by default 0.005 with `choose` and 0 with `write`.", low=0, high=10
+    )
+    final_entropy: float | None = setting(
+        None,
+        "`choose`: the entropy coefficient falls linearly to this until --optim.decay-updates; by default "
+        "it is constant.",
+        low=0,
+        high=10,
+    )
+    message_entropy: float | None = setting(
+        None,
+        "`choose`: a constant entropy coefficient for messages; by default that of actions.",
+        low=0,
+        high=10,
+    )
+    signalling: float = setting(
+        0.0,
+        "`choose`, with a critic: positive signalling. A speaker is rewarded for what its message tells "
+        "about the world's secret. This scales that reward; actions' advantages have the scale 1.",
+        low=0,
+        high=100,
+    )
+    message_cost: float = setting(
+        0.0,
+        "What a message costs against that reward, as a multiple of the information in an average one.",
+        low=0,
+        high=100,
     )
     base_kl: float = setting(
         0.0,
@@ -261,6 +290,13 @@ class CriticSettings(Settings):
     trace: float = setting(
         0.3, "GAE's lambda: 0 is the one-step TD error, and 1 the Monte Carlo return.", low=0, high=1
     )
+    credit_radius: int | None = setting(
+        None,
+        "Local credit: of the team's return, a unit is credited only with the terms of teammates within this "
+        "many steps, which lowers the variance. By default all count.",
+        low=0,
+        high=1_000_000,
+    )
     speech_scale: float = setting(
         0.3, "Standard deviation of the advantages of speech; that of actions is 1.", low=0, high=100
     )
@@ -270,9 +306,14 @@ class CriticSettings(Settings):
 
 @dataclass(frozen=True)
 class OptimSettings(Settings):
-    """AdamW, with a separate state for each team."""
+    """The optimizer, with a separate state for each team."""
 
     section = "optim"
+    algorithm: str = setting(
+        "adam",
+        "AdamW, or Muon for the LoRA factors. Muon's steps are orthogonal, and have the size of Adam's.",
+        choices=("adam", "muon"),
+    )
     lr: float = setting(
         EmbeddedBaseRate(3e-3),
         "Peak learning rate. On any base but the embedded one, the default is 0.0001.",

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tribes_jax.agents.banks import Bank, adapter_of
+from tribes_jax.agents.banks import Bank, adapter_of, init_bank
 from tribes_jax.agents.choose.prompts import Prompt
 from tribes_jax.agents.choose.tiles import Tiles, TileSize, pack
 from tribes_jax.agents.pointer import option_readouts, pointer_logits, row_logits
 from tribes_jax.agents.settings import LoraSettings
 from tribes_models.decoder import Cache, LanguageModel
+from tribes_models.shape import Shape
 
 NO_SUCH_OPTION = -1e30  # finite, so that probability x log-probability is 0 there and not NaN
 LENGTH_STEP = 0.86  # the ratio of one length bucket to the next longer
@@ -60,6 +61,9 @@ class ChooseAgent:
         """The length buckets, in ascending order."""
         longest = self.prompt.rows.longest_row
         return sorted({math.ceil(longest * LENGTH_STEP**n) for n in range(self.row_lengths)})
+
+    def init_bank(self, key: jax.Array, shape: Shape) -> Bank:
+        return init_bank(key, shape, self.lora)
 
     def length_classes(self, facts: jax.Array) -> jax.Array:
         """[..., facts] -> [...]: the first of `padded_lengths` that each decision's rows fit in."""

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from tribes_jax.envs.protocol import (
-    Channel,
     Player,
     PrivilegedState,
     TimeStep,
@@ -18,13 +17,10 @@ from tribes_jax.envs.protocol import (
 from tribes_jax.envs.tribes import chance, rules, text
 from tribes_jax.envs.tribes.observe import Observation, observe
 from tribes_jax.envs.tribes.players import players
+from tribes_jax.envs.tribes.privileged import privileged_state
 from tribes_jax.envs.tribes.settings import TribesSettings
 from tribes_jax.envs.tribes.state import Act, State, within_limits
-from tribes_jax.envs.tribes.tables import count
 from tribes_jax.errors import InputError
-
-BANDS = 16  # each count that the critic reads is discretised into this many bins
-SAY, REMEMBER = 1, 2
 
 
 class Tribes(World):
@@ -110,41 +106,7 @@ class Tribes(World):
         return text.facts(self.settings, obs)
 
     def privileged_state(self) -> PrivilegedState:
-        settings = self.settings
-
-        def read(state: State) -> jax.Array:
-            safe, toxic = state.berries[1 - state.toxic], state.berries[state.toxic]
-            heads = count(settings.cells, state.cell, state.energy > 0)
-            stags = count(settings.cells, state.stag_cell, state.stag_alive)
-
-            def near(table: jax.Array, reach: int) -> jax.Array:
-                return _box_sum(table.reshape(settings.size, settings.size), reach).reshape(-1)[state.cell]
-
-            # Under the default rules the divisors spread each count over the bins.
-            columns = jnp.broadcast_arrays(
-                state.toxic.astype(jnp.int32),
-                (settings.ticks - state.tick.astype(jnp.int32)) // 2,
-                near(safe, 1) * 2 // settings.max_berries,
-                near(safe, 2) * 4 // (5 * settings.max_berries),
-                near(toxic, 2) * 4 // (5 * settings.max_berries),
-                near(heads, 1),
-                near(heads, 2) // 2,
-                near(stags, 2),
-            )
-            return jnp.minimum(jnp.stack(columns, axis=-1), BANDS - 1).astype(jnp.uint8)
-
-        heard = tuple(range(text.NOTE_FACT + 1, text.NOTE_FACT + 1 + 2 * settings.symbols_shown))
-        channels = (
-            Channel(SAY, heard, to_others=True),
-            Channel(REMEMBER, (text.NOTE_FACT,), to_others=False),
-        )
-        return PrivilegedState((2, *[BANDS] * 7), read, channels)
+        return privileged_state(self.settings)
 
     def _timestep(self, state: State, reward: jax.Array) -> TimeStep:
         return TimeStep(self.observe(state), reward, *rules.ended(self.settings, state))
-
-
-def _box_sum(table: jax.Array, reach: int) -> jax.Array:
-    size, table = len(table), jnp.pad(table.astype(jnp.int32), reach)
-    rows = jnp.stack([table[at : at + size] for at in range(2 * reach + 1)]).sum(axis=0)
-    return jnp.stack([rows[:, at : at + size] for at in range(2 * reach + 1)]).sum(axis=0)

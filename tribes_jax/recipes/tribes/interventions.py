@@ -25,6 +25,7 @@ class Intervention(NamedTuple):
 
     mute: bool = False
     scramble: bool = False
+    mute_strangers: bool = False
     wipe_note: bool = False
     wipe_meal: bool = False
 
@@ -33,6 +34,7 @@ INTERVENTIONS = {
     "intact": Intervention(),
     "muted": Intervention(mute=True),
     "scrambled": Intervention(scramble=True),
+    "strangers_muted": Intervention(mute_strangers=True),
     "note_wiped": Intervention(wipe_note=True),
     "meal_wiped": Intervention(wipe_meal=True),
     "memory_wiped": Intervention(wipe_note=True, wipe_meal=True),
@@ -48,7 +50,7 @@ CIRCUMSTANCES = (
 
 def evaluator(world: Tribes, players: Mapping[str, Player], mesh: Mesh, episodes: int) -> Evaluator:
     """Its `play` takes an `Intervention` as the condition."""
-    on_tick, changed = partial(_record_speech, world), partial(intervene, world)
+    on_tick, changed = partial(record_speech, world), partial(intervene, world)
     return Evaluator(world, players, mesh, episodes, on_tick=on_tick, intervene=changed)
 
 
@@ -60,6 +62,7 @@ def intervene(world: Tribes, policy: Policy, intervention: Intervention) -> Poli
     def changed(keys: jax.Array, obs: Observation) -> Decisions:
         forget = intervention.wipe_meal
         obs = obs._replace(
+            heard_strangers=jnp.where(intervention.mute_strangers, 0, obs.heard_strangers),
             meal_colour=jnp.where(forget, NO_MEAL, obs.meal_colour),
             meal_fed=jnp.where(forget, False, obs.meal_fed),
             meal_age=jnp.where(forget, 0, obs.meal_age),
@@ -72,7 +75,7 @@ def intervene(world: Tribes, policy: Policy, intervention: Intervention) -> Poli
     return changed
 
 
-def _record_speech(world: Tribes, tick: Tick) -> tuple[Any, Any]:
+def record_speech(world: Tribes, tick: Tick) -> tuple[Any, Any]:
     """A message is 0 for none, or a symbol's number."""
     obs, teams = tick.obs, partial(by_team, world)
     # Each listener is a uniform tick and unit, so those found alive are uniform over the faction's decisions.

@@ -43,6 +43,7 @@ def study(world: Tribes, player: Player, mesh: Mesh, episodes: int, seed: int) -
     listened = _replay_listeners(world, player, mesh, seed, intact)
     return {
         "interventions": _interventions(world, lifetimes),
+        "dictionaries": dictionaries(world, intact),
         "information": _information(world, intact, seed),
         "influence": _influence(world, listened),
         "symbols": _symbols(world, intact, listened),
@@ -59,6 +60,25 @@ def _interventions(world: Tribes, lifetimes: dict[str, np.ndarray]) -> Rows:
         }
         for name, lifetime in lifetimes.items()
         for group, teams in groups(world).items()
+    ]
+
+
+def dictionaries(world: Tribes, intact: Played) -> Rows:
+    """How often each faction's dictionary reads the toxic colour rightly from each faction's symbols.
+
+    A dictionary gives each symbol the colour that was toxic most often when the faction said it. It is
+    fitted on the even worlds and scored on the odd ones, and the reverse. A tie scores a half.
+    """
+    said, toxic = intact.series["said"][..., 1:], intact.series["toxic"]
+    counts = np.einsum("wtfs,wtc->wfsc", said, toxic[..., None] == np.arange(2), dtype=np.float64)
+    halves = np.arange(len(counts)) % 2
+    fitted = np.stack([counts[halves != half].sum(axis=0) for half in (0, 1)])[halves]
+    guesses = (1 + np.sign(fitted - fitted[..., ::-1])) / 2  # [worlds, factions, symbols, colours]
+    right, spoken = np.einsum("wdsc,wfsc->wdf", guesses, counts), counts.sum(axis=(2, 3))
+    return [
+        {"dictionary": owner, "speakers": speakers, "accuracy": ratio_interval(right[:, d, f], spoken[:, f])}
+        for d, owner in enumerate(world.teams)
+        for f, speakers in enumerate(world.teams)
     ]
 
 

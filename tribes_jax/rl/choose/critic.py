@@ -53,7 +53,7 @@ class Critic:
 
         def of_tick(own: Parameters, facts: jax.Array, privileged_state: jax.Array) -> jax.Array:
             rows, table = self._rows(facts, privileged_state), own["table"]
-            summed = [_sum_of_rows(table, rows)]
+            summed = [sum_of_rows(table, rows)]
             for channel in self.world.privileged_state().channels:
                 columns = np.array(channel.facts)
                 given = rows[..., columns]
@@ -82,7 +82,7 @@ class Critic:
             own, facts, privileged_state, alive, targets = team
 
             def squared_error(weights: Parameters, tick: jax.Array) -> jax.Array:
-                inputs = _sum_of_rows(weights["table"], self._rows(facts[tick], privileged_state[tick]))
+                inputs = sum_of_rows(weights["table"], self._rows(facts[tick], privileged_state[tick]))
                 return jnp.where(alive[tick], (_value(weights, inputs) - targets[tick]) ** 2, 0).sum()
 
             def step(first: jax.Array, own: CriticState) -> CriticState:
@@ -128,9 +128,30 @@ class Critic:
         return jnp.moveaxis(split, 2, 0)
 
 
-def _sum_of_rows(table: jax.Array, rows: jax.Array) -> jax.Array:
-    # Column by column: on a CPU the gradient is then three times as fast as that of one large gather.
-    return sum((table[column] for column in jnp.unstack(rows, axis=-1)), jnp.float32(0))
+@jax.custom_vjp
+def sum_of_rows(table: jax.Array, rows: jax.Array) -> jax.Array:
+    """[rows, width] and [..., columns] indices -> [..., width]
+
+    It loops over the columns in both directions. On a CPU, XLA would otherwise repeat all the gathers in
+    each consumer, and make a table of gradients for each column.
+    """
+
+    def add(total: jax.Array, column: jax.Array) -> tuple[jax.Array, None]:
+        return total + table[column], None
+
+    zeros = jnp.zeros_like(rows, table.dtype, (*rows.shape[:-1], table.shape[1]))
+    return jax.lax.scan(add, zeros, jnp.moveaxis(rows, -1, 0))[0]
+
+
+def _table_gradient(inputs: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, None]:
+    def add(total: jax.Array, column: jax.Array) -> tuple[jax.Array, None]:
+        return total.at[column].add(cotangent), None
+
+    table, rows = inputs
+    return jax.lax.scan(add, jnp.zeros_like(table), jnp.moveaxis(rows, -1, 0))[0], None
+
+
+sum_of_rows.defvjp(lambda *inputs: (sum_of_rows(*inputs), inputs), _table_gradient)
 
 
 def _value(weights: Parameters, inputs: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.choose.agent import ChooseAgent, chosen_log_probabilities
@@ -19,6 +20,7 @@ from tribes_jax.rl.choose.microbatches import (
     microbatching,
 )
 from tribes_jax.rl.keys import EpisodeKeys, fold_each
+from tribes_jax.rl.settings import CriticSettings
 from tribes_models.decoder import LanguageModel
 
 
@@ -37,6 +39,7 @@ class Rollout(NamedTuple):
     decisions: Decisions
     rewards: jax.Array
     privileged_state: jax.Array | None = None  # [..., columns] uint8, for a critic
+    positions: jax.Array | None = None  # [..., axes], for local credit
 
 
 Policy = Callable[[jax.Array, Any], Decisions]  # ([worlds] keys, observations) -> decisions
@@ -119,13 +122,20 @@ def run_episodes(
 
 
 def play(
-    world: World, policy: Policy, keys: EpisodeKeys, with_privileged_state: bool = False, noise: float = 0
+    world: World, policy: Policy, keys: EpisodeKeys, critic: CriticSettings | None = None, noise: float = 0
 ) -> tuple[Rollout, dict[str, jax.Array]]:
-    """One trajectory in each world, and its scores, [worlds, teams]."""
+    """One trajectory in each world, with what the `critic` needs, and its scores, [worlds, teams]."""
 
     def record(tick: Tick) -> tuple[None, Rollout]:
-        privileged = jax.vmap(world.privileged_state().read)(tick.before) if with_privileged_state else None
-        return None, Rollout(tick.obs.alive, tick.decisions, tick.timestep.reward, privileged)
+        privileged, kept = (
+            world.privileged_state(),
+            Rollout(tick.obs.alive, tick.decisions, tick.timestep.reward),
+        )
+        if critic:
+            kept = kept._replace(privileged_state=jax.vmap(privileged.read)(tick.before))
+        if critic and critic.credit_radius is not None and privileged.positions:
+            kept = kept._replace(positions=jax.vmap(privileged.positions)(tick.before))
+        return None, kept
 
     episodes = run_episodes(world, policy, keys, record, noise=noise)
     return episodes.series, episodes.scores
@@ -137,11 +147,11 @@ def model_policy(
     model: LanguageModel,
     banks: Bank,
     max_in_flight: int | None = None,
-    shared_noise: float | None = None,
+    shared_noise: np.ndarray | None = None,
 ) -> Policy:
     """Each team's living units answer through that team's bank.
 
-    `shared_noise` is the chance that, for one question in one tick, all units of a world draw the same noise.
+    `shared_noise` [questions] is the chance that in one tick all units of a world draw the same noise.
     """
     team_count, questions = len(world.teams), len(agent.prompt.option_counts)
     sample = agent.sample if shared_noise is None else agent.sample_by_noise
@@ -201,7 +211,7 @@ def acting_queues(
     return microbatches.order(buckets[None], facts[None]), jnp.cumsum(counts) - counts, counts
 
 
-def partly_shared_gumbels(key: jax.Array, shape: tuple[int, int, int], chance: float) -> jax.Array:
+def partly_shared_gumbels(key: jax.Array, shape: tuple[int, int, int], chance: Any) -> jax.Array:
     """[units, questions, options]. Each unit alone still samples its policy exactly.
 
     A joint action, such as a hunt, is then explored as often as one unit's part in it. This biases the
@@ -209,7 +219,7 @@ def partly_shared_gumbels(key: jax.Array, shape: tuple[int, int, int], chance: f
     """
     noise_key, coin_key = jax.random.split(key)
     gumbels = jax.random.gumbel(noise_key, shape)
-    return jnp.where(jax.random.uniform(coin_key, (shape[1], 1)) < chance, gumbels[:1], gumbels)
+    return jnp.where((jax.random.uniform(coin_key, shape[1:2]) < chance)[:, None], gumbels[:1], gumbels)
 
 
 def scripted_policy(world: World, name: str) -> Policy:

@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from jax.sharding import Mesh
 
-from tribes_jax.agents.banks import Bank, init_bank
+from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.choose.agent import ChooseAgent
 from tribes_jax.envs.protocol import FAULT, World
 from tribes_jax.rl.choose.critic import Critic, CriticState
@@ -20,6 +22,7 @@ from tribes_jax.rl.choose.returns import (
     value_targets,
 )
 from tribes_jax.rl.choose.rollout import Rollout, acting_microbatches, model_policy, play, teacher_policy
+from tribes_jax.rl.choose.signalling import is_message, signalling_advantages
 from tribes_jax.rl.choose.update import Batch, Learner
 from tribes_jax.rl.choose.whitening import Whitening, fit_whitening, head_inputs, sample_facts
 from tribes_jax.rl.keys import EpisodeKeys, numbered_keys, training_keys
@@ -113,7 +116,7 @@ class Trainer:
 
     def _init(self, seed: jax.Array) -> TrainState:
         bank_key, run_key = jax.random.split(jax.random.key(seed))
-        make_bank = partial(init_bank, shape=self.model.shape, lora=self.agent.lora)
+        make_bank = partial(self.agent.init_bank, shape=self.model.shape)
         banks = jax.vmap(make_bank)(jax.random.split(bank_key, len(self.world.teams)))
         optimizer = jax.vmap(self.learner.optimizer.init)(banks)
         critic = (
@@ -136,10 +139,10 @@ class Trainer:
         def collect_shard(
             model: LanguageModel, banks: Bank, imitating: jax.Array | None, keys: EpisodeKeys
         ) -> tuple[Rollout, Scores]:
-            play_shard = partial(play, world, keys=keys, with_privileged_state=self.critic is not None)
+            play_shard = partial(play, world, keys=keys, critic=self.critic and self.critic.settings)
 
             def by_model() -> tuple[Rollout, Scores]:
-                in_flight, shared = self.rollout.max_in_flight, self.rollout.shared_noise or None
+                in_flight, shared = self.rollout.max_in_flight, self._shared_noise()
                 return play_shard(model_policy(world, self.agent, model, banks, in_flight, shared))
 
             if imitating is None:
@@ -167,12 +170,13 @@ class Trainer:
 
         rate = learner.optimizer.learning_rate(state.update)
         keys = numbered_keys(_update_keys(state)[1], jnp.arange(self.rollout.worlds))
-        learn = shard_over_data(learner.learn, self.mesh, (*[WHOLE] * 6, BY_TICK_AND_WORLD, BY_WORLD), WHOLE)
+        learn = shard_over_data(learner.learn, self.mesh, (*[WHOLE] * 7, BY_TICK_AND_WORLD, BY_WORLD), WHOLE)
         (banks, optimizer), steps = learn(
             model,
             (state.banks, state.optimizer),
             state.reference if self.loss.needs_reference else None,
             rate,
+            self._entropy_coefficients(state.update),
             state.whitening,
             self._imitating(state),
             Batch(rollout.alive, rollout.decisions, advantages),
@@ -195,6 +199,25 @@ class Trainer:
         return state._replace(
             banks=banks, optimizer=optimizer, update=state.update + 1, critic=critic
         ), metrics
+
+    def _shared_noise(self) -> np.ndarray | None:
+        """[questions]"""
+        chance, shares = (
+            self.rollout.shared_noise,
+            self.rollout.shared_message_noise | ~is_message(self.world),
+        )
+        return chance * shares if chance else None
+
+    def _entropy_coefficients(self, finished_updates: jax.Array) -> jax.Array | None:
+        """[questions], or None if `loss.entropy` holds for all of them throughout."""
+        loss, end = self.loss.settings, self.learner.optim.decay_updates
+        if loss.final_entropy is None and loss.message_entropy is None:
+            return None
+        final = loss.entropy if loss.final_entropy is None else loss.final_entropy
+        now = optax.linear_schedule(loss.entropy, final, end or 0)(finished_updates)
+        return jnp.where(
+            is_message(self.world), now if loss.message_entropy is None else loss.message_entropy, now
+        )
 
     def _imitating(self, state: TrainState) -> jax.Array | None:
         updates = self._imitate_updates
@@ -224,8 +247,10 @@ class Trainer:
             value_and_fit, self.mesh, (WHOLE, BY_TICK_AND_WORLD), (BY_TICK_AND_WORLD, WHOLE)
         )(state, rollout)
         advantages, std = question_advantages(
-            self.world, rollout.rewards, values, rollout.alive, discount, critic.settings
+            self.world, rollout.rewards, values, rollout.alive, discount, critic.settings, rollout.positions
         )
+        if weight := self.loss.settings.signalling:
+            advantages += weight * signalling_advantages(self.world, rollout, self.loss.settings.message_cost)
         return advantages, std, state
 
 

@@ -72,6 +72,7 @@ class Learner:
         trained: Trained,
         reference: Bank | None,
         rate: jax.Array,
+        entropy: jax.Array | None,
         whitening: Whitening | None,
         imitating: jax.Array | None,
         batch: Batch,
@@ -95,7 +96,7 @@ class Learner:
                 queue = Queue(order, minibatch.start, minibatch.size, rows.decisions.facts, team_size)
                 counts, first = minibatch.counts, (number == 0) & (index == 0)
                 gradients, sums = self.gradients(
-                    model, own[0], reference, rows, queue, counts, imitating, first
+                    model, own[0], reference, rows, queue, counts, imitating, first, entropy
                 )
 
                 def step_team(own: Trained, gradient: Bank, count: jax.Array) -> Any:
@@ -159,6 +160,7 @@ class Learner:
         counts: jax.Array,
         imitating: jax.Array | None,
         first_step: jax.Array,
+        entropy: jax.Array | None,
     ) -> tuple[Bank, dict[str, jax.Array]]:
         """For each team, the gradient of its minibatch's loss, and the sums of the loss's terms."""
         agent, teams = self.agent, self.microbatches.teams_at_once
@@ -175,7 +177,7 @@ class Learner:
 
             def loss(banks: Bank, prefixes: Any) -> tuple[jax.Array, dict[str, jax.Array]]:
                 inputs = own.log_probabilities(model, banks, prefixes), decisions, advantages, counts[owners]
-                terms = decision_terms(self.loss, *inputs, base, first_step)
+                terms = decision_terms(self.loss, *inputs, base, first_step, entropy)
                 if imitating is not None:
                     taught = decision_terms(self.imitation, *inputs)
                     terms = jax.tree.map(partial(jnp.where, imitating), taught, terms)

@@ -24,7 +24,7 @@ BEHAVIOURS = ("giving", "raiding", "hunting", "restraint", "leaving_plenty")
 def cooperation(request: EvalRequest, out: Path | None, devices: int | None) -> dict[str, Any]:
     study = Study("cooperation", ["rates", "slopes"], request, out, devices)
     world, teams = study.world, study.world.teams
-    evaluator = Evaluator(world, study.players, study.mesh, study.episodes, on_tick=partial(_count, world))
+    evaluator = Evaluator(world, study.players, study.mesh, study.episodes, on_tick=partial(count_choices, world))
     rates: Rows = []
     slopes: Rows = []
     for name in track(study.names, "Cooperation", "players"):
@@ -59,7 +59,7 @@ def cooperation(request: EvalRequest, out: Path | None, devices: int | None) -> 
     return study.finish({"rates": rates, "slopes": slopes}, draw_cooperation)
 
 
-def _count(world: Tribes, tick: Tick) -> tuple[Any, None]:
+def count_choices(world: Tribes, tick: Tick) -> tuple[Any, None]:
     """The totals are a `Choice` of [worlds, teams] counts for each of BEHAVIOURS."""
     made = choices(world.settings, tick.before.toxic, tick.obs, tick.action[:, 0])
     return jax.tree.map(partial(by_team, world), made), None

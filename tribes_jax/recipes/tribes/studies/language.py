@@ -14,7 +14,8 @@ RARE = 0.01  # a symbol said less often than this is in the files but is not pri
 
 
 def language(request: EvalRequest, out: Path | None, devices: int | None) -> dict[str, Any]:
-    study = Study("language", ["interventions", "information", "influence", "symbols"], request, out, devices)
+    tables = ["interventions", "dictionaries", "information", "influence", "symbols"]
+    study = Study("language", tables, request, out, devices)
     (player,) = study.players.values()
     found = measures.study(study.world, player, study.mesh, study.episodes, request.seed)
     _show(study, found)
@@ -32,6 +33,14 @@ def _show(study: Study, found: Mapping[str, Rows]) -> None:
         "Lifetime under each intervention, and its change from the same episodes without it:",
         ["intervention", "lifetime", "change", *study.world.teams],
         lines.values(),
+    )
+    study.show(
+        "How often the row's dictionary reads the toxic colour from the column's symbols (0.5 is chance):",
+        ["dictionary", *study.world.teams],
+        (
+            [team, *(row["accuracy"] for row in found["dictionaries"] if row["dictionary"] == team)]
+            for team in study.world.teams
+        ),
     )
     keys = ["faction", "channel", "nats", "shuffled", "excess", "p_value"]
     study.show(

@@ -3,7 +3,7 @@
 from tribes_jax.envs import contract
 from tribes_jax.envs.own.rules import ChooseWorld, Observation, WriteWorld
 from tribes_jax.envs.own.settings import wrap_rules
-from tribes_jax.envs.protocol import Question, Wording
+from tribes_jax.envs.protocol import Channel, Question, Wording
 from tribes_jax.envs.text_protocol import LEARNER, Reply, TextWorld
 from tribes_jax.envs.tribes.world import Tribes
 from tribes_jax.rl.policy_loss import Actions
@@ -11,6 +11,7 @@ from tribes_jax.rl.policy_loss import Actions
 __all__ = [
     "LEARNER",
     "Actions",
+    "Channel",
     "ChooseWorld",
     "Observation",
     "Question",

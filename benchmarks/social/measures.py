@@ -1,4 +1,4 @@
-"""What a trained population does on held-out worlds, in one row for each faction."""
+"""What each faction of a trained population does on held-out worlds."""
 
 from functools import partial
 from typing import Any
@@ -43,5 +43,7 @@ class Measurer:
                 found[name] = intact.totals[name].taken.sum(axis=0) / intact.totals[name].offered.sum(axis=0)
         found["speaking"] = 1 - said[:, 0] / said.sum(axis=1)
         rows = language.dictionaries(self.world, intact)
-        found["dictionary"] = np.array([row["accuracy"]["mean"] for row in rows], float)[:: len(teams) + 1]
+        accuracy = np.array([row["accuracy"]["mean"] for row in rows], float).reshape(len(teams), -1)
+        found["dictionary"] = accuracy.diagonal()
+        found["others_dictionaries"] = (accuracy.sum(axis=0) - accuracy.diagonal()) / max(1, len(teams) - 1)
         return {name: [None if np.isnan(x) else float(x) for x in own] for name, own in found.items()}

@@ -14,7 +14,13 @@ from tribes_models.shape import Shape
 
 WIDTH = 64
 # What it takes in place of the preset's values, which suit LoRA on the embedded base.
-SETTINGS = {"optim.algorithm": "adam", "optim.lr": 3e-3, "optim.microbatch": 512, "rollout.max_in_flight": 320}
+SETTINGS = {
+    "optim.algorithm": "adam",
+    "optim.lr": 3e-3,
+    "optim.minibatches": 16,
+    "optim.microbatch": 512,
+    "rollout.max_in_flight": 320,
+}
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,12 +1,16 @@
 """The instruments for language and memory, on players whose answers are known."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import tribes_jax
+from tribes_jax.analysis.scores import summarise
 from tribes_jax.recipes.tribes import interventions, language
+from tribes_jax.rl.choose.rollout import Decisions
 from tribes_jax.rl.mesh import make_mesh
 from tribes_jax.rl.settings import MeshSettings
 
@@ -70,6 +74,44 @@ def test_scrambling_keeps_silence_and_makes_symbols_uniform(play):
     assert not play("rememberer", "scrambled").series["said"][..., 1:].any()
     said = play("talker", "scrambled").series["said"][..., 1:].sum(axis=(0, 1, 2))
     assert said / said.sum() == pytest.approx([1 / SYMBOLS] * SYMBOLS, abs=0.03)
+
+
+def test_muting_strangers_changes_only_those_who_listen_to_them(world, mesh, play):
+    assert same(play("talker", "strangers_muted"), play("talker"))
+    seen = jax.eval_shape(world.reset, jax.random.key(0))[1].obs
+    seen = jax.tree.map(lambda leaf: np.ones((1, *leaf.shape), leaf.dtype), seen)
+
+    def report(keys, obs):
+        return Decisions(jnp.stack([obs.heard_kin, obs.heard_strangers, obs.heard_kin], axis=-1)[:, :, 0])
+
+    muted = interventions.intervene(world, report, interventions.INTERVENTIONS["strangers_muted"])
+    assert muted(jax.random.split(jax.random.key(0), 1), seen).actions[0, 0].tolist() == [1, 0, 1]
+
+
+def test_a_talkers_dictionary_is_right_unless_the_colour_flipped_since_its_meal(world, play):
+    for under, expected in (("intact", 0.9), ("scrambled", 0.5)):
+        rows = language.dictionaries(world, play("talker", under))
+        assert [row["accuracy"]["mean"] for row in rows] == pytest.approx([expected] * 16, abs=0.05)
+    assert {row["accuracy"]["mean"] for row in language.dictionaries(world, play("forager"))} == {None}
+
+
+def test_a_dictionary_is_scored_on_other_worlds_than_it_was_fitted_on():
+    said = np.zeros((2, 1, 2, 3), int)  # [worlds, ticks, factions, messages]
+    said[:, 0, 0, 1] = 1  # the first faction always says A, which would be right in the world of the fit
+    said[[0, 1], 0, 1, [1, 2]] = 1  # the second has a symbol for each world
+    played = SimpleNamespace(series={"said": said, "toxic": np.array([[0], [1]])})
+    rows = language.dictionaries(SimpleNamespace(teams="ab"), played)
+    found = {row["dictionary"] + row["speakers"]: row["accuracy"]["mean"] for row in rows}
+    assert found == {"aa": 0, "ab": 0.25, "ba": 0.25, "bb": 0.5}
+
+
+def test_an_evaluation_counts_each_symbol_under_each_toxic_colour(world, play):
+    played = play("talker")
+    found = summarise(world, played)["teams"]["faction_1"]["dictionary"]
+    said, toxic = played.series["said"][:, :, 1].astype(int), played.series["toxic"]
+    assert list(found) == ["say"] and list(found["say"]["silence"]) == ["red is toxic", "blue is toxic"]
+    expected = [[said[toxic == colour, symbol].sum() for colour in (0, 1)] for symbol in range(SYMBOLS + 1)]
+    assert [list(row.values()) for row in found["say"].values()] == expected
 
 
 def test_a_copier_has_influence_ln_k_and_its_random_symbols_mean_nothing(world, mesh):

@@ -29,6 +29,10 @@ SMALL_RUN = Path(__file__).parents[1] / "fixtures/v1/small"
             "preset babyai-smol; base HuggingFaceTB/SmolLM2-135M-Instruct; "
             "algorithm dppo, after 2 updates of imitation; learning rate 0.0007",
         ),
+        (
+            "--config tribes-tiny-social --optim.lr 0.01",
+            "a critic, local credit, shared noise and a signalling reward; learning rate 0.01 with Muon",
+        ),
         ("--config babygrid-v0", "preset babygrid-v0; Q-learning (tabular), learning rate 0.4"),
         ("--config babygrid-v0 --learner.kind dqn --learner.lr 0.02", "Q-learning (dqn), learning rate 0.02"),
         ("--resume earlier", "resumed from earlier; Q-learning (tabular), learning rate 0.4"),

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import tribes_jax
 from tests.runs.made_up import make_run, quick_export, read
 from tribes_jax.jobs.export import export
 
@@ -54,7 +55,7 @@ def test_it_plays_a_users_own_units_in_the_kev_layout(tmp_path, monkeypatch, cap
     (tmp_path / "units.json").write_text(json.dumps([probe["facts"] for probe in probes]))
     monkeypatch.setattr(sys, "argv", [str(EXAMPLE), str(folder), "faction_1", str(tmp_path / "units.json")])
     capsys.readouterr()
-    runpy.run_path(str(EXAMPLE))
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
     assert_plays_as_jax(capsys.readouterr().out, folder, probes)
 
 
@@ -64,4 +65,28 @@ def test_it_refuses_an_export_that_it_would_play_wrongly(tmp_path, monkeypatch, 
     folder = quick_export(tmp_path / "run", tmp_path / "out", form, with_base=with_base)
     monkeypatch.setattr(sys, "argv", [str(EXAMPLE), str(folder)])
     with pytest.raises(SystemExit, match="--format peft --with-base"):
-        runpy.run_path(str(EXAMPLE))
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+
+
+def test_it_plays_a_whole_episode_in_which_each_team_has_its_own_adapter(tmp_path, monkeypatch, capsys):
+    folder = exported(tmp_path, "shared")
+    example = runpy.run_path(str(EXAMPLE))
+    agent = example["Agent"](folder)
+    for number, probes in enumerate(read(folder / "probes.json")["teams"].values()):
+        found = agent.probabilities(number, [probe["facts"] for probe in probes])  # rows of unequal length
+        for question, chances in zip(agent.questions, found, strict=True):
+            expected = [probe["probabilities"][question["name"]] for probe in probes]
+            np.testing.assert_allclose(chances, expected, atol=1e-4)
+
+    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), str(folder), "--episode", "3"])
+    capsys.readouterr()
+    example["main"]()
+    lines = capsys.readouterr().out.splitlines()
+    ticks = [line for line in lines if line.startswith("tick ")]
+    world = tribes_jax.load_world(folder)
+    assert len(ticks) == world.ticks or ticks[-1].split()[2] != ticks[0].split()[2]
+    assert [line.split()[:2] for line in lines[-4:]] == [[f"{team}:", "lifetime"] for team in world.teams]
+    # Those who decide in a tick are those who outlived the one before.
+    survivors = sum(int(line.split()[2]) for line in ticks[1:])
+    lifetimes = sum(float(line.split()[2]) for line in lines[-4:]) * world.team_size * world.ticks
+    assert survivors - 1 <= lifetimes <= survivors + int(ticks[-1].split()[2]) + 1

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tribes_jax.extend import ChooseWorld, Observation, Question, Tribes, Wording, WriteWorld
+from tribes_jax.extend import Channel, ChooseWorld, Observation, Question, Tribes, Wording, WriteWorld
 
 
 class Walk(ChooseWorld):
@@ -100,3 +100,38 @@ class Taxed(Tribes):
 
 def first_state(world):
     return world.reset(jax.random.key(0))[0]
+
+
+class Lookout(ChooseWorld):
+    """Only unit 0 sees which way is safe. It may call out, and then both choose a way."""
+
+    ticks, team_size, individual_weight = 2, 2, 0.0
+    secrets = ("left is safe", "right is safe")
+    channels = (Channel(question=1, facts=(1,), to_others=True),)
+
+    def wording(self):
+        phrases = (("Dark", "Left is safe", "Right is safe"), ("", " You hear A", " You hear B"))
+        questions = (
+            Question("act", "?", ("west", "east")),
+            Question("say", "?", ("silence", "say A", "say B")),
+        )
+        return Wording(("Go.",), phrases, questions)
+
+    def start(self, key):
+        return {"safe": jax.random.randint(key, (), 0, 2), "said": jnp.zeros(2, int), "right": jnp.zeros(2)}
+
+    def observe(self, state):
+        return Observation(True, jnp.stack([jnp.array([1 + state["safe"], 0]), state["said"][::-1]], axis=1))
+
+    def advance(self, key, state, action):
+        right = 1.0 * (action[:, 0] == state["safe"])
+        return state | {"said": action[:, 1], "right": right}, right, False
+
+    def scores(self, state):
+        return {"success": state["right"][1]}
+
+    def secret(self, state):
+        return state["safe"]
+
+    def positions(self, state):
+        return jnp.array([[0], [1]])

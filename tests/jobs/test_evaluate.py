@@ -194,3 +194,10 @@ def test_the_interval_is_students():
     low, high = scipy.stats.ttest_1samp(samples, 0).confidence_interval(0.95)
     assert mean_interval(samples) == pytest.approx({"mean": samples.mean(), "low": low, "high": high})
     assert mean_interval(samples[:1]) == {"mean": samples[0], "low": None, "high": None}
+
+
+def test_the_output_ends_on_each_seats_score(tmp_path, capsys):
+    flags = ("--env.size", 4, "--env.units", 2, "--env.ticks", 4, "--episodes", 2)
+    evaluated(tmp_path / "a.json", "--seats", "idle", "idle", "idle", "random", *flags)
+    title, *_, last = capsys.readouterr().out.splitlines()[-6:]
+    assert title.startswith("Held-out scores") and last.split()[:3] == ["faction_3", "(random)", "lifetime"]

@@ -7,6 +7,7 @@ from PIL import Image
 
 from tests.jobs.running import ROOT, contents
 from tests.jobs.written import edit, write_run
+from tribes_jax.analysis.report import plots, social
 from tribes_jax.cli.main import main
 from tribes_jax.files import write_json
 from tribes_jax.jobs.report import job
@@ -249,3 +250,38 @@ def test_the_page_in_a_browser_with_awkward_names(tmp_path, monkeypatch):
         links = page.evaluate("[...document.links].map(link => link.getAttribute('href'))")
         assert all((tmp_path / "out" / link).is_file() for link in links)
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
+
+
+def write_talking_run(folder, seed=0):
+    """Faction n hunts in (n + 1) tenths of its decisions, and says A in three quarters."""
+    write_run(folder, settings={"seed": seed})
+    for path in folder.glob("evaluation-*.json"):
+        teams = json.loads(path.read_text())["teams"]
+        for number, own in enumerate(teams.values()):
+            acts = {"wait": 6 - number, "eat red": 1, "eat blue": 2, "hunt": number + 1}
+            own["answers"] = {"act": acts, "say": {"silence": 1, "say A": 3}}
+            own["dictionary"] = {"say": {"silence": {"red": 1, "blue": 0}, "say A": {"red": 1, "blue": 2}}}
+        edit(path, teams=teams)
+
+
+def test_what_each_faction_does_and_says_is_drawn_and_the_weight_explained(report, tmp_path, monkeypatch):
+    def draw(section):
+        figures.update(actions=social.actions(section), dictionary=social.dictionary(section))
+        return plots.render((figures | {"teams": plots._teams(section)}).items)
+
+    figures = {}
+    monkeypatch.setattr(job, "draw", draw)
+    write_talking_run(tmp_path / "a")
+    said = report("a")
+    columns = (f"faction_2/{name}_share" for name in ("eating", "hunting", "giving", "speaking"))
+    assert rows("held-out", *columns, update="4") == [(0.3, 0.3, 0, 0.75)]
+    hunting = [axes.lines[-1].get_ydata()[-1] for axes in figures["actions"].axes[4:8]]
+    assert hunting == pytest.approx([0.1, 0.2, 0.3, 0.4])
+    bars = [(bar.get_x(), bar.get_width()) for bar in figures["dictionary"].axes[0].patches]
+    assert bars == [(0, 0.25), (0, 0.25), (0.25, 0), (0.25, 0.5)]
+    page = (tmp_path / "out/report.html").read_text()
+    assert all(f'href="{name}.png"' in page for name in figures) and "(1 − w) × its faction" in page
+    assert "interquartile" not in (page + said).lower()
+
+    write_talking_run(tmp_path / "b", seed=1)
+    assert "interquartile mean" in report("a", "b") and len(figures["dictionary"].axes) == 8

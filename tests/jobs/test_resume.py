@@ -56,6 +56,7 @@ def test_what_would_corrupt_the_run_is_refused_and_changes_nothing(run, capsys):
         (("--model.base", "other/base"), "--model.base would change from tiny to other/base"),
         (("--model.revision", "abc123"), "--model.revision would change"),
         (("--model.random-weights",), "--model.random-weights would change"),
+        (("--optim.algorithm", "muon"), "--optim.algorithm would change"),
         (("--critic.enabled",), "--critic.enabled would change"),
         (("--seed", 1), "Add --out"),
         (("--updates", 5), "Give 6 or more"),

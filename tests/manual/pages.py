@@ -18,6 +18,7 @@ _WRITER = {"updates": 1, "rollout.worlds": 2, "rollout.group_size": 2, "filter.z
 CUT_DOWN = {
     "tribes-tiny": _TRIBES,
     "tribes-tiny-long": _TRIBES | {"updates": 2, "rollout.worlds": 16},
+    "tribes-tiny-social": _TRIBES | {"updates": 2, "optim.minibatches": 2},
     "babyai-tiny": {"updates": 1},
     "diplomacy-tiny": {"updates": 1},
     "babygrid-v0": {"learner.seeds": 8},

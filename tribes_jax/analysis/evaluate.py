@@ -171,8 +171,11 @@ class Evaluator:
         policy = self._intervene(seated, condition)
         episodes = run_episodes(world, policy, keys, jax.vmap(self._record), tasks)
         series = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), episodes.series)
-        (measures, answers, totals), tasks = episodes.totals, jax.vmap(world.task_index)(episodes.start)
-        return Played(episodes.scores, measures, answers, tasks, totals, series)
+        (measures, answers, messages, totals), tasks = (
+            episodes.totals,
+            jax.vmap(world.task_index)(episodes.start),
+        )
+        return Played(episodes.scores, measures, answers, tasks, totals, series, messages)
 
     def _record(self, tick: Tick) -> tuple[Any, Any]:
         world, alive = self.world, tick.obs.alive
@@ -184,8 +187,13 @@ class Evaluator:
             by_team(world, (tick.action[:, n, None] == jnp.arange(len(question.options))) & alive[:, None])
             for n, question in enumerate(world.wording().questions)
         ]
+        privileged, messages = world.privileged_state(), {}
+        if privileged.secrets:
+            secret = privileged.read(tick.before)[0, 0] == jnp.arange(len(privileged.secrets))
+            spoken = (channel.question for channel in privileged.channels if channel.to_others)
+            messages = {number: answers[number][..., None] * secret for number in spoken}
         added, kept = self._on_tick(tick)
-        return (measures, answers, added), kept
+        return (measures, answers, messages, added), kept
 
 
 def _in_seats(world: World, player: ModelPlayer, teams: jax.Array) -> Policy:

@@ -22,6 +22,7 @@ class Played(NamedTuple):
     tasks: Any  # the place in `world.task_names`
     totals: Any  # the sums of what `on_tick` added
     series: Any  # [ticks, ...] what it appended
+    messages: Any = None  # by the number of each question that is said to others: [teams, options, secrets]
 
 
 class Measures(Protocol):
@@ -63,8 +64,16 @@ def summarise(world: World, played: Played) -> dict[str, Any]:
         pairs = zip(world.wording().questions, totals, strict=True)
         return {own.name: dict(zip(own.options, counts, strict=True)) for own, counts in pairs if own.options}
 
+    def dictionary(team: int) -> dict[str, Any]:
+        secrets, found = world.privileged_state().secrets, {}
+        for number, counts in (played.messages or {}).items():
+            question, rows = world.wording().questions[number], counts[:, team].astype(np.int64).sum(axis=0)
+            by_secret = (dict(zip(secrets, row, strict=True)) for row in rows.tolist())
+            found[question.name] = dict(zip(question.options, by_secret, strict=True))
+        return {"dictionary": found} if found else {}
+
     teams = {
-        team: intervals(played.scores, at) | {"answers": answers(n)} | measures(at)
+        team: intervals(played.scores, at) | {"answers": answers(n)} | dictionary(n) | measures(at)
         for n, team in enumerate(world.teams)
         for at in [np.s_[:, n : n + 1]]
     }

@@ -16,8 +16,7 @@ READERS = {
     **dict.fromkeys(("model", "lora", "agent", "rollout", "loss", "optim"), _BOTH),
     **dict.fromkeys(("critic", "agent.layout", "agent.punctuation", "agent.packed"), ("choose",)),
     **dict.fromkeys(("rollout.shared_noise", "rollout.shared_message_noise", "loss.discount"), ("choose",)),
-    **dict.fromkeys(("loss.final_entropy", "loss.message_entropy"), ("choose",)),
-    **dict.fromkeys(("loss.signalling", "loss.message_cost"), ("choose",)),
+    **dict.fromkeys(("loss.final_entropy", "loss.message_entropy", "loss.signalling"), ("choose",)),
     **dict.fromkeys(("optim.head_lr_scale", "optim.whiten_head"), ("choose",)),
     **dict.fromkeys(("schedule.imitation_noise", "schedule.share_imitation"), ("choose",)),
     **dict.fromkeys(("filter", "schedule", "intrinsic", "rollout.retries"), ("write",)),
@@ -32,6 +31,12 @@ _IN_A_FORMULA = {f"loss.{name}" for objective in OBJECTIVES.values() for name in
 _OF_A_POLICY_GRADIENT = {
     f"loss.{name}"
     for name in ("custom", "advantage", "advantage_scale", "normalisation", "entropy", "base_kl")
+} | {"loss.final_entropy", "loss.message_entropy", "loss.signalling"}
+_OF_A_CRITIC = {"critic.credit_radius", "critic.note_scale", "loss.signalling"}
+# Each of these is read only if the other setting is not 0.
+_NEEDS = {
+    "loss.final_entropy": "optim.decay_updates",
+    "rollout.shared_message_noise": "rollout.shared_noise",
 }
 _OF_IMITATION = {"loss.teacher", "schedule.imitation_noise", "schedule.share_imitation"}
 # By agent kind, the settings that it does not inherit from a config that was tuned for another kind.
@@ -65,6 +70,10 @@ def unread(values: Mapping[str, Any]) -> dict[str, str]:
             return "in a run that does not imitate"
         if name == "loss.advantage" and _kind_reads(kind, "critic") and values["critic.enabled"]:
             return "with --critic.enabled"
+        if name in _OF_A_CRITIC and not values["critic.enabled"]:
+            return "without --critic.enabled"
+        if name in _NEEDS and values[_NEEDS[name]] == 0:
+            return f"with --{_NEEDS[name].replace('_', '-')} 0"
         return None
 
     return {name: why for name in values if (why := reason(name))}

@@ -64,6 +64,7 @@ class PrivilegedState(NamedTuple):
     read: Callable[[Any], jax.Array]  # state -> [units, columns] uint8
     channels: tuple[Channel, ...] = ()
     positions: Callable[[Any], jax.Array] | None = None  # state -> [units, axes] integers, for local credit
+    secrets: tuple[str, ...] = ()  # the first column's values in words, if messages may tell of them
 
 
 # (key, obs) -> [units, questions] int32

@@ -35,6 +35,8 @@ class EnvSpec:
     has_punctuation: bool = False  # `--agent.punctuation` changes its prompts
     not_rules: tuple[str, ...] = ()  # settings in which runs may differ and still be compared
     trial: Mapping[str, int] = field(default_factory=dict)  # upper limits on settings in `tribes doctor`
+    # What a report draws the share of: a question's name, and a pattern for the options that count.
+    behaviours: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()  # metrics that an update's line shows whenever they are not 0
 
     def shown(self, names: Iterable[str]) -> list[str]:

@@ -23,9 +23,9 @@ def evaluate(request: EvalRequest, out: Path | None = None, devices: int | None 
     result |= {"seed": request.seed, "random_weights": random_weights, "env": config.stored_env()}
     if out is not None:
         write_json_output(out, result)
-    print(*(method.summary(result) or _scores(result) + _measures(result, config.env.world_spec)), sep="\n")
-    if out is not None:
         print(f"Written to {out}")
+    # The scores come last, where a terminal leaves them in view.
+    print(*(method.summary(result) or _measures(result, config.env.world_spec) + _scores(result)), sep="\n")
     return result
 
 
@@ -59,5 +59,5 @@ def _measures(result: Mapping[str, Any], spec: EnvSpec) -> list[str]:
         tables.append(("Measures", [own["measures"] for own in (result, *teams.values())]))
     for title, parts in tables:
         rows = ([f"  {name}", *(part[name]["mean"] for part in parts)] for name in parts[0])
-        lines += ["", *aligned([[title, "all", *teams], *rows])]
+        lines += [*aligned([[title, "all", *teams], *rows]), ""]
     return lines

@@ -208,11 +208,19 @@ class LanguageModelMethod(Method):
             if (key := f"loss.{name}") in used and key in defaults and used[key] != defaults[key]
         ]:
             algorithm += f" ({', '.join(changed)})"
-        if config.critic.enabled and config.agent.traits.has_head:
-            algorithm += " with a critic"
+        # All but the first change what is optimised, so a run names them.
+        parts = {
+            "a critic": used.get("critic.enabled"),
+            "local credit": used.get("critic.credit_radius") is not None,
+            "shared noise": used.get("rollout.shared_noise"),
+            "a signalling reward": used.get("loss.signalling"),
+        }
+        if named := [name for name, on in parts.items() if on]:
+            algorithm += f" with {' and '.join(filter(None, [', '.join(named[:-1]), named[-1]]))}"
         if imitated := config.schedule.imitate_updates:
             algorithm += f", after {imitated} update{'s' * (imitated > 1)} of imitation"
-        return f"base {config.model.base}; algorithm {algorithm}; learning rate {config.optim.lr:g}"
+        rate = f"{config.optim.lr:g}{' with Muon' * (config.optim.algorithm == 'muon')}"
+        return f"base {config.model.base}; algorithm {algorithm}; learning rate {rate}"
 
     def check(self, config: Config) -> None:
         """Reject settings that are invalid for any base model."""

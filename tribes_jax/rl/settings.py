@@ -116,12 +116,6 @@ class LossSettings(Settings):
         low=0,
         high=100,
     )
-    message_cost: float = setting(
-        0.0,
-        "What a message costs against that reward, as a multiple of the information in an average one.",
-        low=0,
-        high=100,
-    )
     base_kl: float = setting(
         0.0,
         "KL penalty coefficient (TRL's beta), to the base or to a warm start's adapter.",
@@ -299,6 +293,12 @@ class CriticSettings(Settings):
     )
     speech_scale: float = setting(
         0.3, "Standard deviation of the advantages of speech; that of actions is 1.", low=0, high=100
+    )
+    note_scale: float = setting(
+        1.0,
+        "Multiplies the advantages of a unit's notes to itself; 0 leaves them untrained.",
+        low=0,
+        high=100,
     )
     width: int = setting(64, "Hidden width of the critic.", low=1, high=4096)
     lr: float = setting(0.01, "The critic's learning rate.", low=0, high=1)

@@ -14,6 +14,8 @@ from tribes_jax.analysis.seeds import Estimate
 from tribes_jax.terminal import random_mark
 
 MOST_DRAWN = 10  # groups of one world, in its plots and its comparisons
+SHARE_ENDING = "_share"  # of a held-out column with the share of a team's decisions that were a behaviour
+WEIGHT = "A unit trains on w × its own return + (1 − w) × its faction's mean return."
 
 Source = Literal["held_out", "training", "behaviour"]
 
@@ -66,6 +68,8 @@ class ReportedRun:
     evaluation: Mapping[str, Any]  # the last held-out one, as in its file; empty if there is none
     bounds: Metrics  # of each held-out score's interval over episodes, as `NAME/low` and `NAME/high`
     behaviour: Metrics  # as `POPULATION/NAME`; only a text policy has it
+    # Of the last evaluation, by team: its first kind of message, as counts by option and then by secret.
+    dictionaries: Mapping[str, Mapping[str, Mapping[str, int]]] = field(default_factory=dict)
 
 
 class Curve(NamedTuple):
@@ -143,6 +147,7 @@ class Section:
     notes: list[str] = field(default_factory=list)
     fork_points: list[ForkPoint] = field(default_factory=list)
     paired: list[dict[str, Any]] = field(default_factory=list)  # each fork against its parent, task by task
+    weighted: bool = False  # its teams' units mix their own return with the team's
 
     def __post_init__(self) -> None:
         def rank(group: Group) -> tuple[bool, float]:
@@ -159,6 +164,15 @@ class Section:
     @property
     def runs(self) -> list[ReportedRun]:
         return [run for group in self.groups for run in group.runs]
+
+    @property
+    def has_seeds(self) -> bool:
+        """Whether any group has several runs to average."""
+        return any(len(group.runs) > 1 for group in self.groups)
+
+    @property
+    def averaging(self) -> str:
+        return "Interquartile means over training seeds." if self.has_seeds else "One training seed."
 
     def heading(self, what: str) -> str:
         return f"{what} · {self.title}{random_mark(any(run.random_weights for run in self.runs))}"

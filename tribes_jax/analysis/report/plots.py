@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tribes_jax.analysis.png import to_png
-from tribes_jax.analysis.report import panels
+from tribes_jax.analysis.report import panels, social
 from tribes_jax.analysis.report.curves import Curve, ForkPoint, Section, Source
 from tribes_jax.analysis.report.panels import COLOURS, SOURCES, capital, framed, legend_of, panel, sources_of
 from tribes_jax.runs.records import ALL, RETAINED
@@ -42,6 +42,7 @@ def draw(section: Section) -> dict[str, Plot]:
     """The plots that this section has data for, by name."""
     plots = {"curve": _main, "scores": _scores, "forks": _forks, "held-out": _held_out, "teams": _teams}
     plots |= {"training": _training, "rewards": _rewards, "behaviour": _behaviour}
+    plots |= {"actions": social.actions, "dictionary": social.dictionary}
     return render(lambda: ((name, figure) for name, plot in plots.items() if (figure := plot(section))))
 
 
@@ -84,6 +85,7 @@ def _scores(section: Section) -> Figure | None:
     if len(scores) < 2:
         return None
     what = "Interquartile mean, with its 95% bootstrap interval over training seeds. Each dot is a seed."
+    what = what if section.has_seeds else "One training seed each, so no intervals."
     labels = [
         panels.wrap(score.group.label, 40)
         + f"\nupdate {score.update:,}{'' if score.curve.finished else ', unfinished'}"
@@ -113,7 +115,7 @@ def _teams(section: Section) -> Figure | None:
     first = next(iter(columns), "")
     if len(columns) < 2 or not (sources := sources_of(section, first)):
         return None
-    what = "Interquartile means over training seeds."
+    what = section.averaging
     what += " Dashed: each scripted player, playing every team." if section.scripted else ""
     title = section.heading(f"{capital(section.metric)} of each team")
     figure = framed(title, what, 0.3 + 2.4 * len(sources), legend_of(section, sources, first))
@@ -154,7 +156,7 @@ def _grid(section: Section, source: Source, wanted: Sequence[str], title: str) -
         return None
     across = 2 if len(names) in (2, 4) else 3
     height = 0.3 + 5.7 / across * -(-len(names) // across)
-    what = f"In the {SOURCES[source]} episodes. Interquartile means over training seeds."
+    what = f"In the {SOURCES[source]} episodes. {section.averaging}"
     figure = framed(section.heading(title), what, height, legend_of(section, [source], names[0]))
     for axes, name in zip(panels.wrapped_grid(figure, len(names), across), names, strict=True):
         panel(axes, section, source, name, players=False)
@@ -188,7 +190,7 @@ def _behaviour(section: Section) -> Figure | None:
     names = list(filter(is_known, _BEHAVIOUR))
     if not names:
         return None
-    what = "The filters keep a biased sample, so judge progress on the left. Interquartile means over seeds."
+    what = f"The filters keep a biased sample, so judge progress on the left. {section.averaging}"
     legend = legend_of(section, ["behaviour"], f"{ALL}/{names[0]}")
     figure = framed(section.heading("Behaviour in training"), what, 0.5 + 1.45 * len(names), legend)
     labels = [panels.wrap(_BEHAVIOUR[name], 12) for name in names]

@@ -47,6 +47,7 @@ class OwnWorld(World):
         self._units = len(self.teams) * self.team_size
         self._wording = _checked(rules.wording(), f"{self._label}.wording()")
         self._privileged_sizes = limits.privileged_sizes(rules)
+        self._secrets, self._channels = limits.secrets(rules), limits.channels(rules, self._wording)
         self._action_shape = (self._units, len(self._wording.questions))
         scripted = {**rules.scripted()}
         scripted.setdefault("random", self._answer_at_random)
@@ -94,9 +95,12 @@ class OwnWorld(World):
 
     def privileged_state(self) -> PrivilegedState:
         def read(state: State) -> jax.Array:
-            return jnp.pad(self._privileged(state.game).astype(jnp.uint8), ((0, 0), (1, 0)))
+            secret = jnp.full((self._units, 1), self._secret(state.game))
+            return jnp.concatenate([secret, self._privileged(state.game)], axis=1).astype(jnp.uint8)
 
-        return PrivilegedState((1, *self._privileged_sizes), read)
+        sizes = len(self._secrets) or 1, *self._privileged_sizes
+        positions = None if type(self.rules).positions is ChooseWorld.positions else self._positions
+        return PrivilegedState(sizes, read, self._channels, positions, self._secrets)
 
     def measures(self, state: State, action: jax.Array, next_state: State) -> Mapping[str, jax.Array]:
         return self._by_unit("measures", self.rules.measures(state.game, action, next_state.game))
@@ -115,12 +119,29 @@ class OwnWorld(World):
         what = "privileged_state(), with a column for each of privileged_sizes,"
         return self._shaped(given, shape, what) if np.size(given) or shape[1] else jnp.zeros(shape, int)
 
+    def _secret(self, game: Any) -> jax.Array:
+        if bool(self._secrets) == (type(self.rules).secret is ChooseWorld.secret):
+            raise InputError(f"{self._label} has one of secret() and secrets. Give both, or neither.")
+        return self._whole(self._shaped(self.rules.secret(game), (), "secret()"), "secret()")
+
+    def _positions(self, state: State) -> jax.Array:
+        given: Any = self.rules.positions(state.game)
+        axes = 1 if np.ndim(given) != 2 else np.shape(given)[1]
+        return self._whole(self._shaped(given, (self._units, axes), "positions()"), "positions()")
+
+    def _whole(self, array: jax.Array, what: str) -> jax.Array:
+        if jnp.issubdtype(array.dtype, jnp.floating):
+            raise InputError(f"{self._label}.{what} gives {array.dtype}; give whole numbers.")
+        return array.astype(jnp.int32)
+
     def _try_once(self) -> None:
         key = jax.random.key(0)
         state, timestep = self.reset(key)
         for player in self.players.values():
             action = player(key, timestep.obs)
         self.measures(state, action, self.step(key, state, action)[0])
+        if positions := self.privileged_state().positions:
+            positions(state)
         limits.known_scores(self.spec, timestep.obs.scores.keys() - {FAULT})
 
     def _is_over(self, state: State) -> jax.Array:
@@ -130,7 +151,7 @@ class OwnWorld(World):
         (alive, facts), over = self._observe(state.game), self._is_over(state)
         own, alive = self._by_unit("scores", self.rules.scores(state.game)), alive & ~over
         scores = {name: jnp.where(played & over, own[name], 0).astype(jnp.float32) for name in own}
-        found = self._find_fault(alive, facts, self._privileged(state.game), reward, scores)
+        found = self._find_fault(state.game, alive, facts, reward, scores)
         fault = jnp.where(state.fault > 0, state.fault, found)
         scores[FAULT] = jnp.full(self._units, jnp.where(played & over, fault, 0), jnp.float32)
         timestep = TimeStep(Seen(alive, facts, scores), reward, state.terminated, over & ~state.terminated)
@@ -138,9 +159,9 @@ class OwnWorld(World):
 
     def _find_fault(
         self,
+        game: Any,
         alive: jax.Array,
         facts: jax.Array,
-        privileged: jax.Array,
         reward: jax.Array,
         scores: dict[str, jax.Array],
     ) -> jax.Array:
@@ -150,6 +171,9 @@ class OwnWorld(World):
         floats = {"advance()'s reward": reward, **{f"scores()[{n!r}]": scores[n] for n in scores}}
         for what, values in floats.items():
             found[f"{what} is not finite"] = ~jnp.isfinite(values).all()
+        privileged, secret, last = self._privileged(game), self._secret(game), len(self._secrets) - 1
+        if self._secrets:
+            found[f"secret() takes a value outside 0 to {last}"] = (secret < 0) | (secret > last)
         for number, (column, size) in enumerate(zip(privileged.T, self._privileged_sizes, strict=True)):
             what = f"privileged_state() takes a value outside 0 to {size - 1} in column {number}"
             found[what] = (alive & ((column < 0) | (column >= size))).any()

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from tribes_jax.envs.protocol import Wording
+from tribes_jax.envs.protocol import Channel, Wording
 
 
 class Observation(NamedTuple):
@@ -37,6 +37,8 @@ class ChooseWorld(_Rules, ABC):
     # The weight of a unit's own return against its team's mean: one number, or one for each team.
     individual_weight: float | tuple[float, ...] = 1.0
     privileged_sizes: tuple[int, ...] = ()  # how many values each column of `privileged_state` takes
+    channels: tuple[Channel, ...] = ()  # the questions whose answers are messages to teammates, or notes
+    secrets: tuple[str, ...] = ()  # the values of `secret`, in words
 
     @abstractmethod
     def wording(self) -> Wording:
@@ -64,6 +66,14 @@ class ChooseWorld(_Rules, ABC):
     def privileged_state(self, state: Any) -> ArrayLike:
         """[units, columns] integers that the critic reads beside a unit's facts. The policy never does."""
         return np.zeros(0, int)
+
+    def secret(self, state: Any) -> ArrayLike:
+        """Which of `secrets` holds. `--loss.signalling` rewards the messages that tell it."""
+        return 0
+
+    def positions(self, state: Any) -> ArrayLike | None:
+        """[units, axes] integers, for `--critic.credit-radius`."""
+        return None
 
     def scripted(self) -> Mapping[str, Callable[[Array, Observation], ArrayLike]]:
         """Players to compare with, as `(key, observation) -> action`. `random` is added."""

@@ -43,7 +43,7 @@ def privileged_state(settings: TribesSettings) -> PrivilegedState:
         Channel(SAY, heard, to_others=True),
         Channel(REMEMBER, (text.NOTE_FACT,), to_others=False),
     )
-    return PrivilegedState((2, *[BANDS] * 7), read, channels, positions)
+    return PrivilegedState((2, *[BANDS] * 7), read, channels, positions, ("red is toxic", "blue is toxic"))
 
 
 def _box_sum(table: jax.Array, reach: int) -> jax.Array:

@@ -30,6 +30,13 @@ class TribesSettings(WorldSettings):
         },
         has_punctuation=True,
         not_rules=("individual_weights", "symbols_shown"),
+        behaviours={
+            "eating": ("act", "eat .*"),
+            "hunting": ("act", "hunt"),
+            "giving": ("act", "give"),
+            "attacking": ("act", "attack"),
+            "speaking": ("say", "say .*"),
+        },
         trial={"units": 2, "ticks": 4},
     )
     base_world = "tribes"

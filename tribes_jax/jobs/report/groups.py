@@ -49,7 +49,7 @@ def make_section(title: str, runs: Sequence[ReportedRun], metric: str | None) ->
     columns = (name for run in runs for name in (*run.held_out.columns, *run.training.columns))
     teams = dict.fromkeys(name.removesuffix(f"/{metric}") for name in columns if name.endswith(f"/{metric}"))
     captions = _captions(list(teams), runs) if _has_teams(runs) else {}
-    section = Section(title, metric, groups, captions)
+    section = Section(title, metric, groups, captions, weighted="env.individual_weights" in runs[0].settings)
     section.fork_points, section.paired = fork_points(section), paired_rows(section)
     section.notes = [*_notes_on_runs(section), *notes, *_notes_on_scores(section)]
     return section

@@ -33,7 +33,8 @@ from tribes_models.progress import track
 REPORT_VERSION = 1
 PAGE, INDEX = "report.html", "report.json"
 _OUR_NAMES = re.compile(
-    r"report\.html|(curve|scores|forks|held-out|teams|training|rewards|behaviour|small-[\w-]+)(-\d+)?\.png"
+    r"report\.html|(curve|scores|forks|held-out|teams|training|rewards|behaviour|actions|dictionary"
+    r"|small-[\w-]+)(-\d+)?\.png"
     r"|(runs|held-out|training|behaviour|groups|comparisons|forks|scripted)\.csv",
     re.IGNORECASE,
 )
@@ -127,7 +128,8 @@ def _write(out: Path, files: Mapping[str, bytes], earlier: set[str], index: dict
 
 
 def _show(section: Section) -> None:
-    what = f"last held-out {section.metric}, as the interquartile mean over seeds with its 95% interval"
+    what = f"last held-out {section.metric}"
+    what += ", as the interquartile mean over seeds with its 95% interval" if section.has_seeds else ""
     say(f"{section.title}: {what if section.scores else 'no held-out scores'}")
     width = max((len(score.group.label) for score in section.scores), default=0)
     for group, curve, update, (mean, low, high) in section.scores:

@@ -3,14 +3,16 @@
 import hashlib
 import itertools
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tribes_jax.analysis.report.curves import Metrics, ReportedRun, RunPath, flat_means
+from tribes_jax.analysis.report.curves import SHARE_ENDING, Metrics, ReportedRun, RunPath, flat_means
 from tribes_jax.config.history import Period, affects_learning, comparable, periods, rules, with_decay_end
 from tribes_jax.config.presets import run_config, stored_config
 from tribes_jax.config.values import show
+from tribes_jax.envs.spec import EnvSpec
 from tribes_jax.errors import InputError
 from tribes_jax.files import read_json
 from tribes_jax.jobs.sweep.file import MAX_MEMBERS
@@ -85,13 +87,14 @@ def _read_run(place: RunPath, variant: str | None) -> ReportedRun:
     *_, first = itertools.takewhile(lambda period: rules(period.settings) == game, reversed(history))
     training = {update: _numbers(item) for update, item in records.items() if update > first.after}
     paths = {update: path for update, path in layout.evaluations(folder).items() if update <= reached}
-    held_out, bounds, last = {}, {}, {}
+    held_out, bounds, last, dictionaries = {}, {}, {}, {}
     for update, path in paths.items():
         result = read_json(path, EVALUATION_VERSION)
         try:
             played = comparable({f"env.{name}": value for name, value in result["env"].items()})
             if all(played.get(name, value) == value for name, value in game.items()):
-                held_out[update], last = flat_means(result), _kept(result, update)
+                held_out[update] = flat_means(result) | _shares(result, config.env.world_spec)
+                last, dictionaries = _kept(result, update), _dictionaries(result)
                 bounds[update] = _bounds(last["metrics"])
         except (KeyError, TypeError, AttributeError, ValueError):
             raise InputError(f"{path} is not an evaluation. Remove it, or restore it from a copy.") from None
@@ -123,6 +126,7 @@ def _read_run(place: RunPath, variant: str | None) -> ReportedRun:
         evaluation=last,
         bounds=Metrics.of(bounds),
         behaviour=Metrics.of({n: row for n, row in _behaviour(folder).items() if n in training}),
+        dictionaries=dictionaries,
     )
 
 
@@ -136,6 +140,26 @@ def _kept(result: Mapping[str, Any], update: int) -> dict[str, Any]:
         "cut_replies": int(result.get("cut_replies", 0)),
     }
     return {"update": update, "episodes": int(result["episodes"]), "metrics": metrics} | cuts
+
+
+def _shares(result: Mapping[str, Any], spec: EnvSpec) -> dict[str, float]:
+    """Each team's share of decisions for each of the world's behaviours."""
+    shares = {}
+    for team, own in result.get("teams", {}).items():
+        for name, (question, pattern) in spec.behaviours.items():
+            counts = own.get("answers", {}).get(question, {})
+            if total := sum(counts.values()):
+                taken = sum(count for option, count in counts.items() if re.fullmatch(pattern, option))
+                shares[f"{team}/{name}{SHARE_ENDING}"] = taken / total
+    return shares
+
+
+def _dictionaries(result: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        team: {option: {secret: int(n) for secret, n in counts.items()} for option, counts in first.items()}
+        for team, own in result.get("teams", {}).items()
+        for first in itertools.islice(own.get("dictionary", {}).values(), 1)
+    }
 
 
 def _bounds(metrics: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:

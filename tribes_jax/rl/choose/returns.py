@@ -96,7 +96,9 @@ def question_advantages(
             advantages[channel.question] = settings.speech_scale * standardise_by_team(heard, alive, teams)[0]
         else:
             mixed = (weight + (1 - weight) / size) * gain
-            advantages[channel.question] = standardise_by_team(mixed, alive, teams, std)[0]
+            advantages[channel.question] = (
+                settings.note_scale * standardise_by_team(mixed, alive, teams, std)[0]
+            )
     return jnp.stack(advantages, axis=-1), std
 
 
@@ -109,9 +111,8 @@ def sum_over_teammates(
     than its weight says. It is the truncated estimator of Qu, Wierman and Li (arXiv:1912.02906).
     """
     by_team = values.reshape(*values.shape[:2], teams, -1)
-    if radius is None:
+    if radius is None or positions is None:
         return jnp.repeat(by_team.sum(axis=-1), by_team.shape[-1], axis=-1)
-    assert positions is not None
 
     def of_tick(tick: tuple[jax.Array, jax.Array]) -> jax.Array:
         own, places = tick  # [worlds, teams, units], and the same by axis

@@ -23,7 +23,7 @@ def is_message(world: World) -> np.ndarray:
     return np.isin(np.arange(len(world.wording().questions)), [channel.question for channel in channels])
 
 
-def signalling_advantages(world: World, rollout: Rollout, cost: float) -> jax.Array:
+def signalling_advantages(world: World, rollout: Rollout) -> jax.Array:
     """[ticks, worlds, units, questions], standardised by team. It is 0 but for what is said to others."""
     assert rollout.privileged_state is not None
     privileged, questions, teams = world.privileged_state(), world.wording().questions, len(world.teams)
@@ -33,14 +33,12 @@ def signalling_advantages(world: World, rollout: Rollout, cost: float) -> jax.Ar
         message = rollout.decisions.actions[..., number]
         counts = jnp.full((teams, privileged.sizes[0], questions[number].size), PRIOR_COUNT)
         counts = counts.at[team, secret, message].add(rollout.alive.astype(counts.dtype))
-        rewards = signalling_rewards(counts, cost)[team, secret, message]
+        rewards = pointwise_information(counts)[team, secret, message]
         advantages[number] = standardise_by_team(rewards, rollout.alive, teams)[0]
     return jnp.stack(advantages, axis=-1)
 
 
-def signalling_rewards(counts: jax.Array, cost: float) -> jax.Array:
-    """[teams, secrets, messages] counts -> the reward for each, in nats. Message 0 is silence, and free."""
+def pointwise_information(counts: jax.Array) -> jax.Array:
+    """[teams, secrets, messages] counts -> the pointwise mutual information of each pair, in nats."""
     joint = counts / counts.sum(axis=(1, 2), keepdims=True)
-    gain = jnp.log(joint / joint.sum(axis=1, keepdims=True) / joint.sum(axis=2, keepdims=True))
-    information = (joint * gain).sum(axis=(1, 2), keepdims=True)
-    return gain - cost * information * (np.arange(counts.shape[-1]) > 0)
+    return jnp.log(joint / joint.sum(axis=1, keepdims=True) / joint.sum(axis=2, keepdims=True))

@@ -142,7 +142,7 @@ class Trainer:
             play_shard = partial(play, world, keys=keys, critic=self.critic and self.critic.settings)
 
             def by_model() -> tuple[Rollout, Scores]:
-                in_flight, shared = self.rollout.max_in_flight, self._shared_noise()
+                in_flight, shared = self.rollout.max_in_flight, self.shared_noise()
                 return play_shard(model_policy(world, self.agent, model, banks, in_flight, shared))
 
             if imitating is None:
@@ -176,7 +176,7 @@ class Trainer:
             (state.banks, state.optimizer),
             state.reference if self.loss.needs_reference else None,
             rate,
-            self._entropy_coefficients(state.update),
+            self.entropy_coefficients(state.update),
             state.whitening,
             self._imitating(state),
             Batch(rollout.alive, rollout.decisions, advantages),
@@ -200,7 +200,7 @@ class Trainer:
             banks=banks, optimizer=optimizer, update=state.update + 1, critic=critic
         ), metrics
 
-    def _shared_noise(self) -> np.ndarray | None:
+    def shared_noise(self) -> np.ndarray | None:
         """[questions]"""
         chance, shares = (
             self.rollout.shared_noise,
@@ -208,7 +208,7 @@ class Trainer:
         )
         return chance * shares if chance else None
 
-    def _entropy_coefficients(self, finished_updates: jax.Array) -> jax.Array | None:
+    def entropy_coefficients(self, finished_updates: jax.Array) -> jax.Array | None:
         """[questions], or None if `loss.entropy` holds for all of them throughout."""
         loss, end = self.loss.settings, self.learner.optim.decay_updates
         if loss.final_entropy is None and loss.message_entropy is None:
@@ -250,7 +250,7 @@ class Trainer:
             self.world, rollout.rewards, values, rollout.alive, discount, critic.settings, rollout.positions
         )
         if weight := self.loss.settings.signalling:
-            advantages += weight * signalling_advantages(self.world, rollout, self.loss.settings.message_cost)
+            advantages += weight * signalling_advantages(self.world, rollout)
         return advantages, std, state
 
 

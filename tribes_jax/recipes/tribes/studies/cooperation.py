@@ -24,7 +24,9 @@ BEHAVIOURS = ("giving", "raiding", "hunting", "restraint", "leaving_plenty")
 def cooperation(request: EvalRequest, out: Path | None, devices: int | None) -> dict[str, Any]:
     study = Study("cooperation", ["rates", "slopes"], request, out, devices)
     world, teams = study.world, study.world.teams
-    evaluator = Evaluator(world, study.players, study.mesh, study.episodes, on_tick=partial(count_choices, world))
+    evaluator = Evaluator(
+        world, study.players, study.mesh, study.episodes, on_tick=partial(count_choices, world)
+    )
     rates: Rows = []
     slopes: Rows = []
     for name in track(study.names, "Cooperation", "players"):

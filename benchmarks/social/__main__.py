@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from benchmarks.social.experiments import EXPERIMENTS, PRESET
@@ -37,8 +38,8 @@ Row = dict[str, Any]  # the variant, the seed, the factions' weights, and each m
 def train_networks(
     variants: Mapping[str, Mapping[str, Any]], seeds: Sequence[int], episodes: int
 ) -> Iterator[Row]:
-    config, base = build.resolve(load_config(PRESET, SETTINGS))
-    mesh, measure = make_mesh(config.mesh), None
+    config, base = build.resolve_base(load_config(PRESET, SETTINGS))
+    mesh, measure = make_mesh(config.mesh, jax.devices()[:1]), None
     agent, model = NetworkAgent(**vars(build.build_agent(config, base))), build.load_model(config, base, mesh)
     for name, overrides in variants.items():
         config = build.checked_loss(load_config(PRESET, {**SETTINGS, "updates": UPDATES, **overrides}))

@@ -7,6 +7,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from tribes_jax.analysis.evaluate import Evaluator, Player
+from tribes_jax.envs.tribes.state import Act
 from tribes_jax.envs.tribes.world import Tribes
 from tribes_jax.recipes.tribes import interventions, language
 from tribes_jax.recipes.tribes.studies.cooperation import count_choices
@@ -24,8 +25,10 @@ class Measurer:
             return count_choices(world, tick)[0], interventions.record_speech(world, tick)[1]
 
         intervene = partial(interventions.intervene, world)
-        self.world = world
-        self._evaluator = Evaluator(world, {"": player}, mesh, episodes, on_tick=on_tick, intervene=intervene)
+        self.world, name = world, player if isinstance(player, str) else ""
+        self._evaluator = Evaluator(
+            world, {name: player}, mesh, episodes, on_tick=on_tick, intervene=intervene
+        )
 
     def __call__(self, player: Player, seed: int) -> dict[str, list[float | None]]:
         """Each measure, by faction. A rate is None if the faction never had the chance."""
@@ -41,6 +44,9 @@ class Measurer:
         with np.errstate(invalid="ignore"):
             for name in RATES:
                 found[name] = intact.totals[name].taken.sum(axis=0) / intact.totals[name].offered.sum(axis=0)
+        # The control for hunting: with no stag a hunt is a wait, so a faction may use it as one.
+        acts = intact.answers[0].sum(axis=0)
+        found["hunting_anywhere"] = acts[:, Act.HUNT] / acts.sum(axis=1)
         found["speaking"] = 1 - said[:, 0] / said.sum(axis=1)
         rows = language.dictionaries(self.world, intact)
         accuracy = np.array([row["accuracy"]["mean"] for row in rows], float).reshape(len(teams), -1)

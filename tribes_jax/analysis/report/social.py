@@ -24,7 +24,7 @@ def actions(section: Section) -> Figure | None:
     names = [name for name in own if name.endswith(SHARE_ENDING) and name not in scores]
     if not names:
         return None
-    what = f"Shares of the held-out decisions. {section.averaging}"
+    what = f"Shares of the held-out decisions, with or without effect. {section.averaging}"
     legend = legend_of(section, ["held_out"], start + names[0])
     figure = framed(section.heading("What each team does"), what, 0.6 + 1.25 * len(names), legend)
     labels = [name.removesuffix(SHARE_ENDING) for name in names]

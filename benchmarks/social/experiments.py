@@ -7,6 +7,8 @@ MIXED = (0.1, 0.3, 0.7, 0.9)
 
 _WEIGHTS = {f"w = {w:g}": {"env.individual_weights": (w,) * 4} for w in (0, 0.1, 0.3, 0.7, 0.9)}
 _WEIGHTS["mixed"] = {"env.individual_weights": MIXED}
+# Speech then learns only from what kin gain by hearing it.
+_UNPAID = {"loss.signalling": 0, "critic.speech_scale": 0.6}
 _TAUGHT = {"loss.teacher": "talker", "schedule.imitate_updates": 15}
 
 EXPERIMENTS: dict[str, dict[str, dict[str, Any]]] = {
@@ -15,8 +17,8 @@ EXPERIMENTS: dict[str, dict[str, dict[str, Any]]] = {
         "no local credit": {"critic.credit_radius": None},
         "no shared noise": {"rollout.shared_noise": 0},
         "shared message noise": {"rollout.shared_message_noise": True},
-        "no signalling": {"loss.signalling": 0},
-        "no listeners' gain": {"critic.speech_scale": 0},
+        "no signalling": _UNPAID,
+        "no message cost": {"loss.message_cost": 0},
         "trained notes": {"critic.note_scale": 1},
         "no message entropy": {"loss.message_entropy": None},
         "constant entropy": {"loss.entropy": 0.045, "loss.final_entropy": None},
@@ -29,7 +31,7 @@ EXPERIMENTS: dict[str, dict[str, dict[str, Any]]] = {
     "taught": {
         "imitation alone": _TAUGHT
         | {"updates": _TAUGHT["schedule.imitate_updates"], "optim.decay_updates": 0},
-        "then no signalling": _TAUGHT | {"loss.signalling": 0},
+        "then no signalling": _TAUGHT | _UNPAID,
         "then the preset": _TAUGHT,
     },
 }

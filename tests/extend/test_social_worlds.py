@@ -59,7 +59,7 @@ def test_a_run_drops_the_settings_that_its_world_cannot_serve_and_says_so():
         config = fitted_to_world(load_config("tribes-tiny-social", {"env.name": name}), warnings.append)
         return warnings, (config.critic.credit_radius, config.loss.signalling, config.loss.message_entropy)
 
-    assert fitted(LOOKOUT) == fitted("tribes") == ([], (1, 0.3, 0.01))
+    assert fitted(LOOKOUT) == fitted("tribes") == ([], (1, 0.6, 0.03))
     warnings, values = fitted(WALK)
     assert values == (None, 0, None) and len(warnings) == 3
     assert warnings[0] == "--critic.credit-radius has no effect, since this world has no positions."

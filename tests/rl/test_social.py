@@ -13,7 +13,7 @@ from tests.small import small_trainer
 from tribes_jax.rl.choose.loss import decision_terms
 from tribes_jax.rl.choose.returns import question_advantages, sum_over_teammates
 from tribes_jax.rl.choose.rollout import Decisions, Rollout, partly_shared_gumbels
-from tribes_jax.rl.choose.signalling import pointwise_information, signalling_advantages
+from tribes_jax.rl.choose.signalling import signalling_advantages, signalling_rewards
 from tribes_jax.rl.policy_loss import PolicyLoss
 from tribes_jax.rl.settings import CriticSettings, LossSettings
 
@@ -56,11 +56,18 @@ def test_a_units_position_is_its_row_and_column():
     assert (200 * rows + columns).tolist() == state.cell.tolist() and rows.max() > 127
 
 
-def test_the_signalling_rewards_average_to_the_mutual_information():
+def test_a_message_earns_what_it_adds_to_an_ideal_listeners_belief_and_silence_nothing():
     counts = np.random.default_rng(0).integers(1, 50, (3, 2, 5))
-    for own, rewards in zip(counts, pointwise_information(counts), strict=True):
-        information = entropy(own.sum(0)) + entropy(own.sum(1)) - entropy(own.ravel())
-        assert np.average(rewards, weights=own) == pytest.approx(information, abs=1e-6)
+    for own, free, costly in zip(
+        counts, *(signalling_rewards(counts, cost) for cost in (0, 0.25)), strict=True
+    ):
+        spoken = own[:, 1:]
+        gains = entropy(spoken, own.sum(axis=1, keepdims=True))  # KL of each posterior from the prior
+        np.testing.assert_allclose(np.average(free[:, 1:], 0, spoken), gains, atol=1e-6)
+        np.testing.assert_allclose(
+            (free - costly)[:, 1:], 0.25 * np.average(gains, 0, spoken.sum(0)), atol=1e-6
+        )
+        assert not free[:, 0].any() and not costly[:, 0].any()
 
 
 def test_each_team_is_rewarded_for_keeping_to_its_own_code_and_the_dead_do_not_count():
@@ -72,7 +79,7 @@ def test_each_team_is_rewarded_for_keeping_to_its_own_code_and_the_dead_do_not_c
     said = np.where(alive, said, said[..., [0] * 10 + [10] * 10])  # the dead would outvote the honest
     actions = np.stack([said, said, said], axis=-1).astype(np.uint8)
     rollout = Rollout(alive, Decisions(actions), None, secret[..., None].astype(np.uint8))
-    found = np.asarray(signalling_advantages(world, rollout))
+    found = np.asarray(signalling_advantages(world, rollout, 0))
     assert not found[..., [0, 2]].any()
     expected = np.tile(standard(np.array([0, 1, 1, 1])), (8, 1, 2))
     np.testing.assert_allclose(found[..., 1][alive].reshape(8, 1, 8), expected, atol=1e-4)

@@ -116,6 +116,13 @@ class LossSettings(Settings):
         low=0,
         high=100,
     )
+    message_cost: float = setting(
+        0.0,
+        "What speaking costs against that reward, as a fraction of an average message's. Silence earns 0, so "
+        "units that know little keep quiet.",
+        low=0,
+        high=1,
+    )
     base_kl: float = setting(
         0.0,
         "KL penalty coefficient (TRL's beta), to the base or to a warm start's adapter.",

@@ -250,7 +250,7 @@ class Trainer:
             self.world, rollout.rewards, values, rollout.alive, discount, critic.settings, rollout.positions
         )
         if weight := self.loss.settings.signalling:
-            advantages += weight * signalling_advantages(self.world, rollout)
+            advantages += weight * signalling_advantages(self.world, rollout, self.loss.settings.message_cost)
         return advantages, std, state
 
 

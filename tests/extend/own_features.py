@@ -106,8 +106,8 @@ class Lookout(ChooseWorld):
     """Only unit 0 sees which way is safe. It may call out, and then both choose a way."""
 
     ticks, team_size, individual_weight = 2, 2, 0.0
-    secrets = ("left is safe", "right is safe")
-    channels = (Channel(question=1, facts=(1,), to_others=True),)
+    secret_names = ("left is safe", "right is safe")
+    message_channels = (Channel(question=1, facts=(1,), to_others=True),)
 
     def wording(self):
         phrases = (("Dark", "Left is safe", "Right is safe"), ("", " You hear A", " You hear B"))
@@ -130,8 +130,8 @@ class Lookout(ChooseWorld):
     def scores(self, state):
         return {"success": state["right"][1]}
 
-    def secret(self, state):
+    def secret_index(self, state):
         return state["safe"]
 
-    def positions(self, state):
+    def unit_positions(self, state):
         return jnp.array([[0], [1]])

@@ -9,7 +9,7 @@ from tribes_jax import InputError
 from tribes_jax.config.presets import load_config
 from tribes_jax.envs.own.settings import wrap_rules
 from tribes_jax.extend import Channel, ChooseWorld, check_world
-from tribes_jax.methods.choose.build import fitted_to_world
+from tribes_jax.methods.choose.build import checked_loss
 
 LOOKOUT, WALK = (f"tests.extend.own_features:{name}" for name in ("Lookout", "Walk"))
 
@@ -29,18 +29,17 @@ def test_the_critic_is_told_the_secret_and_where_units_are():
 @pytest.mark.parametrize(
     ("members", "cause"),
     [
-        ({"secrets": "left"}, "2 to 256 distinct strings"),
-        ({"secrets": ("left", "left")}, "2 to 256 distinct strings"),
-        ({"secrets": ()}, "Give both, or neither"),
-        ({"secret": ChooseWorld.secret}, "Give both, or neither"),
-        ({"secret": lambda self, state: 0.5}, r"secret\(\) gives float32"),
-        ({"secret": lambda self, state: jnp.zeros(2, int)}, r"secret\(\) has the shape \(2,\)"),
-        ({"positions": lambda self, state: jnp.arange(2)}, r"it must be \(2, 1\)"),
-        ({"positions": lambda self, state: jnp.zeros((2, 2))}, r"positions\(\) gives float32"),
-        ({"channels": Channel(1, (1,), True)}, "a tuple of Channel"),
-        ({"channels": (Channel(2, (1,), True),)}, "question, from 0 to 1"),
-        ({"channels": (Channel(1, 1, True),)}, "a tuple of distinct facts"),
-        ({"channels": (Channel(1, (1,), True), Channel(1, (0,), False))}, "its own question"),
+        ({"secret_names": "left"}, "2 to 256 distinct strings"),
+        ({"secret_names": ("left", "left")}, "2 to 256 distinct strings"),
+        ({"secret_index": ChooseWorld.secret_index}, "must say which holds"),
+        ({"secret_index": lambda self, state: 0.5}, r"secret_index\(\) gives float32"),
+        ({"secret_index": lambda self, state: jnp.zeros(2, int)}, r"secret_index\(\) has the shape \(2,\)"),
+        ({"unit_positions": lambda self, state: jnp.arange(2)}, r"it must be \(2, 1\)"),
+        ({"unit_positions": lambda self, state: jnp.zeros((2, 2))}, r"positions\(\) gives float32"),
+        ({"message_channels": Channel(1, (1,), True)}, "a tuple of Channel"),
+        ({"message_channels": (Channel(2, (1,), True),)}, "question, from 0 to 1"),
+        ({"message_channels": (Channel(1, 1, True),)}, "a tuple of distinct facts"),
+        ({"message_channels": (Channel(1, (1,), True), Channel(1, (0,), False))}, "its own question"),
     ],
 )
 def test_a_wrong_member_is_named(members, cause):
@@ -49,20 +48,26 @@ def test_a_wrong_member_is_named(members, cause):
 
 
 def test_a_secret_out_of_range_is_a_fault():
-    with pytest.raises(AssertionError, match=r"secret\(\) takes a value outside 0 to 1"):
-        check_world(changed(secret=lambda self, state: state["safe"] + 2))
+    with pytest.raises(AssertionError, match=r"secret_index\(\) takes a value outside 0 to 1"):
+        check_world(changed(secret_index=lambda self, state: state["safe"] + 2))
 
 
-def test_a_run_drops_the_settings_that_its_world_cannot_serve_and_says_so():
-    def fitted(name):
-        warnings = []
-        config = fitted_to_world(load_config("tribes-tiny-social", {"env.name": name}), warnings.append)
-        return warnings, (config.critic.credit_radius, config.loss.signalling, config.loss.message_entropy)
+def test_a_setting_that_the_world_cannot_serve_is_refused_with_its_cure():
+    def checked(name, **settings):
+        return checked_loss(load_config("tribes-tiny-social", {"env.name": name, **settings}))
 
-    assert fitted(LOOKOUT) == fitted("tribes") == ([], (1, 0.6, 0.03))
-    warnings, values = fitted(WALK)
-    assert values == (None, 0, None) and len(warnings) == 3
-    assert warnings[0] == "--critic.credit-radius has no effect, since this world has no positions."
+    assert checked(LOOKOUT).loss.signalling
+    with pytest.raises(
+        InputError, match=r"no positions .* Give --critic.credit-radius none --loss.signalling 0"
+    ):
+        checked(WALK)
+    checked(WALK, **{"critic.credit_radius": "none", "loss.signalling": "0"})
+
+
+def test_a_world_may_turn_its_hooks_off_and_use_the_plain_words_for_its_own_members():
+    off = {"secret_names": (), "unit_positions": lambda self, state: None}
+    privileged = wrap_rules(changed(**off, secret=3, positions=5, channels=2), "Changed").privileged_state()
+    assert (privileged.sizes, privileged.positions) == ((1,), None)
 
 
 @pytest.mark.slow
@@ -72,4 +77,4 @@ def test_a_lookout_learns_a_code_and_its_partner_learns_to_follow_it(tmp_path):
     assert train(*flags.split(), "--env.name", LOOKOUT, "--out", tmp_path) == 0
     last = read(tmp_path / "evaluation-0040.json")
     assert last["metrics"]["success"]["mean"] > 0.9
-    assert list(last["teams"]["policy"]["dictionary"]["say"]["say A"]) == list(Lookout.secrets)
+    assert list(last["teams"]["policy"]["dictionary"]["say"]["say A"]) == list(Lookout.secret_names)

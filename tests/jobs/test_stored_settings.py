@@ -60,6 +60,10 @@ def test_each_kind_stores_only_its_own_settings():
             {"critic.enabled": 1, "loss.advantage": "group_std"},
             "--loss.advantage has no effect with --critic.enabled.",
         ),
+        (
+            WRITE | {"optim.algorithm": "muon", "optim.eps": 0.1},
+            "--optim.eps has no effect with --optim.algorithm muon.",
+        ),
         ({"loss.signalling": 0.3}, "--loss.signalling has no effect without --critic.enabled."),
         ({"critic.credit_radius": 0}, "--critic.credit-radius has no effect without --critic.enabled."),
         ({"loss.final_entropy": 0}, "--loss.final-entropy has no effect with --optim.decay-updates 0."),

@@ -6,7 +6,7 @@ All functions take settings under their dotted names.
 from collections.abc import Mapping
 from typing import Any
 
-from tribes_jax.agents.settings import AgentSettings
+from tribes_jax.agents.settings import KINDS, AgentSettings
 from tribes_jax.imports import is_import_path
 from tribes_jax.rl.objectives import AGENT_DEFAULTS, OBJECTIVES, find_objective
 
@@ -33,6 +33,7 @@ _OF_A_POLICY_GRADIENT = {
     f"loss.{name}"
     for name in ("custom", "advantage", "advantage_scale", "normalisation", "entropy", "base_kl")
 } | {"loss.final_entropy", "loss.message_entropy", "loss.signalling", "loss.message_cost"}
+_OF_ADAM = {"optim.beta2", "optim.eps"}  # which still steps a head under Muon
 _OF_A_CRITIC = {"critic.credit_radius", "critic.note_scale", "loss.signalling", "loss.message_cost"}
 # Each of these is read only if the other setting is not 0.
 _NEEDS = {
@@ -72,6 +73,8 @@ def unread(values: Mapping[str, Any]) -> dict[str, str]:
             return "in a run that does not imitate"
         if name == "loss.advantage" and _kind_reads(kind, "critic") and values["critic.enabled"]:
             return "with --critic.enabled"
+        if name in _OF_ADAM and values["optim.algorithm"] == "muon" and not KINDS[kind].has_head:
+            return "with --optim.algorithm muon"
         if name in _OF_A_CRITIC and not values["critic.enabled"]:
             return "without --critic.enabled"
         if name in _NEEDS and values[_NEEDS[name]] == 0:

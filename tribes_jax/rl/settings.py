@@ -98,7 +98,7 @@ class LossSettings(Settings):
     )
     final_entropy: float | None = setting(
         None,
-        "`choose`: the entropy coefficient falls linearly to this until --optim.decay-updates; by default "
+        "`choose`: the entropy coefficient moves linearly to this until --optim.decay-updates; by default "
         "it is constant.",
         low=0,
         high=10,
@@ -303,7 +303,7 @@ class CriticSettings(Settings):
     )
     note_scale: float = setting(
         1.0,
-        "Multiplies the advantages of a unit's notes to itself; 0 leaves them untrained.",
+        "Multiplies the advantages of a unit's notes to itself; 0 gives them none.",
         low=0,
         high=100,
     )
@@ -347,7 +347,7 @@ class OptimSettings(Settings):
         high=MAX_UPDATES,
     )
     final_lr_share: float = setting(0.1, "The final learning rate, as a fraction of the peak.", low=0, high=1)
-    beta1: float = setting(0.9, "Adam's beta1.", low=0, high=0.999999)
+    beta1: float = setting(0.9, "Adam's beta1, and Muon's momentum.", low=0, high=0.999999)
     beta2: float = setting(0.999, "Adam's beta2.", low=0, high=0.999999)
     eps: float = setting(1e-8, "Adam's epsilon.", low=1e-30, high=1)
     weight_decay: float = setting(0.0, "AdamW's decoupled weight decay.", low=0, high=100)

@@ -199,6 +199,10 @@ def _limits(origin: Origin, form: str, records: dict[str, Any]) -> list[str]:
         limits.append(
             "Training and evaluation used constrained decoding. Without it, the model may do worse."
         )
+    if origin.config["loss"].get("signalling"):
+        limits.append(
+            "Training rewarded messages for telling the world's secret. Listening was not rewarded."
+        )
     if origin.provenance["base"]["id"] == EMBEDDED_NAME:
         limits.append("The embedded base is very small and was never pretrained. It knows no language.")
     if form == "vllm" and find_family(origin.shape.family).multimodal:

@@ -99,7 +99,7 @@ class OwnWorld(World):
             return jnp.concatenate([secret, self._privileged(state.game)], axis=1).astype(jnp.uint8)
 
         sizes = len(self._secrets) or 1, *self._privileged_sizes
-        positions = None if type(self.rules).positions is ChooseWorld.positions else self._positions
+        positions = self._positions if self._has_positions else None
         return PrivilegedState(sizes, read, self._channels, positions, self._secrets)
 
     def measures(self, state: State, action: jax.Array, next_state: State) -> Mapping[str, jax.Array]:
@@ -120,14 +120,16 @@ class OwnWorld(World):
         return self._shaped(given, shape, what) if np.size(given) or shape[1] else jnp.zeros(shape, int)
 
     def _secret(self, game: Any) -> jax.Array:
-        if bool(self._secrets) == (type(self.rules).secret is ChooseWorld.secret):
-            raise InputError(f"{self._label} has one of secret() and secrets. Give both, or neither.")
-        return self._whole(self._shaped(self.rules.secret(game), (), "secret()"), "secret()")
+        if not self._secrets:
+            return jnp.int32(0)
+        if (index := self.rules.secret_index(game)) is None:
+            raise InputError(f"{self._label} has secret_names, so secret_index() must say which holds.")
+        return self._whole(self._shaped(index, (), "secret_index()"), "secret_index()")
 
     def _positions(self, state: State) -> jax.Array:
-        given: Any = self.rules.positions(state.game)
+        given: Any = self.rules.unit_positions(state.game)
         axes = 1 if np.ndim(given) != 2 else np.shape(given)[1]
-        return self._whole(self._shaped(given, (self._units, axes), "positions()"), "positions()")
+        return self._whole(self._shaped(given, (self._units, axes), "unit_positions()"), "unit_positions()")
 
     def _whole(self, array: jax.Array, what: str) -> jax.Array:
         if jnp.issubdtype(array.dtype, jnp.floating):
@@ -140,8 +142,9 @@ class OwnWorld(World):
         for player in self.players.values():
             action = player(key, timestep.obs)
         self.measures(state, action, self.step(key, state, action)[0])
-        if positions := self.privileged_state().positions:
-            positions(state)
+        self._has_positions = self.rules.unit_positions(state.game) is not None
+        if self._has_positions:
+            self._positions(state)
         limits.known_scores(self.spec, timestep.obs.scores.keys() - {FAULT})
 
     def _is_over(self, state: State) -> jax.Array:
@@ -173,7 +176,7 @@ class OwnWorld(World):
             found[f"{what} is not finite"] = ~jnp.isfinite(values).all()
         privileged, secret, last = self._privileged(game), self._secret(game), len(self._secrets) - 1
         if self._secrets:
-            found[f"secret() takes a value outside 0 to {last}"] = (secret < 0) | (secret > last)
+            found[f"secret_index() takes a value outside 0 to {last}"] = (secret < 0) | (secret > last)
         for number, (column, size) in enumerate(zip(privileged.T, self._privileged_sizes, strict=True)):
             what = f"privileged_state() takes a value outside 0 to {size - 1} in column {number}"
             found[what] = (alive & ((column < 0) | (column >= size))).any()

@@ -37,8 +37,8 @@ class ChooseWorld(_Rules, ABC):
     # The weight of a unit's own return against its team's mean: one number, or one for each team.
     individual_weight: float | tuple[float, ...] = 1.0
     privileged_sizes: tuple[int, ...] = ()  # how many values each column of `privileged_state` takes
-    channels: tuple[Channel, ...] = ()  # the questions whose answers are messages to teammates, or notes
-    secrets: tuple[str, ...] = ()  # the values of `secret`, in words
+    message_channels: tuple[Channel, ...] = ()  # the questions whose answers are speech or notes
+    secret_names: tuple[str, ...] = ()  # the values of a hidden variable, in words
 
     @abstractmethod
     def wording(self) -> Wording:
@@ -67,11 +67,11 @@ class ChooseWorld(_Rules, ABC):
         """[units, columns] integers that the critic reads beside a unit's facts. The policy never does."""
         return np.zeros(0, int)
 
-    def secret(self, state: Any) -> ArrayLike:
-        """Which of `secrets` holds. `--loss.signalling` rewards the messages that tell it."""
-        return 0
+    def secret_index(self, state: Any) -> ArrayLike | None:
+        """Which of `secret_names` holds. `--loss.signalling` rewards the messages that tell it."""
+        return None
 
-    def positions(self, state: Any) -> ArrayLike | None:
+    def unit_positions(self, state: Any) -> ArrayLike | None:
         """[units, axes] integers, for `--critic.credit-radius`."""
         return None
 

@@ -12,7 +12,7 @@ from tribes_jax.agents.choose.prompts import build_prompt
 from tribes_jax.analysis.evaluate import Evaluator, ModelPlayer
 from tribes_jax.analysis.scores import episode_count
 from tribes_jax.config import reads
-from tribes_jax.config.schema import Config, flag
+from tribes_jax.config.schema import Config
 from tribes_jax.errors import InputError
 from tribes_jax.methods import plan
 from tribes_jax.methods.base_model import WIDE_BASE, load_model, pin_base
@@ -110,6 +110,7 @@ def checked_loss(config: Config) -> Config:
     """With the teacher's exact name."""
     if PolicyLoss(config.loss, "choose").name == "echo":
         raise InputError("--loss.objective echo predicts a world's replies, so it needs --agent.kind write.")
+    _check_world_serves(config)
     if not config.schedule.imitate_updates and config.loss.objective != "imitation":
         return config
     players, teacher = config.env.world().players, config.loss.teacher
@@ -121,30 +122,25 @@ def checked_loss(config: Config) -> Config:
     return replace(config, loss=replace(config.loss, teacher=player_name(teacher, players, "--loss.teacher")))
 
 
-def fitted_to_world(config: Config, warn: Callable[[str], None]) -> Config:
-    """Without the settings that need something that this world lacks, so that config.json stays true."""
-    privileged, used = config.env.world().privileged_state(), reads.used(config.flat())
-    speaks = any(channel.to_others for channel in privileged.channels)
-    lacking = {
-        "critic.credit_radius": privileged.positions is None and "positions",
-        "loss.signalling": (not speaks and "channel to others") or (not privileged.secrets and "secret"),
-        "loss.message_entropy": not privileged.channels and "channels",
-    }
-    for name, missing in lacking.items():
-        section, key = name.split(".")
-        settings = getattr(config, section)
-        default = getattr(type(settings), key)
-        if missing and used.get(name, default) != default:
-            warn(f"{flag(name)} has no effect, since this world has no {missing}.")
-            config = replace(config, **{section: replace(settings, **{key: default})})
-    return config
+def _check_world_serves(config: Config) -> None:
+    used, cures = reads.used(config.flat()), {}
+    local, signals = used.get("critic.credit_radius") is not None, used.get("loss.signalling")
+    if not (local or signals):
+        return
+    privileged = config.env.world().privileged_state()
+    if local and privileged.positions is None:
+        cures["positions for local credit"] = "--critic.credit-radius none"
+    if signals and not (privileged.secrets and any(channel.to_others for channel in privileged.channels)):
+        cures["speech and secret for a signalling reward"] = "--loss.signalling 0"
+    if cures:
+        raise InputError(f"This world has no {', and no '.join(cures)}. Give {' '.join(cures.values())}.")
 
 
 class ChooseTraining(Training):
     base: Base
 
     def __init__(self, config: Config, warn: Callable[[str], None]) -> None:
-        config = fitted_to_world(checked_loss(config), warn)
+        config = checked_loss(config)
         plan.check_memory(config, warn)
         (self.config, self.base), self.world = resolve(config), config.env.world()
         self.size = f"{config.rollout.worlds} episodes in each update"

@@ -92,7 +92,7 @@ def question_advantages(
     for number, channel in enumerate(world.privileged_state().channels, start=1):
         gain = discount * _next_tick(values[..., 0] - values[..., number])
         if channel.to_others:
-            heard = (weight < 1) * (team_sum(gain) - gain)
+            heard = (weight < 1) * (team_sum(gain) - gain) if settings.speech_scale else 0 * gain
             advantages[channel.question] = settings.speech_scale * standardise_by_team(heard, alive, teams)[0]
         else:
             mixed = (weight + (1 - weight) / size) * gain

@@ -139,7 +139,7 @@ class Trainer:
         def collect_shard(
             model: LanguageModel, banks: Bank, imitating: jax.Array | None, keys: EpisodeKeys
         ) -> tuple[Rollout, Scores]:
-            play_shard = partial(play, world, keys=keys, critic=self.critic and self.critic.settings)
+            play_shard = partial(play, world, keys=keys, critic=self.critic.settings if self.critic else None)
 
             def by_model() -> tuple[Rollout, Scores]:
                 in_flight, shared = self.rollout.max_in_flight, self.shared_noise()

@@ -37,7 +37,7 @@ def test_pytorch_finds_the_same_gradients_for_the_same_rollout(layout):
     for name, tensor in to_tensors(shape, teams, state.banks).items():
         weights[name].data = torch.tensor(tensor)
     peer = TorchTrainer(config, policies, microbatch=16)
-    alive, (actions, facts, log_probabilities), rewards, _ = jax.device_get(played[0])
+    alive, (actions, facts, log_probabilities), rewards, *_ = jax.device_get(played[0])
     advantages = peer.advantages(rewards, alive)
     for team, policy in enumerate(policies):
         places = [place for place in zip(*alive.nonzero(), strict=True) if place[2] // 3 == team]

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tribes_jax.envs.own import limits
+from tribes_jax.envs.own import limits, messages
 from tribes_jax.envs.own.rules import ChooseWorld, Observation
 from tribes_jax.envs.protocol import FAULT, PrivilegedState, TimeStep, Wording, World
 from tribes_jax.envs.spec import EnvSpec, load
@@ -47,7 +47,7 @@ class OwnWorld(World):
         self._units = len(self.teams) * self.team_size
         self._wording = _checked(rules.wording(), f"{self._label}.wording()")
         self._privileged_sizes = limits.privileged_sizes(rules)
-        self._secrets, self._channels = limits.secrets(rules), limits.channels(rules, self._wording)
+        self._secrets, self._channels = messages.secrets(rules), messages.channels(rules, self._wording)
         self._action_shape = (self._units, len(self._wording.questions))
         scripted = {**rules.scripted()}
         scripted.setdefault("random", self._answer_at_random)

@@ -1,4 +1,4 @@
-"""A small network in place of the language model, under the real trainer. It trains 20 times as fast."""
+"""A small network in place of the language model, under the real trainer."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,6 @@
 """What each faction of a trained population does on held-out worlds."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
@@ -11,7 +10,6 @@ from tribes_jax.envs.tribes.state import Act
 from tribes_jax.envs.tribes.world import Tribes
 from tribes_jax.recipes.tribes import interventions, language
 from tribes_jax.recipes.tribes.studies.cooperation import count_choices
-from tribes_jax.rl.choose.rollout import Tick
 
 LOSSES = ("muted", "scrambled", "strangers_muted")  # lifetime lost under these interventions
 RATES = ("hunting", "raiding", "giving", "restraint")
@@ -21,10 +19,7 @@ class Measurer:
     """One compiled program serves all players that differ only in their banks."""
 
     def __init__(self, world: Tribes, player: Player, mesh: Mesh, episodes: int) -> None:
-        def on_tick(tick: Tick) -> tuple[Any, Any]:
-            return count_choices(world, tick)[0], interventions.record_speech(world, tick)[1]
-
-        intervene = partial(interventions.intervene, world)
+        on_tick, intervene = partial(count_choices, world), partial(interventions.intervene, world)
         self.world, name = world, player if isinstance(player, str) else ""
         self._evaluator = Evaluator(
             world, {name: player}, mesh, episodes, on_tick=on_tick, intervene=intervene

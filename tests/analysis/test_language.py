@@ -96,10 +96,10 @@ def test_a_talkers_dictionary_is_right_unless_the_colour_flipped_since_its_meal(
 
 
 def test_a_dictionary_is_scored_on_other_worlds_than_it_was_fitted_on():
-    said = np.zeros((2, 1, 2, 3), int)  # [worlds, ticks, factions, messages]
-    said[:, 0, 0, 1] = 1  # the first faction always says A, which would be right in the world of the fit
-    said[[0, 1], 0, 1, [1, 2]] = 1  # the second has a symbol for each world
-    played = SimpleNamespace(series={"said": said, "toxic": np.array([[0], [1]])})
+    said = np.zeros((2, 2, 3, 2), int)  # [worlds, factions, messages, colours]; colour n is toxic in world n
+    said[[0, 1], 0, 1, [0, 1]] = 1  # the first faction always says A, which is right in the world of the fit
+    said[[0, 1], 1, [1, 2], [0, 1]] = 1  # the second has a symbol for each world
+    played = SimpleNamespace(messages={1: said})
     rows = language.dictionaries(SimpleNamespace(teams="ab"), played)
     found = {row["dictionary"] + row["speakers"]: row["accuracy"]["mean"] for row in rows}
     assert found == {"aa": 0, "ab": 0.25, "ba": 0.25, "bb": 0.5}

@@ -171,10 +171,8 @@ class Evaluator:
         policy = self._intervene(seated, condition)
         episodes = run_episodes(world, policy, keys, jax.vmap(self._record), tasks)
         series = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), episodes.series)
-        (measures, answers, messages, totals), tasks = (
-            episodes.totals,
-            jax.vmap(world.task_index)(episodes.start),
-        )
+        measures, answers, messages, totals = episodes.totals
+        tasks = jax.vmap(world.task_index)(episodes.start)
         return Played(episodes.scores, measures, answers, tasks, totals, series, messages)
 
     def _record(self, tick: Tick) -> tuple[Any, Any]:
@@ -190,8 +188,7 @@ class Evaluator:
         privileged, messages = world.privileged_state(), {}
         if privileged.secrets:
             secret = privileged.read(tick.before)[0, 0] == jnp.arange(len(privileged.secrets))
-            spoken = (channel.question for channel in privileged.channels if channel.to_others)
-            messages = {number: answers[number][..., None] * secret for number in spoken}
+            messages = {number: answers[number][..., None] * secret for number in privileged.spoken}
         added, kept = self._on_tick(tick)
         return (measures, answers, messages, added), kept
 

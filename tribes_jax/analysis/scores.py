@@ -22,7 +22,7 @@ class Played(NamedTuple):
     tasks: Any  # the place in `world.task_names`
     totals: Any  # the sums of what `on_tick` added
     series: Any  # [ticks, ...] what it appended
-    messages: Any = None  # by the number of each question that is said to others: [teams, options, secrets]
+    messages: dict[int, Any]  # for each question that is said to others: [teams, options, secrets]
 
 
 class Measures(Protocol):
@@ -66,7 +66,7 @@ def summarise(world: World, played: Played) -> dict[str, Any]:
 
     def dictionary(team: int) -> dict[str, Any]:
         secrets, found = world.privileged_state().secrets, {}
-        for number, counts in (played.messages or {}).items():
+        for number, counts in played.messages.items():
             question, rows = world.wording().questions[number], counts[:, team].astype(np.int64).sum(axis=0)
             by_secret = (dict(zip(secrets, row, strict=True)) for row in rows.tolist())
             found[question.name] = dict(zip(question.options, by_secret, strict=True))

@@ -66,6 +66,11 @@ class PrivilegedState(NamedTuple):
     positions: Callable[[Any], jax.Array] | None = None  # state -> [units, axes] integers, for local credit
     secrets: tuple[str, ...] = ()  # the first column's values in words, if messages may tell of them
 
+    @property
+    def spoken(self) -> list[int]:
+        """The questions whose answers other units hear."""
+        return [channel.question for channel in self.channels if channel.to_others]
+
 
 # (key, obs) -> [units, questions] int32
 Player = Callable[[jax.Array, Any], jax.Array]

@@ -15,7 +15,6 @@ from tribes_jax.terminal import random_mark
 
 MOST_DRAWN = 10  # groups of one world, in its plots and its comparisons
 SHARE_ENDING = "_share"  # of a held-out column with the share of a team's decisions that were a behaviour
-WEIGHT = "A unit trains on w × its own return + (1 − w) × its faction's mean return."
 
 Source = Literal["held_out", "training", "behaviour"]
 

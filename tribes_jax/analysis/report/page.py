@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from tribes_jax.analysis.report.curves import WEIGHT, Group, ReportedRun, Section, Source, flat_scores
+from tribes_jax.analysis.report.curves import Group, ReportedRun, Section, Source, flat_scores
 from tribes_jax.analysis.report.panels import COLOURS
 from tribes_jax.analysis.report.plots import Plot
 from tribes_jax.analysis.seeds import RESAMPLES
@@ -142,6 +142,5 @@ def page(
         colours=COLOURS,
         resamples=RESAMPLES,
         run_row=run_row,
-        weight=WEIGHT,
     )
     return text.encode(errors="backslashreplace")

@@ -130,7 +130,7 @@ def _check_world_serves(config: Config) -> None:
     privileged = config.env.world().privileged_state()
     if local and privileged.positions is None:
         cures["positions for local credit"] = "--critic.credit-radius none"
-    if signals and not (privileged.secrets and any(channel.to_others for channel in privileged.channels)):
+    if signals and not (privileged.secrets and privileged.spoken):
         cures["speech and secret for a signalling reward"] = "--loss.signalling 0"
     if cures:
         raise InputError(f"This world has no {', and no '.join(cures)}. Give {' '.join(cures.values())}.")

@@ -50,7 +50,7 @@ CIRCUMSTANCES = (
 
 def evaluator(world: Tribes, players: Mapping[str, Player], mesh: Mesh, episodes: int) -> Evaluator:
     """Its `play` takes an `Intervention` as the condition."""
-    on_tick, changed = partial(record_speech, world), partial(intervene, world)
+    on_tick, changed = partial(_record_speech, world), partial(intervene, world)
     return Evaluator(world, players, mesh, episodes, on_tick=on_tick, intervene=changed)
 
 
@@ -75,7 +75,7 @@ def intervene(world: Tribes, policy: Policy, intervention: Intervention) -> Poli
     return changed
 
 
-def record_speech(world: Tribes, tick: Tick) -> tuple[Any, Any]:
+def _record_speech(world: Tribes, tick: Tick) -> tuple[Any, Any]:
     """A message is 0 for none, or a symbol's number."""
     obs, teams = tick.obs, partial(by_team, world)
     # Each listener is a uniform tick and unit, so those found alive are uniform over the faction's decisions.

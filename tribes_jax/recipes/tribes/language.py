@@ -14,6 +14,7 @@ from tribes_jax.analysis.influence import causal_influence, model_listener, scri
 from tribes_jax.analysis.scores import Played
 from tribes_jax.analysis.statistics import POSITIVE, SHARE, mean_interval, ratio_interval, ratio_samples
 from tribes_jax.envs.tribes.observe import Observation
+from tribes_jax.envs.tribes.privileged import SAY
 from tribes_jax.envs.tribes.text import ACTS
 from tribes_jax.envs.tribes.world import Tribes
 from tribes_jax.recipes.tribes import interventions
@@ -69,8 +70,7 @@ def dictionaries(world: Tribes, intact: Played) -> Rows:
     A dictionary gives each symbol the colour that was toxic most often when the faction said it. It is
     fitted on the even worlds and scored on the odd ones, and the reverse. A tie scores a half.
     """
-    said, toxic = intact.series["said"][..., 1:], intact.series["toxic"]
-    counts = np.einsum("wtfs,wtc->wfsc", said, toxic[..., None] == np.arange(2), dtype=np.float64)
+    counts = intact.messages[SAY][:, :, 1:].astype(np.float64)  # without silence
     halves = np.arange(len(counts)) % 2
     fitted = np.stack([counts[halves != half].sum(axis=0) for half in (0, 1)])[halves]
     guesses = (1 + np.sign(fitted - fitted[..., ::-1])) / 2  # [worlds, factions, symbols, colours]

@@ -127,10 +127,8 @@ def play(
     """One trajectory in each world, with what the `critic` needs, and its scores, [worlds, teams]."""
 
     def record(tick: Tick) -> tuple[None, Rollout]:
-        privileged, kept = (
-            world.privileged_state(),
-            Rollout(tick.obs.alive, tick.decisions, tick.timestep.reward),
-        )
+        privileged = world.privileged_state()
+        kept = Rollout(tick.obs.alive, tick.decisions, tick.timestep.reward)
         if critic:
             kept = kept._replace(privileged_state=jax.vmap(privileged.read)(tick.before))
         if critic and critic.credit_radius is not None and privileged.positions:

@@ -29,7 +29,7 @@ def signalling_advantages(world: World, rollout: Rollout, cost: float) -> jax.Ar
     privileged, questions, teams = world.privileged_state(), world.wording().questions, len(world.teams)
     team, secret = np.arange(teams).repeat(world.team_size), rollout.privileged_state[..., 0]
     advantages = [jnp.zeros(rollout.alive.shape)] * len(questions)
-    for number in (channel.question for channel in privileged.channels if channel.to_others):
+    for number in privileged.spoken:
         message = rollout.decisions.actions[..., number]
         counts = jnp.full((teams, privileged.sizes[0], questions[number].size), PRIOR_COUNT)
         counts = counts.at[team, secret, message].add(rollout.alive.astype(counts.dtype))

@@ -202,11 +202,9 @@ class Trainer:
 
     def shared_noise(self) -> np.ndarray | None:
         """[questions]"""
-        chance, shares = (
-            self.rollout.shared_noise,
-            self.rollout.shared_message_noise | ~is_message(self.world),
-        )
-        return chance * shares if chance else None
+        if not self.rollout.shared_noise:
+            return None
+        return self.rollout.shared_noise * (self.rollout.shared_message_noise | ~is_message(self.world))
 
     def entropy_coefficients(self, finished_updates: jax.Array) -> jax.Array | None:
         """[questions], or None if `loss.entropy` holds for all of them throughout."""

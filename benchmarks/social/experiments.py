@@ -14,13 +14,11 @@ _TAUGHT = {"loss.teacher": "talker", "schedule.imitate_updates": 15}
 EXPERIMENTS: dict[str, dict[str, dict[str, Any]]] = {
     "ablation": {
         "the preset": {},
-        "no local credit": {"critic.credit_radius": None},
         "no shared noise": {"rollout.shared_noise": 0},
         "shared message noise": {"rollout.shared_message_noise": True},
         "no signalling": _UNPAID,
         "no message cost": {"loss.message_cost": 0},
-        "trained notes": {"critic.note_scale": 1},
-        "no message entropy": {"loss.message_entropy": None},
+        "credit for speech": {"critic.speech_scale": 0.3},
         "constant entropy": {"loss.entropy": 0.045, "loss.final_entropy": None},
         "discount 0.97": {"loss.discount": 0.97},
         "lambda 0.8": {"critic.trace": 0.8},

@@ -32,5 +32,5 @@ def test_the_network_learns_under_the_real_trainer_and_a_script_is_measured_alik
     lines = (tmp_path / "rows.jsonl").read_text().splitlines()
     network, talker = (json.loads(line)["measures"] for line in lines)
     assert min(network["lifetime"]) > 0.45 and min(network["dictionary"]) > 0.6
-    assert talker["hunting"] == talker["strangers_muted"] == [0] * 4 and sum(talker["muted"]) > 0.2
+    assert talker["hunting"] == talker["stags"] == talker["strangers_muted"] == [0] * 4 and sum(talker["muted"]) > 0.2
     assert talker["dictionary"] == pytest.approx([0.9] * 4, abs=0.05)

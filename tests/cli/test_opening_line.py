@@ -11,6 +11,15 @@ from tribes_jax.jobs.train.start import Setup
 SMALL_RUN = Path(__file__).parents[1] / "fixtures/v1/small"
 
 
+@pytest.fixture(autouse=True)
+def stop_before_the_run_is_made(tmp_path, monkeypatch):
+    def stop(*_):
+        raise RunError("far enough")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Setup, "claim", stop)
+
+
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
@@ -31,21 +40,31 @@ SMALL_RUN = Path(__file__).parents[1] / "fixtures/v1/small"
         ),
         (
             "--config tribes-tiny-social --optim.lr 0.01",
-            "a critic, local credit, shared noise and a signalling reward; learning rate 0.01 with Muon",
+            "a critic, shared noise and a signalling reward; learning rate 0.01 with Muon",
         ),
         ("--config babygrid-v0", "preset babygrid-v0; Q-learning (tabular), learning rate 0.4"),
         ("--config babygrid-v0 --learner.kind dqn --learner.lr 0.02", "Q-learning (dqn), learning rate 0.02"),
         ("--resume earlier", "resumed from earlier; Q-learning (tabular), learning rate 0.4"),
     ],
 )
-def test_the_line_after_the_devices(flags, said, tmp_path, monkeypatch, capsys):
-    def stop(*_):
-        raise RunError("far enough")
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Setup, "claim", stop)
+def test_the_line_after_the_devices(flags, said, capsys):
     Path("mine.toml").write_text("critic.enabled = true\noptim.lr = 2e-3")
     Path("earlier").symlink_to(SMALL_RUN)
     assert main(["train", "--out", "run", "--devices", "4", *flags.split()]) == 1
     line = capsys.readouterr().out.splitlines()[1]
     assert line.startswith("Config: ") and line.endswith(said)
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("", []),
+        ("--config tribes-tiny-social", ["Shared", "Speaking"]),
+        ("--config tribes-tiny-social --rollout.shared-noise 0", ["Speaking"]),
+        ("--config tribes-tiny-social --critic.enabled false --rollout.group-size 2", ["Shared"]),
+    ],
+)
+def test_a_run_says_where_its_objective_departs_from_the_worlds(flags, said, capsys):
+    assert main(["train", "--out", "run", "--devices", "4", *flags.split()]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[1] for line in lines if line.startswith("Objective: ")] == said

@@ -132,6 +132,3 @@ class Lookout(ChooseWorld):
 
     def secret_index(self, state):
         return state["safe"]
-
-    def unit_positions(self, state):
-        return jnp.array([[0], [1]])

@@ -1,4 +1,4 @@
-"""A user's world can use local credit and positive signalling."""
+"""A user's world can use positive signalling."""
 
 import jax.numpy as jnp
 import pytest
@@ -18,12 +18,11 @@ def changed(**members):
     return type("Changed", (Lookout,), members)()
 
 
-def test_the_critic_is_told_the_secret_and_where_units_are():
+def test_the_critic_is_told_the_secret():
     world = wrap_rules(Lookout(), "Lookout")
     privileged, state = world.privileged_state(), first_state(world)
     state = state._replace(game=state.game | {"safe": jnp.int32(1)})
     assert (privileged.sizes, privileged.read(state).tolist()) == ((2,), [[1], [1]])
-    assert privileged.positions(state).tolist() == [[0], [1]]
 
 
 @pytest.mark.parametrize(
@@ -34,8 +33,6 @@ def test_the_critic_is_told_the_secret_and_where_units_are():
         ({"secret_index": ChooseWorld.secret_index}, "must say which holds"),
         ({"secret_index": lambda self, state: 0.5}, r"secret_index\(\) gives float32"),
         ({"secret_index": lambda self, state: jnp.zeros(2, int)}, r"secret_index\(\) has the shape \(2,\)"),
-        ({"unit_positions": lambda self, state: jnp.arange(2)}, r"it must be \(2, 1\)"),
-        ({"unit_positions": lambda self, state: jnp.zeros((2, 2))}, r"positions\(\) gives float32"),
         ({"message_channels": Channel(1, (1,), True)}, "a tuple of Channel"),
         ({"message_channels": (Channel(2, (1,), True),)}, "question, from 0 to 1"),
         ({"message_channels": (Channel(1, 1, True),)}, "a tuple of distinct facts"),
@@ -57,17 +54,14 @@ def test_a_setting_that_the_world_cannot_serve_is_refused_with_its_cure():
         return checked_loss(load_config("tribes-tiny-social", {"env.name": name, **settings}))
 
     assert checked(LOOKOUT).loss.signalling
-    with pytest.raises(
-        InputError, match=r"no positions .* Give --critic.credit-radius none --loss.signalling 0"
-    ):
+    with pytest.raises(InputError, match=r"no speech .* Give --loss.signalling 0"):
         checked(WALK)
-    checked(WALK, **{"critic.credit_radius": "none", "loss.signalling": "0"})
+    checked(WALK, **{"loss.signalling": "0"})
 
 
 def test_a_world_may_turn_its_hooks_off_and_use_the_plain_words_for_its_own_members():
-    off = {"secret_names": (), "unit_positions": lambda self, state: None}
-    privileged = wrap_rules(changed(**off, secret=3, positions=5, channels=2), "Changed").privileged_state()
-    assert (privileged.sizes, privileged.positions) == ((1,), None)
+    privileged = wrap_rules(changed(secret_names=(), secret=3, channels=2), "Changed").privileged_state()
+    assert privileged.sizes == (1,)
 
 
 @pytest.mark.slow

@@ -281,7 +281,15 @@ def test_what_each_faction_does_and_says_is_drawn_and_the_weight_explained(repor
     assert bars == [(0, 0.25), (0, 0.25), (0.25, 0), (0.25, 0.5)]
     page = (tmp_path / "out/report.html").read_text()
     assert all(f'href="{name}.png"' in page for name in figures) and "(1 − w) × its faction" in page
-    assert "interquartile" not in (page + said).lower()
+    assert "interquartile" not in (page + said).lower() and "Shared noise" not in page
 
     write_talking_run(tmp_path / "b", seed=1)
     assert "interquartile mean" in report("a", "b") and len(figures["dictionary"].axes) == 8
+
+
+def test_the_weights_line_says_in_which_runs_it_does_not_hold(report, tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "draw", lambda section: plots.render({"teams": plots._teams(section)}.items))
+    write_run(tmp_path / "a")
+    write_run(tmp_path / "b", settings={"rollout.shared_noise": 1})
+    report("a", "b")
+    assert "mean return. In 1 of the runs: Shared noise credits" in (tmp_path / "out/report.html").read_text()

@@ -34,7 +34,7 @@ def test_the_table_of_readers_names_real_settings():
 def test_each_kind_stores_only_its_own_settings():
     choose, write, small = stored({}), stored(WRITE), load_config("babygrid-v0").to_json()
     assert choose["loss"] == {
-        **dict.fromkeys(("final_entropy", "message_entropy")),
+        "final_entropy": None,
         **{"objective": "ppo", "advantage": "batch_std", "normalisation": "token", "clip": 0.2},
         **{"clip_high": 0.2, "discount": 0.6, "entropy": 0.005, "base_kl": 0, "advantage_scale": 1},
         "custom": None,
@@ -65,7 +65,6 @@ def test_each_kind_stores_only_its_own_settings():
             "--optim.eps has no effect with --optim.algorithm muon.",
         ),
         ({"loss.signalling": 0.3}, "--loss.signalling has no effect without --critic.enabled."),
-        ({"critic.credit_radius": 0}, "--critic.credit-radius has no effect without --critic.enabled."),
         ({"loss.final_entropy": 0}, "--loss.final-entropy has no effect with --optim.decay-updates 0."),
         ({"agent.kind": "small", "optim.lr": 0.5}, "--optim.lr has no effect with --agent.kind small."),
     ],

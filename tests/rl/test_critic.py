@@ -1,4 +1,3 @@
-from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
@@ -68,8 +67,6 @@ def test_speech_is_credited_with_what_the_others_gain_and_a_note_with_what_its_w
     np.testing.assert_allclose(found[..., 1].ravel(), standard(np.array([0, 1, 1, 0, 0, 0])), atol=1e-5)
     noted = np.array([0, 0, 0.4 + 0.6 / 3, 0, 0, 0])
     np.testing.assert_allclose(found[..., 2].ravel(), (noted - noted.mean()) / spread[0], atol=1e-5)
-    untrained = replace(arguments[-1], note_scale=0)
-    assert not question_advantages(one_team(0.4, 3), *arguments[:-1], untrained)[0][..., 2].any()
     selfish, _ = question_advantages(one_team(1.0, 3), *arguments)
     assert not selfish[..., 1].any()
 

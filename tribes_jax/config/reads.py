@@ -16,8 +16,7 @@ READERS = {
     **dict.fromkeys(("model", "lora", "agent", "rollout", "loss", "optim"), _BOTH),
     **dict.fromkeys(("critic", "agent.layout", "agent.punctuation", "agent.packed"), ("choose",)),
     **dict.fromkeys(("rollout.shared_noise", "rollout.shared_message_noise", "loss.discount"), ("choose",)),
-    **dict.fromkeys(("loss.final_entropy", "loss.message_entropy"), ("choose",)),
-    **dict.fromkeys(("loss.signalling", "loss.message_cost"), ("choose",)),
+    **dict.fromkeys(("loss.final_entropy", "loss.signalling", "loss.message_cost"), ("choose",)),
     **dict.fromkeys(("optim.head_lr_scale", "optim.whiten_head"), ("choose",)),
     **dict.fromkeys(("schedule.imitation_noise", "schedule.share_imitation"), ("choose",)),
     **dict.fromkeys(("filter", "schedule", "intrinsic", "rollout.retries"), ("write",)),
@@ -32,9 +31,9 @@ _IN_A_FORMULA = {f"loss.{name}" for objective in OBJECTIVES.values() for name in
 _OF_A_POLICY_GRADIENT = {
     f"loss.{name}"
     for name in ("custom", "advantage", "advantage_scale", "normalisation", "entropy", "base_kl")
-} | {"loss.final_entropy", "loss.message_entropy", "loss.signalling", "loss.message_cost"}
+} | {"loss.final_entropy", "loss.signalling", "loss.message_cost"}
 _OF_ADAM = {"optim.beta2", "optim.eps"}  # which still steps a head under Muon
-_OF_A_CRITIC = {"critic.credit_radius", "critic.note_scale", "loss.signalling", "loss.message_cost"}
+_OF_A_CRITIC = {"loss.signalling", "loss.message_cost"}
 # Each of these is read only if the other setting is not 0.
 _NEEDS = {
     "loss.message_cost": "loss.signalling",

@@ -63,7 +63,6 @@ class PrivilegedState(NamedTuple):
     sizes: tuple[int, ...]  # [columns] how many values each takes
     read: Callable[[Any], jax.Array]  # state -> [units, columns] uint8
     channels: tuple[Channel, ...] = ()
-    positions: Callable[[Any], jax.Array] | None = None  # state -> [units, axes] integers, for local credit
     secrets: tuple[str, ...] = ()  # the first column's values in words, if messages may tell of them
 
     @property

@@ -211,7 +211,6 @@ class LanguageModelMethod(Method):
         # All but the first change what is optimised, so a run names them.
         parts = {
             "a critic": used.get("critic.enabled"),
-            "local credit": used.get("critic.credit_radius") is not None,
             "shared noise": used.get("rollout.shared_noise"),
             "a signalling reward": used.get("loss.signalling"),
         }

@@ -113,11 +113,11 @@ class PolicyLoss:
             self._use(settings.custom, settings.flag("custom"))
 
     def __call__(
-        self, actions: Actions, counts: Counts, entropy_bonus: jax.Array | None = None
+        self, actions: Actions, counts: Counts, entropy_coefficient: jax.Array | None = None
     ) -> tuple[jax.Array, jax.Array]:
         """Each action's share of the minibatch's loss, and whether it was clipped; 0 outside the mask.
 
-        `entropy_bonus` replaces `loss.entropy` times each action's entropy.
+        A scheduled `entropy_coefficient` replaces `loss.entropy`.
         """
         chex.assert_rank(actions.mask, 2)
         chex.assert_equal_shape(jax.tree.leaves(actions))
@@ -138,10 +138,9 @@ class PolicyLoss:
             "sum": 1,
         }[settings.normalisation]
         loss /= jnp.maximum(divisor, 1)
-        if entropy_bonus is None and settings.entropy:
-            entropy_bonus = settings.entropy * actions.entropy
-        if self.reinforces and entropy_bonus is not None:  # always a mean over actions, as in TRL
-            loss -= entropy_bonus / jnp.maximum(counts.actions, 1)
+        if self.reinforces and (settings.entropy or entropy_coefficient is not None):
+            coefficient = settings.entropy if entropy_coefficient is None else entropy_coefficient
+            loss -= coefficient * actions.entropy / jnp.maximum(counts.actions, 1)  # always a mean, as in TRL
         return jnp.where(mask, loss, 0).astype(jnp.float32), mask & clipped
 
     def _use(self, name: str, flag: str) -> None:

@@ -103,12 +103,6 @@ class LossSettings(Settings):
         low=0,
         high=10,
     )
-    message_entropy: float | None = setting(
-        None,
-        "`choose`: a constant entropy coefficient for messages; by default that of actions.",
-        low=0,
-        high=10,
-    )
     signalling: float = setting(
         0.0,
         "`choose`, with a critic: positive signalling. A speaker is rewarded for what its message tells "
@@ -291,21 +285,8 @@ class CriticSettings(Settings):
     trace: float = setting(
         0.3, "GAE's lambda: 0 is the one-step TD error, and 1 the Monte Carlo return.", low=0, high=1
     )
-    credit_radius: int | None = setting(
-        None,
-        "Local credit: of the team's return, a unit is credited only with the terms of teammates within this "
-        "many steps, which lowers the variance. By default all count.",
-        low=0,
-        high=1_000_000,
-    )
     speech_scale: float = setting(
         0.3, "Standard deviation of the advantages of speech; that of actions is 1.", low=0, high=100
-    )
-    note_scale: float = setting(
-        1.0,
-        "Multiplies the advantages of a unit's notes to itself; 0 gives them none.",
-        low=0,
-        high=100,
     )
     width: int = setting(64, "Hidden width of the critic.", low=1, high=4096)
     lr: float = setting(0.01, "The critic's learning rate.", low=0, high=1)

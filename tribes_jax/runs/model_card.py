@@ -6,6 +6,7 @@ from typing import Any
 
 from tribes_jax.kept_files import INPUTS
 from tribes_jax.runs.markdown import block, code, table
+from tribes_jax.runs.objective import departures
 from tribes_jax.runs.tensor_files import Origin
 from tribes_jax.terminal import cell, cut_note
 from tribes_models.families import find_family
@@ -199,9 +200,10 @@ def _limits(origin: Origin, form: str, records: dict[str, Any]) -> list[str]:
         limits.append(
             "Training and evaluation used constrained decoding. Without it, the model may do worse."
         )
-    if origin.config["loss"].get("signalling"):
-        limits.append(
-            "Training rewarded messages for telling the world's secret. Listening was not rewarded."
+    if not origin.writes:
+        parts = ("rollout", "loss")
+        limits += departures(
+            {f"{part}.{name}": x for part in parts for name, x in origin.config[part].items()}
         )
     if origin.provenance["base"]["id"] == EMBEDDED_NAME:
         limits.append("The embedded base is very small and was never pretrained. It knows no language.")

@@ -99,8 +99,7 @@ class OwnWorld(World):
             return jnp.concatenate([secret, self._privileged(state.game)], axis=1).astype(jnp.uint8)
 
         sizes = len(self._secrets) or 1, *self._privileged_sizes
-        positions = self._positions if self._has_positions else None
-        return PrivilegedState(sizes, read, self._channels, positions, self._secrets)
+        return PrivilegedState(sizes, read, self._channels, self._secrets)
 
     def measures(self, state: State, action: jax.Array, next_state: State) -> Mapping[str, jax.Array]:
         return self._by_unit("measures", self.rules.measures(state.game, action, next_state.game))
@@ -124,17 +123,10 @@ class OwnWorld(World):
             return jnp.int32(0)
         if (index := self.rules.secret_index(game)) is None:
             raise InputError(f"{self._label} has secret_names, so secret_index() must say which holds.")
-        return self._whole(self._shaped(index, (), "secret_index()"), "secret_index()")
-
-    def _positions(self, state: State) -> jax.Array:
-        given: Any = self.rules.unit_positions(state.game)
-        axes = 1 if np.ndim(given) != 2 else np.shape(given)[1]
-        return self._whole(self._shaped(given, (self._units, axes), "unit_positions()"), "unit_positions()")
-
-    def _whole(self, array: jax.Array, what: str) -> jax.Array:
-        if jnp.issubdtype(array.dtype, jnp.floating):
-            raise InputError(f"{self._label}.{what} gives {array.dtype}; give whole numbers.")
-        return array.astype(jnp.int32)
+        index = self._shaped(index, (), "secret_index()")
+        if jnp.issubdtype(index.dtype, jnp.floating):
+            raise InputError(f"{self._label}.secret_index() gives {index.dtype}; give a whole number.")
+        return index.astype(jnp.int32)
 
     def _try_once(self) -> None:
         key = jax.random.key(0)
@@ -142,9 +134,6 @@ class OwnWorld(World):
         for player in self.players.values():
             action = player(key, timestep.obs)
         self.measures(state, action, self.step(key, state, action)[0])
-        self._has_positions = self.rules.unit_positions(state.game) is not None
-        if self._has_positions:
-            self._positions(state)
         limits.known_scores(self.spec, timestep.obs.scores.keys() - {FAULT})
 
     def _is_over(self, state: State) -> jax.Array:

@@ -71,10 +71,6 @@ class ChooseWorld(_Rules, ABC):
         """Which of `secret_names` holds. `--loss.signalling` rewards the messages that tell it."""
         return None
 
-    def unit_positions(self, state: Any) -> ArrayLike | None:
-        """[units, axes] integers, for `--critic.credit-radius`."""
-        return None
-
     def scripted(self) -> Mapping[str, Callable[[Array, Observation], ArrayLike]]:
         """Players to compare with, as `(key, observation) -> action`. `random` is added."""
         return {}

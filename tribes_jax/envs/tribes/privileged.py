@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from tribes_jax.envs.protocol import Channel, PrivilegedState
 from tribes_jax.envs.tribes import text
 from tribes_jax.envs.tribes.settings import TribesSettings
-from tribes_jax.envs.tribes.state import State, int_holding
+from tribes_jax.envs.tribes.state import State
 from tribes_jax.envs.tribes.tables import count
 
 BANDS = 16  # each count that the critic reads is discretised into this many bins
@@ -35,15 +35,12 @@ def privileged_state(settings: TribesSettings) -> PrivilegedState:
         )
         return jnp.minimum(jnp.stack(columns, axis=-1), BANDS - 1).astype(jnp.uint8)
 
-    def positions(state: State) -> jax.Array:
-        return jnp.stack(jnp.divmod(state.cell, settings.size), axis=-1).astype(int_holding(settings.size))
-
     heard = tuple(range(text.NOTE_FACT + 1, text.NOTE_FACT + 1 + 2 * settings.symbols_shown))
     channels = (
         Channel(SAY, heard, to_others=True),
         Channel(REMEMBER, (text.NOTE_FACT,), to_others=False),
     )
-    return PrivilegedState((2, *[BANDS] * 7), read, channels, positions, ("red is toxic", "blue is toxic"))
+    return PrivilegedState((2, *[BANDS] * 7), read, channels, ("red is toxic", "blue is toxic"))
 
 
 def _box_sum(table: jax.Array, reach: int) -> jax.Array:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from tribes_jax import envs
 from tribes_jax.agents.settings import KINDS
 from tribes_jax.analysis.report.curves import MOST_DRAWN, ForkPoint, Group, ReportedRun, Section
+from tribes_jax.config import reads
 from tribes_jax.config.history import affects_learning, rules
 from tribes_jax.config.values import show
 from tribes_jax.envs.spec import EnvSpec
@@ -14,6 +15,7 @@ from tribes_jax.errors import InputError, nearest
 from tribes_jax.files import read_json
 from tribes_jax.jobs.report.runs import first_few
 from tribes_jax.runs.folder import evaluation_path
+from tribes_jax.runs.objective import departures
 from tribes_jax.settings_files import normal_name
 from tribes_jax.terminal import RANDOM_MARK, cut_note
 
@@ -49,10 +51,18 @@ def make_section(title: str, runs: Sequence[ReportedRun], metric: str | None) ->
     columns = (name for run in runs for name in (*run.held_out.columns, *run.training.columns))
     teams = dict.fromkeys(name.removesuffix(f"/{metric}") for name in columns if name.endswith(f"/{metric}"))
     captions = _captions(list(teams), runs) if _has_teams(runs) else {}
-    section = Section(title, metric, groups, captions, weighted="env.individual_weights" in runs[0].settings)
+    section = Section(title, metric, groups, captions)
+    if "env.individual_weights" in runs[0].settings:
+        section.objective = _objective(runs)
     section.fork_points, section.paired = fork_points(section), paired_rows(section)
     section.notes = [*_notes_on_runs(section), *notes, *_notes_on_scores(section)]
     return section
+
+
+def _objective(runs: Sequence[ReportedRun]) -> str:
+    counts = Counter(sentence for run in runs for sentence in departures(reads.used(run.settings)))
+    added = (text if n == len(runs) else f"In {n} of the runs: {text}" for text, n in counts.items())
+    return " ".join(["A unit trains on w × its own return + (1 − w) × its faction's mean return.", *added])
 
 
 def _has_teams(runs: Sequence[ReportedRun]) -> bool:

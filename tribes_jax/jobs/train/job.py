@@ -8,6 +8,7 @@ import traceback
 from functools import partial
 from pathlib import Path
 
+from tribes_jax.config import reads
 from tribes_jax.config.schema import Config
 from tribes_jax.config.trust import trust_own
 from tribes_jax.errors import InputError, RunError
@@ -21,6 +22,7 @@ from tribes_jax.jobs.train.start import Setup, TrainOptions
 from tribes_jax.runs.checkpoints import Arrays, state_to_arrays
 from tribes_jax.runs.folder import LOG, checkpoints
 from tribes_jax.runs.log import RunLog
+from tribes_jax.runs.objective import departures
 from tribes_jax.terminal import duration, shell_path
 from tribes_models.errors import ModelError
 from tribes_models.progress import progress
@@ -68,6 +70,8 @@ class _Job:
         self.display.silent = not hosts.leads
         self.display.say(str(devices))
         self.display.say(self.setup.summary())
+        for sentence in departures(reads.used(self.setup.config.flat())):
+            self.display.say(f"Objective: {sentence}")
         with self.watcher.shield:
             folder = self.setup.claim(hosts)
         with progress("Preparing"):

@@ -110,7 +110,7 @@ def checked_loss(config: Config) -> Config:
     """With the teacher's exact name."""
     if PolicyLoss(config.loss, "choose").name == "echo":
         raise InputError("--loss.objective echo predicts a world's replies, so it needs --agent.kind write.")
-    _check_world_serves(config)
+    _check_signalling(config)
     if not config.schedule.imitate_updates and config.loss.objective != "imitation":
         return config
     players, teacher = config.env.world().players, config.loss.teacher
@@ -122,18 +122,14 @@ def checked_loss(config: Config) -> Config:
     return replace(config, loss=replace(config.loss, teacher=player_name(teacher, players, "--loss.teacher")))
 
 
-def _check_world_serves(config: Config) -> None:
-    used, cures = reads.used(config.flat()), {}
-    local, signals = used.get("critic.credit_radius") is not None, used.get("loss.signalling")
-    if not (local or signals):
+def _check_signalling(config: Config) -> None:
+    if not reads.used(config.flat()).get("loss.signalling"):
         return
     privileged = config.env.world().privileged_state()
-    if local and privileged.positions is None:
-        cures["positions for local credit"] = "--critic.credit-radius none"
-    if signals and not (privileged.secrets and privileged.spoken):
-        cures["speech and secret for a signalling reward"] = "--loss.signalling 0"
-    if cures:
-        raise InputError(f"This world has no {', and no '.join(cures)}. Give {' '.join(cures.values())}.")
+    if not (privileged.secrets and privileged.spoken):
+        raise InputError(
+            "This world has no speech and secret for a signalling reward. Give --loss.signalling 0."
+        )
 
 
 class ChooseTraining(Training):

@@ -19,14 +19,13 @@ def decision_terms(
     count: jax.Array | int = 1,
     reference: jax.Array | None = None,
     first_step: jax.Array | bool = False,
-    entropy_coefficients: jax.Array | None = None,
+    entropy_coefficient: jax.Array | None = None,
 ) -> dict[str, jax.Array]:
     """Each of `TERMS` for each decision. "loss" is its share of a minibatch of `count` decisions.
 
     `log_probabilities` and `reference` are [decisions, questions, options]. The base has no pointer head, so
     without a `reference` that policy is uniform. `advantages` is [decisions], or with a critic [decisions,
     questions]. In the `first_step` on a rollout, the weights are still those that sampled it.
-    `entropy_coefficients` [questions] replaces `loss.entropy`.
     """
     shape, joint = decisions.actions.shape, policy_loss.objective.joint
     chex.assert_shape(log_probabilities, (*shape, None))
@@ -43,18 +42,16 @@ def decision_terms(
         -(jnp.exp(log_probabilities) * log_probabilities).sum(axis=-1),
         chosen_log_probabilities(reference, decisions.actions),
     ]
-    if entropy_coefficients is not None:
-        parts.append(entropy_coefficients * parts[2])
     if joint and advantages.ndim == 1:
         parts = [part.sum(axis=-1, keepdims=True) for part in parts]
-    current, sampled, entropy, base, *bonus = parts
+    current, sampled, entropy, base = parts
     advantage, mask = (
         jnp.broadcast_to(x, current.shape) for x in (advantages.reshape(shape[0], -1), on_menu)
     )
     old = jnp.where(policy_loss.own_ratio & first_step, jax.lax.stop_gradient(current), sampled)
     actions = Actions(current, old, advantage, mask, entropy, base)
     count, length = jnp.reshape(count, (-1, 1)), 1 if joint else shape[1]
-    loss, clipped = policy_loss(actions, Counts(count, count * length, length), *bonus)
+    loss, clipped = policy_loss(actions, Counts(count, count * length, length), entropy_coefficient)
 
     terms = {"loss": loss, "entropy": entropy, "off_menu": ~on_menu}
     if policy_loss.reinforces:  # a teacher's answers were not sampled, and have no ratio

@@ -4,7 +4,6 @@ Arrays lead with [ticks, worlds, units] unless a comment says otherwise.
 """
 
 from collections.abc import Sequence
-from functools import partial
 
 import chex
 import jax
@@ -74,7 +73,6 @@ def question_advantages(
     alive: jax.Array,
     discount: float,
     settings: CriticSettings,
-    positions: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Standardised advantages [..., questions], and the first question's standard deviation, [teams].
 
@@ -84,7 +82,9 @@ def question_advantages(
     """
     teams, size = len(world.teams), world.team_size
     weight = jnp.repeat(jnp.array(world.individual_weights), size)
-    team_sum = partial(sum_over_teammates, teams, positions, settings.credit_radius)
+
+    def team_sum(own: jax.Array) -> jax.Array:
+        return jnp.repeat(own.reshape(*own.shape[:2], teams, size).sum(axis=-1), size, axis=-1)
 
     own = discounted_returns(td_errors(rewards, values[..., 0], discount), discount * settings.trace)
     acting, std = standardise_by_team(weight * own + (1 - weight) * team_sum(own) / size, alive, teams)
@@ -92,35 +92,12 @@ def question_advantages(
     for number, channel in enumerate(world.privileged_state().channels, start=1):
         gain = discount * _next_tick(values[..., 0] - values[..., number])
         if channel.to_others:
-            heard = (weight < 1) * (team_sum(gain) - gain) if settings.speech_scale else 0 * gain
+            heard = (weight < 1) * (team_sum(gain) - gain)
             advantages[channel.question] = settings.speech_scale * standardise_by_team(heard, alive, teams)[0]
         else:
             mixed = (weight + (1 - weight) / size) * gain
-            advantages[channel.question] = (
-                settings.note_scale * standardise_by_team(mixed, alive, teams, std)[0]
-            )
+            advantages[channel.question] = standardise_by_team(mixed, alive, teams, std)[0]
     return jnp.stack(advantages, axis=-1), std
-
-
-def sum_over_teammates(
-    teams: int, positions: jax.Array | None, radius: int | None, values: jax.Array
-) -> jax.Array:
-    """For each unit, the sum over its team, itself included; or only over those within a Manhattan `radius`.
-
-    Local credit keeps the coefficient of every term that it keeps, so it never makes a unit more selfless
-    than its weight says. It is the truncated estimator of Qu, Wierman and Li (arXiv:1912.02906).
-    """
-    by_team = values.reshape(*values.shape[:2], teams, -1)
-    if radius is None or positions is None:
-        return jnp.repeat(by_team.sum(axis=-1), by_team.shape[-1], axis=-1)
-
-    def of_tick(tick: tuple[jax.Array, jax.Array]) -> jax.Array:
-        own, places = tick  # [worlds, teams, units], and the same by axis
-        axes = jnp.unstack(places.astype(jnp.int32), axis=-1)
-        distance = sum(jnp.abs(axis[..., None] - axis[..., None, :]) for axis in axes)
-        return jnp.where(distance <= radius, own[..., None, :], 0).sum(axis=-1)
-
-    return jax.lax.map(of_tick, (by_team, positions.reshape(*by_team.shape, -1))).reshape(values.shape)
 
 
 def _next_tick(array: jax.Array) -> jax.Array:

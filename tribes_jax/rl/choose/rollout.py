@@ -20,7 +20,6 @@ from tribes_jax.rl.choose.microbatches import (
     microbatching,
 )
 from tribes_jax.rl.keys import EpisodeKeys, fold_each
-from tribes_jax.rl.settings import CriticSettings
 from tribes_models.decoder import LanguageModel
 
 
@@ -39,7 +38,6 @@ class Rollout(NamedTuple):
     decisions: Decisions
     rewards: jax.Array
     privileged_state: jax.Array | None = None  # [..., columns] uint8, for a critic
-    positions: jax.Array | None = None  # [..., axes], for local credit
 
 
 Policy = Callable[[jax.Array, Any], Decisions]  # ([worlds] keys, observations) -> decisions
@@ -122,18 +120,13 @@ def run_episodes(
 
 
 def play(
-    world: World, policy: Policy, keys: EpisodeKeys, critic: CriticSettings | None = None, noise: float = 0
+    world: World, policy: Policy, keys: EpisodeKeys, with_privileged_state: bool = False, noise: float = 0
 ) -> tuple[Rollout, dict[str, jax.Array]]:
-    """One trajectory in each world, with what the `critic` needs, and its scores, [worlds, teams]."""
+    """One trajectory in each world, and its scores, [worlds, teams]."""
 
     def record(tick: Tick) -> tuple[None, Rollout]:
-        privileged = world.privileged_state()
-        kept = Rollout(tick.obs.alive, tick.decisions, tick.timestep.reward)
-        if critic:
-            kept = kept._replace(privileged_state=jax.vmap(privileged.read)(tick.before))
-        if critic and critic.credit_radius is not None and privileged.positions:
-            kept = kept._replace(positions=jax.vmap(privileged.positions)(tick.before))
-        return None, kept
+        privileged = jax.vmap(world.privileged_state().read)(tick.before) if with_privileged_state else None
+        return None, Rollout(tick.obs.alive, tick.decisions, tick.timestep.reward, privileged)
 
     episodes = run_episodes(world, policy, keys, record, noise=noise)
     return episodes.series, episodes.scores

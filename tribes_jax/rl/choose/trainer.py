@@ -139,7 +139,7 @@ class Trainer:
         def collect_shard(
             model: LanguageModel, banks: Bank, imitating: jax.Array | None, keys: EpisodeKeys
         ) -> tuple[Rollout, Scores]:
-            play_shard = partial(play, world, keys=keys, critic=self.critic.settings if self.critic else None)
+            play_shard = partial(play, world, keys=keys, with_privileged_state=self.critic is not None)
 
             def by_model() -> tuple[Rollout, Scores]:
                 in_flight, shared = self.rollout.max_in_flight, self.shared_noise()
@@ -176,7 +176,7 @@ class Trainer:
             (state.banks, state.optimizer),
             state.reference if self.loss.needs_reference else None,
             rate,
-            self.entropy_coefficients(state.update),
+            self.entropy_coefficient(state.update),
             state.whitening,
             self._imitating(state),
             Batch(rollout.alive, rollout.decisions, advantages),
@@ -206,15 +206,13 @@ class Trainer:
             return None
         return self.rollout.shared_noise * (self.rollout.shared_message_noise | ~is_message(self.world))
 
-    def entropy_coefficients(self, finished_updates: jax.Array) -> jax.Array | None:
-        """[questions], or None if `loss.entropy` holds for all of them throughout."""
+    def entropy_coefficient(self, finished_updates: jax.Array) -> jax.Array | None:
+        """None if `loss.entropy` holds throughout."""
         loss, end = self.loss.settings, self.learner.optim.decay_updates
-        if loss.final_entropy is None and loss.message_entropy is None:
+        if loss.final_entropy is None:
             return None
-        final = loss.entropy if loss.final_entropy is None else loss.final_entropy
-        now = optax.linear_schedule(loss.entropy, final, end or 0)(finished_updates)
-        return jnp.where(
-            is_message(self.world), now if loss.message_entropy is None else loss.message_entropy, now
+        return jnp.asarray(
+            optax.linear_schedule(loss.entropy, loss.final_entropy, end or 0)(finished_updates)
         )
 
     def _imitating(self, state: TrainState) -> jax.Array | None:
@@ -245,7 +243,7 @@ class Trainer:
             value_and_fit, self.mesh, (WHOLE, BY_TICK_AND_WORLD), (BY_TICK_AND_WORLD, WHOLE)
         )(state, rollout)
         advantages, std = question_advantages(
-            self.world, rollout.rewards, values, rollout.alive, discount, critic.settings, rollout.positions
+            self.world, rollout.rewards, values, rollout.alive, discount, critic.settings
         )
         if weight := self.loss.settings.signalling:
             advantages += weight * signalling_advantages(self.world, rollout, self.loss.settings.message_cost)

@@ -68,9 +68,11 @@ def table(rows: Sequence[Row]) -> list[str]:
     """A line for each variant, and within it for each weight. A seed's factions are averaged first."""
     samples: dict[str, list[dict[str, float]]] = {}
     for row in rows:
-        for w in dict.fromkeys(row["w"]):
-            label = row["variant"] if len(set(row["w"])) == 1 else f"{row['variant']}, w = {w:g}"
-            own = np.array(row["w"]) == w
+        weights = np.array(row["w"])
+        parts = {row["variant"]: np.full(len(weights), True)}
+        if np.ptp(weights):
+            parts |= {f"{row['variant']}, w = {w:g}": weights == w for w in weights}
+        for label, own in parts.items():
             values = {name: np.array(found, float)[own] for name, found in row["measures"].items()}
             known = {name: found[~np.isnan(found)] for name, found in values.items()}
             samples.setdefault(label, []).append({name: x.mean() for name, x in known.items() if x.size})

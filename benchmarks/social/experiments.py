@@ -3,10 +3,11 @@
 from typing import Any
 
 PRESET = "tribes-tiny-social"
-MIXED = (0.1, 0.3, 0.7, 0.9)
 
-_WEIGHTS = {f"w = {w:g}": {"env.individual_weights": (w,) * 4} for w in (0, 0.1, 0.3, 0.7, 0.9)}
-_WEIGHTS["mixed"] = {"env.individual_weights": MIXED}
+_WEIGHTS: dict[str, dict[str, Any]] = {
+    f"w = {w:g}": {"env.individual_weights": (w,)} for w in (0, 0.1, 0.3, 0.7, 0.9)
+}
+_WEIGHTS["mixed"] = {"env.individual_weights": (0.1, 0.3, 0.7, 0.9)}
 # Speech then learns only from what kin gain by hearing it.
 _UNPAID = {"loss.signalling": 0, "critic.speech_scale": 0.6}
 _TAUGHT = {"loss.teacher": "talker", "schedule.imitate_updates": 15}

@@ -20,7 +20,7 @@ def test_factions_of_one_weight_are_averaged_before_the_seeds_are():
         for values in ([0.1, 0.3, None], [0.4, None, 0.8])
     ]
     lines = [" ".join(line.split()) for line in social.table(rows)]
-    assert lines[1:] == ["mixed, w = 0.1 0.300 ±1.271", "mixed, w = 0.9 0.800"]
+    assert lines[1:] == ["mixed 0.400 ±2.541", "mixed, w = 0.1 0.300 ±1.271", "mixed, w = 0.9 0.800"]
 
 
 @pytest.mark.slow
@@ -32,5 +32,8 @@ def test_the_network_learns_under_the_real_trainer_and_a_script_is_measured_alik
     lines = (tmp_path / "rows.jsonl").read_text().splitlines()
     network, talker = (json.loads(line)["measures"] for line in lines)
     assert min(network["lifetime"]) > 0.45 and min(network["dictionary"]) > 0.6
-    assert talker["hunting"] == talker["stags"] == talker["strangers_muted"] == [0] * 4 and sum(talker["muted"]) > 0.2
+    assert (
+        talker["hunting"] == talker["stags"] == talker["strangers_muted"] == [0] * 4
+        and sum(talker["muted"]) > 0.2
+    )
     assert talker["dictionary"] == pytest.approx([0.9] * 4, abs=0.05)

@@ -1,6 +1,7 @@
 """What a run gets when the user does not say."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -24,12 +25,32 @@ def written(path, text):
     return str(path)
 
 
-@pytest.mark.parametrize("preset", [None, "tribes-tiny", "tribes-tiny-long", "babyai-tiny"])
+@pytest.mark.parametrize("preset", [None, "tribes-tiny", "tribes-tiny-social", "babyai-tiny"])
 def test_a_pretrained_base_never_gets_the_embedded_ones_rate(preset):
     assert load_config(preset).optim.lr >= 3e-3
     assert load_config(preset, REAL_BASE).optim.lr == load_config("tribes-0.8b").optim.lr == 1e-4
     members = plan_members(SweepFile(), preset, {}, {"model.base": ["tiny", *REAL_BASE.values()]})
     assert [member.config.optim.lr for member in members] == [load_config(preset).optim.lr, 1e-4]
+
+
+@pytest.mark.parametrize(
+    ("preset", "own"),
+    [
+        ("tribes-0.8b", ()),
+        ("tribes-0.8b-32x32", ()),
+        ("tribes-smol", ("entropy", "final_entropy", "teacher")),
+    ],
+)
+def test_the_presets_for_pretrained_bases_have_the_social_learner(preset, own):
+    config, social = load_config(preset), load_config("tribes-tiny-social")
+    assert config.loss == replace(social.loss, **{name: getattr(config.loss, name) for name in own})
+    assert config.critic == social.critic and config.env.individual_weights == (0.1, 0.3, 0.7, 0.9)
+
+
+@pytest.mark.parametrize("factions", [1, 4, 7])
+def test_one_weight_serves_all_factions(factions):
+    config = load_config(None, {"env.factions": factions, "env.individual_weights": "0.25"})
+    assert config.env.world().individual_weights == (0.25,) * factions
 
 
 def test_a_rate_that_the_user_gave_stays(tmp_path):

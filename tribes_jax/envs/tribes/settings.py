@@ -48,8 +48,8 @@ class TribesSettings(WorldSettings):
     ticks: int = setting(64, "Ticks in an episode.", low=1, high=1_000_000)
     individual_weights: tuple[float, ...] = setting(
         _FOUR_WEIGHTS,
-        "For each faction, the weight of a unit's own return; the rest goes to the faction's mean return. "
-        "With other than 4 factions, by default evenly spaced from 0.1 to 0.9.",
+        "For each faction, or one number for all: the weight of a unit's own return; the rest goes to the "
+        "faction's mean return. With other than 4 factions, by default evenly spaced from 0.1 to 0.9.",
         low=0,
         high=1,
     )
@@ -100,10 +100,12 @@ class TribesSettings(WorldSettings):
         if self.individual_weights is _FOUR_WEIGHTS and self.factions != len(_FOUR_WEIGHTS):
             shares = [n / (self.factions - 1) for n in range(self.factions)] if self.factions > 1 else [0.5]
             object.__setattr__(self, "individual_weights", tuple(round(0.1 + 0.8 * x, 3) for x in shares))
+        if len(self.individual_weights) == 1:
+            object.__setattr__(self, "individual_weights", tuple(self.individual_weights) * self.factions)
         if len(self.individual_weights) != self.factions:
             raise InputError(
                 f"{self.flag('individual_weights')} has {len(self.individual_weights)} numbers; "
-                f"give {self.factions}, one for each faction."
+                f"give {self.factions}, one for each faction, or 1 for all."
             )
         for part, whole in (("start_energy", "max_energy"), ("symbols_shown", "symbols")):
             if getattr(self, part) > getattr(self, whole):

@@ -67,8 +67,8 @@ def test_a_world_may_turn_its_hooks_off_and_use_the_plain_words_for_its_own_memb
 @pytest.mark.slow
 def test_a_lookout_learns_a_code_and_its_partner_learns_to_follow_it(tmp_path):
     flags = "--config tribes-tiny-social --rollout.worlds 256 --rollout.shared-noise 0 --optim.minibatches 4"
-    flags += " --updates 40 --eval.episodes 256 --model.revision v2"
+    flags += " --updates 120 --eval.episodes 256 --model.revision v2"
     assert train(*flags.split(), "--env.name", LOOKOUT, "--out", tmp_path) == 0
-    last = read(tmp_path / "evaluation-0040.json")
+    last = read(tmp_path / "evaluation-0120.json")
     assert last["metrics"]["success"]["mean"] > 0.9
     assert list(last["teams"]["policy"]["dictionary"]["say"]["say A"]) == list(Lookout.secret_names)

@@ -31,7 +31,7 @@ from tribes_jax.terminal import aligned
 from tribes_models.progress import track
 
 UPDATES = 160  # of the network, which needs fewer than the language model
-WORLDS_SEED = 1  # of the held-out worlds. A run's own evaluations, and all tuning, use others
+WORLDS_SEED = 1  # of the held-out worlds. The preset's settings were chosen on these
 Row = dict[str, Any]  # the variant, the seed, the factions' weights, and each measure by faction
 
 

@@ -17,12 +17,6 @@ from tribes_jax.rl.choose.rollout import Rollout
 PRIOR_COUNT = 1  # added for each pair of a secret and a message, so that a rare one earns little
 
 
-def is_message(world: World) -> np.ndarray:
-    """[questions] bool: its answer only goes into a channel."""
-    channels = world.privileged_state().channels
-    return np.isin(np.arange(len(world.wording().questions)), [channel.question for channel in channels])
-
-
 def signalling_advantages(world: World, rollout: Rollout, cost: float) -> jax.Array:
     """[ticks, worlds, units, questions], standardised by team. It is 0 but for what is said to others."""
     assert rollout.privileged_state is not None

@@ -22,7 +22,7 @@ from tribes_jax.rl.choose.returns import (
     value_targets,
 )
 from tribes_jax.rl.choose.rollout import Rollout, acting_microbatches, model_policy, play, teacher_policy
-from tribes_jax.rl.choose.signalling import is_message, signalling_advantages
+from tribes_jax.rl.choose.signalling import signalling_advantages
 from tribes_jax.rl.choose.update import Batch, Learner
 from tribes_jax.rl.choose.whitening import Whitening, fit_whitening, head_inputs, sample_facts
 from tribes_jax.rl.keys import EpisodeKeys, numbered_keys, training_keys
@@ -204,7 +204,10 @@ class Trainer:
         """[questions]"""
         if not self.rollout.shared_noise:
             return None
-        return self.rollout.shared_noise * (self.rollout.shared_message_noise | ~is_message(self.world))
+        chances = np.full(len(self.world.wording().questions), float(self.rollout.shared_noise))
+        if not self.rollout.shared_message_noise:
+            chances[[channel.question for channel in self.world.privileged_state().channels]] = 0
+        return chances
 
     def entropy_coefficient(self, finished_updates: jax.Array) -> jax.Array | None:
         """None if `loss.entropy` holds throughout."""

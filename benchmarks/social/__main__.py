@@ -1,7 +1,7 @@
 """Experiments with the learner of `tribes-tiny-social`, each as a table with 95% intervals over seeds.
 
 python -m benchmarks.social EXPERIMENT [--seeds N ...] [--only VARIANT ...] [--json FILE]
-python -m benchmarks.social --runs RUN [RUN ...] [--json FILE]
+python -m benchmarks.social --runs RUN [RUN ...] [--worlds-seed N] [--json FILE]
 
 An experiment trains a small network in place of the language model. `--runs` measures stored runs, or
 scripted players, in the same way.
@@ -31,12 +31,12 @@ from tribes_jax.terminal import aligned
 from tribes_models.progress import track
 
 UPDATES = 160  # of the network, which needs fewer than the language model
-WORLDS_SEED = 1  # of the held-out worlds. The preset's settings were chosen on these
+TUNING_WORLDS = 1  # the seed of the held-out worlds that the preset was tuned on, besides a run's own 0
 Row = dict[str, Any]  # the variant, the seed, the factions' weights, and each measure by faction
 
 
 def train_networks(
-    variants: Mapping[str, Mapping[str, Any]], seeds: Sequence[int], episodes: int
+    variants: Mapping[str, Mapping[str, Any]], seeds: Sequence[int], episodes: int, worlds_seed: int
 ) -> Iterator[Row]:
     config, base = build.resolve_base(load_config(PRESET, SETTINGS))
     mesh, measure = make_mesh(config.mesh, jax.devices()[:1]), None
@@ -50,18 +50,24 @@ def train_networks(
                 state, _ = trainer.update(state)
             player = ModelPlayer(agent, model, state.banks, config.rollout.max_in_flight)
             measure = measure or Measurer(trainer.world, player, mesh, episodes)
-            found = measure(player, WORLDS_SEED)
+            found = measure(player, worlds_seed)
             yield {"variant": name, "seed": seed, "w": config.env.individual_weights, "measures": found}
 
 
-def measure_runs(names: Sequence[str], episodes: int) -> Iterator[Row]:
+def measure_runs(names: Sequence[str], episodes: int, worlds_seed: int) -> Iterator[Row]:
     config = first_trained_config(None, names) or load_config(PRESET)
     world, mesh = config.env.world(), make_mesh(config.mesh)
     loader = PlayerLoader(config, {}, world, mesh)
     for name, player in loader.enter(names)[0].items():
         weights = loader.trained_in.get(name, config.env).individual_weights
-        found = Measurer(world, player, mesh, episodes)(player, WORLDS_SEED)
-        yield {"variant": name, "seed": None, "w": weights, "measures": found}
+        found = Measurer(world, player, mesh, episodes)(player, worlds_seed)
+        yield {"variant": name, "trained": not isinstance(player, str), "w": weights, "measures": found}
+
+
+def mean_of_runs(rows: Sequence[Row]) -> list[Row]:
+    """The stored runs once more under one label, which gives them an interval. Scripts are left out."""
+    runs = [row for row in rows if row.get("trained")]
+    return [row | {"variant": f"mean of {len(runs)} runs"} for row in runs] if runs[1:] else []
 
 
 def table(rows: Sequence[Row]) -> list[str]:
@@ -97,6 +103,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
     parser.add_argument("--only", nargs="+", default=[], metavar="VARIANT")
     parser.add_argument("--episodes", type=int, default=128)
+    parser.add_argument("--worlds-seed", type=int, default=TUNING_WORLDS, help="picks the held-out worlds")
     parser.add_argument("--json", type=Path, help="a line is added for each trained population")
     args = parser.parse_args(arguments)
     variants = EXPERIMENTS.get(args.experiment, {})
@@ -105,16 +112,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     print(start_devices())
     chosen, rows = {name: variants[name] for name in args.only or variants}, []
     found = (
-        measure_runs(args.runs, args.episodes)
+        measure_runs(args.runs, args.episodes, args.worlds_seed)
         if args.runs
-        else train_networks(chosen, args.seeds, args.episodes)
+        else train_networks(chosen, args.seeds, args.episodes, args.worlds_seed)
     )
     for row in found:
         rows.append(row)
         if args.json:
             with args.json.open("a", encoding="utf-8") as file:
                 print(json.dumps(row), file=file)
-    print(*table(rows), sep="\n")
+    print(*table([*rows, *mean_of_runs(rows)]), sep="\n")
 
 
 if __name__ == "__main__":

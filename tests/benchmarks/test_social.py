@@ -23,6 +23,22 @@ def test_factions_of_one_weight_are_averaged_before_the_seeds_are():
     assert lines[1:] == ["mixed 0.400 ±2.541", "mixed, w = 0.1 0.300 ±1.271", "mixed, w = 0.9 0.800"]
 
 
+def test_several_stored_runs_get_a_mean_that_leaves_out_the_scripts():
+    rows = [
+        {"variant": name, "trained": name != "hunter", "w": [0.3], "measures": {"lifetime": [lifetime]}}
+        for name, lifetime in [("a", 0.5), ("hunter", 0.9), ("b", 0.7)]
+    ]
+    assert social.table(social.mean_of_runs(rows))[1].split() == [
+        "mean",
+        "of",
+        "2",
+        "runs",
+        "0.600",
+        "±1.271",
+    ]
+    assert social.mean_of_runs(rows[:2]) == []
+
+
 @pytest.mark.slow
 def test_the_network_learns_under_the_real_trainer_and_a_script_is_measured_alike(tmp_path, monkeypatch):
     monkeypatch.setattr(social, "UPDATES", 30)

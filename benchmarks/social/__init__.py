@@ -1,1 +1,1 @@
-"""The experiments of docs/learning.md: which parts of the social learner matter, and what the weight does."""
+"""The experiments of docs/social.md: which parts of the social learner matter, and what the weight does."""

@@ -22,6 +22,7 @@ from benchmarks.social.network import SETTINGS, NetworkAgent
 from tribes_jax.analysis.evaluate import ModelPlayer
 from tribes_jax.analysis.statistics import mean_interval
 from tribes_jax.config.presets import load_config
+from tribes_jax.errors import InputError
 from tribes_jax.jobs.devices import start_devices
 from tribes_jax.methods.choose import build
 from tribes_jax.methods.choose.seats import PlayerLoader
@@ -109,6 +110,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     variants = EXPERIMENTS.get(args.experiment, {})
     if unknown := [name for name in args.only if name not in variants]:
         parser.error(f"{unknown[0]!r} is not one of the variants: {', '.join(variants)}")
+    if args.json and not args.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {args.json.parent}")
     print(start_devices())
     chosen, rows = {name: variants[name] for name in args.only or variants}, []
     found = (
@@ -125,4 +128,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except InputError as error:
+        raise SystemExit(f"Error: {error}") from None

@@ -31,6 +31,7 @@ EXPERIMENTS: dict[str, dict[str, dict[str, Any]]] = {
         "imitation alone": _TAUGHT
         | {"updates": _TAUGHT["schedule.imitate_updates"], "optim.decay_updates": 0},
         "then no signalling": _TAUGHT | _UNPAID,
+        "then no signalling, low entropy": _TAUGHT | _UNPAID | {"loss.entropy": 0.01},
         "then the preset": _TAUGHT,
     },
 }

@@ -26,6 +26,7 @@ def test_settings_reach_the_world_as_plain_python_values():
     assert (env.settings.size, env.individual_weights) == (5, (0.0, 1.0, 0.5, 0.5))
     assert (type(env.settings.size), type(env.settings.flip_chance)) == (int, float)
     assert env.settings.world().settings == env.settings
+    assert tribes_jax.make("tribes", individual_weights=0.3).individual_weights == (0.3,) * 4
 
 
 @pytest.mark.parametrize("kind", envs.SETTINGS.values())
@@ -48,7 +49,7 @@ def test_every_setting_has_help_and_limits(kind):
         ("tribes", {"size": None}, "give a whole number"),
         ("tribes", {"size": 1}, "env.size is 1; it must be from 2 to 1024"),
         ("tribes", {"flip_chance": float("nan")}, "env.flip-chance is nan"),
-        ("tribes", {"individual_weights": 0.5}, "give a sequence"),
+        ("tribes", {"individual_weights": "0.5"}, "give a sequence"),
         ("tribes", {"individual_weights": [0.5, 0.5]}, "give 4, one for each faction"),
         ("tribes", {"individual_weights": [0, 0, 0, 2]}, "from 0 to 1"),
         ("tribes", {"start_energy": 25}, r"start-energy \(25\) is more than --env.max-energy"),

@@ -84,7 +84,7 @@ def test_it_plays_a_whole_episode_in_which_each_team_has_its_own_adapter(tmp_pat
     lines = capsys.readouterr().out.splitlines()
     ticks = [line for line in lines if line.startswith("tick ")]
     world = tribes_jax.load_world(folder)
-    assert len(ticks) == world.ticks or ticks[-1].split()[2] != ticks[0].split()[2]
+    assert len(ticks) == world.ticks  # too few for all units to die
     assert [line.split()[:2] for line in lines[-4:]] == [[f"{team}:", "lifetime"] for team in world.teams]
     # Those who decide in a tick are those who outlived the one before.
     survivors = sum(int(line.split()[2]) for line in ticks[1:])

@@ -9,7 +9,7 @@ from tribes_jax import InputError
 from tribes_jax.config.presets import load_config
 from tribes_jax.envs.own.settings import wrap_rules
 from tribes_jax.extend import Channel, ChooseWorld, check_world
-from tribes_jax.methods.choose.build import checked_loss
+from tribes_jax.methods.choose.build import checked_loss, warn_of_untrained_speech
 
 LOOKOUT, WALK = (f"tests.extend.own_features:{name}" for name in ("Lookout", "Walk"))
 
@@ -57,6 +57,26 @@ def test_a_setting_that_the_world_cannot_serve_is_refused_with_its_cure():
     with pytest.raises(InputError, match=r"no speech .* Give --loss.signalling 0"):
         checked(WALK)
     checked(WALK, **{"loss.signalling": "0"})
+
+
+class NoSecret(Lookout):
+    secret_names = ()
+
+
+def test_speech_is_never_left_untrained_in_silence():
+    def warnings(name, **settings):
+        found = []
+        config = load_config("tribes-tiny-social", {"env.name": name, "loss.signalling": "0", **settings})
+        warn_of_untrained_speech(config, found.append)
+        return found
+
+    with pytest.raises(InputError, match=r"no secret .* Give --loss.signalling 0 --critic.speech-scale 0.3"):
+        checked_loss(load_config("tribes-tiny-social", {"env.name": f"{__name__}:NoSecret"}))
+    (warning,) = warnings("tribes")
+    assert "speech is not trained. Give --critic.speech-scale 0.3" in warning
+    assert not warnings(WALK)
+    for cure in ({"critic.speech_scale": "0.3"}, {"loss.signalling": "0.6"}, {"critic.enabled": "false"}):
+        assert not warnings("tribes", **cure)
 
 
 def test_a_world_may_turn_its_hooks_off_and_use_the_plain_words_for_its_own_members():

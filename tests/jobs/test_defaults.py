@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from tests.jobs.running import SMALL, read, train
+from tests.runs.made_up import make_run
 from tribes_jax import InputError
 from tribes_jax.config.presets import load_config, override, preset_files, stored_config
+from tribes_jax.config.warm_start import inherited_settings
 from tribes_jax.jobs.sweep.file import SweepFile
 from tribes_jax.jobs.sweep.grid import plan_members
 from tribes_jax.rl.optimizer import Optimizer
@@ -112,6 +114,13 @@ def test_a_warm_start_follows_its_source(stand_in, tmp_path):
     assert train("--warm-start", tmp_path / "a", *SMALL, "--updates", 1, "--out", tmp_path / "c") == 0
     stored = read(tmp_path / "c/config.json")
     assert (stored["optim"]["lr"], stored["loss"]["discount"]) == (2e-5, 0.7)
+
+
+def test_muons_learning_rate_is_inherited_only_with_muon(tmp_path):
+    make_run(tmp_path, {"optim.algorithm": "muon", "optim.lr": 0.008})
+    whole = inherited_settings(str(tmp_path), whole=True)
+    assert (whole["optim.algorithm"], whole["optim.lr"]) == ("muon", 0.008)
+    assert "optim.lr" not in inherited_settings(str(tmp_path), whole=False)
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,16 @@ def assert_adds_up(records, evaluation):
             assert chosen == Counter(team["answers"][question["name"]])
 
 
+def test_each_seat_shows_the_objective_of_its_own_run(run, tmp_path):
+    social = {"env.individual_weights": (0.5,), "rollout.shared_noise": 1}
+    make_run(tmp_path / "social", WORLD | social)
+    seats = ("--seats", run[0], tmp_path / "social", run[0], "talker")
+    record = run_command("replay", tmp_path / "a.json", *seats)
+    assert [team["individual_weight"] for team in record["teams"][:3]] == [0.1, 0.5, 0.7]
+    page = TribesViewer().page(record).partition("<script")[0]
+    assert "Faction 1: Shared noise credits" in page and "Speaking is rewarded" not in page
+
+
 def test_models_and_scripted_players_do_just_what_they_do_in_eval(mixed, tmp_path):
     flags, record = mixed
     assert 0 < min(record["scores"]["lifetime"]) < 1

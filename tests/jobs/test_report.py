@@ -9,6 +9,7 @@ from tests.jobs.running import ROOT, contents
 from tests.jobs.written import edit, write_run
 from tribes_jax.analysis.report import plots, social
 from tribes_jax.cli.main import main
+from tribes_jax.config.presets import load_config
 from tribes_jax.files import write_json
 from tribes_jax.jobs.report import job
 from tribes_jax.jobs.sweep.folder import MEMBERS
@@ -293,3 +294,12 @@ def test_the_weights_line_says_in_which_runs_it_does_not_hold(report, tmp_path, 
     write_run(tmp_path / "b", settings={"rollout.shared_noise": 1})
     report("a", "b")
     assert "mean return. In 1 of the runs: Shared noise credits" in (tmp_path / "out/report.html").read_text()
+
+
+def test_a_world_with_no_weight_still_has_its_objective_stated(report, tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "draw", lambda section: plots.render({"teams": plots._teams(section)}.items))
+    config = load_config(None, {"env.name": "babyai", "rollout.shared_noise": 1, "updates": 2})
+    write_run(tmp_path / "a", score="success", config=config)
+    report("a")
+    page = (tmp_path / "out/report.html").read_text()
+    assert "Shared noise credits" in page and "(1 − w)" not in page

@@ -7,7 +7,7 @@ from scipy.stats import entropy
 
 import tribes_jax
 from tests.rl.test_critic import standard
-from tests.small import small_trainer
+from tests.small import assert_trees_close, lively_state, small_trainer
 from tribes_jax.rl.choose.loss import decision_terms
 from tribes_jax.rl.choose.rollout import Decisions, Rollout, partly_shared_gumbels
 from tribes_jax.rl.choose.signalling import signalling_advantages, signalling_rewards
@@ -73,3 +73,37 @@ def test_messages_can_be_left_out_of_the_shared_noise():
     trainer = small_trainer({"rollout.shared_noise": 1, "rollout.shared_message_noise": False})
     noise = np.asarray(partly_shared_gumbels(jax.random.key(0), (4, 3, 10), trainer.shared_noise()))
     assert (noise == noise[0]).all(axis=(0, 2)).tolist() == [True, False, False]
+
+
+SOCIAL = {"critic.enabled": True, "rollout.group_size": 1, "rollout.shared_noise": 1, "loss.signalling": 0.6}
+SOCIAL |= {"loss.entropy": 0.5, "loss.final_entropy": 0.1, "optim.decay_updates": 10}
+SOCIAL |= {"optim.algorithm": "muon"}
+
+
+@pytest.mark.slow
+def test_an_update_uses_and_logs_the_scheduled_entropy_coefficient():
+    trainer = small_trainer(SOCIAL)
+    state = lively_state(trainer)
+    trainer.compile(state)
+    played = trainer.collect(trainer.model, state)
+    first, last = (
+        trainer.learn(trainer.model, lively_state(trainer)._replace(update=state.update + n), *played)[1]
+        for n in (0, 10)
+    )
+    first, last = jax.tree.map(float, (first, last))
+    assert [first["entropy_coefficient"], last["entropy_coefficient"]] == pytest.approx([0.5, 0.1])
+    assert last["loss"] - first["loss"] == pytest.approx(0.4 * first["entropy"], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_the_social_learner_takes_the_same_step_on_four_devices():
+    def step(devices):
+        trainer = small_trainer(SOCIAL | ({"mesh.model": 2} if devices > 1 else {}), devices)
+        before = jax.device_get(lively_state(trainer).banks)
+        after, metrics = trainer.update(lively_state(trainer))
+        moved = jax.tree.map(np.subtract, jax.device_get(after.banks["lora"]), before["lora"])
+        return moved, float(metrics["loss"])
+
+    (found, loss), (expected, expected_loss) = step(4), step(1)
+    assert_trees_close(found, expected, 1e-2)
+    assert loss == pytest.approx(expected_loss, rel=1e-4)

@@ -10,7 +10,7 @@ from tribes_jax.runs.folder import is_run, open_run
 def inherited_settings(source: str, *, whole: bool) -> dict[str, Any]:
     """The settings of `source` that suit a new run from its weights. A third-party adapter has none.
 
-    Unless `whole`, only the learning rate and the `model`, `lora` and `agent` sections.
+    Unless `whole`, only Adam's learning rate and the `model`, `lora` and `agent` sections.
     """
     if weights.is_foreign(source):
         return {}
@@ -23,6 +23,8 @@ def inherited_settings(source: str, *, whole: bool) -> dict[str, Any]:
     found = {
         name: own for name, own in values.items() if name.split(".")[0] in sections or name == "optim.lr"
     }
+    if not whole and values.get("optim.algorithm") == "muon":
+        found.pop("optim.lr", None)  # it is too high for Adam, which the new config may use
     found.pop("model.dtype", None)  # it was chosen for the source's devices
     if found.get("loss.objective") != "imitation":
         found["loss.teacher"] = None

@@ -58,6 +58,8 @@ def _like(default: Any, value: Any, key: str) -> Any:
     if isinstance(default, tuple):
         if isinstance(value, str) and all(isinstance(item, str) for item in default):
             return (value,)
+        if isinstance(value, numbers.Real) and default:  # as in a flag, one number is a list of one
+            return (_like(default[0], value, key),)
         if isinstance(value, str) or not isinstance(value, Iterable):
             raise InputError(f"The setting {key!r} is {value!r}; give a sequence such as {default}.")
         return tuple(_like(default[0] if default else None, item, key) for item in value)

@@ -146,7 +146,7 @@ class Section:
     notes: list[str] = field(default_factory=list)
     fork_points: list[ForkPoint] = field(default_factory=list)
     paired: list[dict[str, Any]] = field(default_factory=list)  # each fork against its parent, task by task
-    objective: str = ""  # what its units train on, if they mix their own return with the team's
+    objective: str = ""  # what its units train on, if that is not just their own return
 
     def __post_init__(self) -> None:
         def rank(group: Group) -> tuple[bool, float]:

@@ -12,6 +12,7 @@ from tribes_jax.errors import InputError
 _TAKEN = re.compile(
     r"update|reward|loss|lr|entropy|kl|clipped|echo|seconds|steps|episodes|decisions|tokens|answers"
     r"|env_steps|skipped_steps|grad_norm|random_weights|format_version|off_menu|advantage_spread|sampler_drift"
+    r"|entropy_coefficient"
     r"|(policy|echo)_loss|sampled_(kl|entropy|log_ratio)|(update|base)_kl|intrinsic_reward|cut_replies"
     r"|(trained|overflowed)_episodes|step|.*_per_s"
 )

@@ -52,8 +52,7 @@ def make_section(title: str, runs: Sequence[ReportedRun], metric: str | None) ->
     teams = dict.fromkeys(name.removesuffix(f"/{metric}") for name in columns if name.endswith(f"/{metric}"))
     captions = _captions(list(teams), runs) if _has_teams(runs) else {}
     section = Section(title, metric, groups, captions)
-    if "env.individual_weights" in runs[0].settings:
-        section.objective = _objective(runs)
+    section.objective = _objective(runs)
     section.fork_points, section.paired = fork_points(section), paired_rows(section)
     section.notes = [*_notes_on_runs(section), *notes, *_notes_on_scores(section)]
     return section
@@ -62,7 +61,8 @@ def make_section(title: str, runs: Sequence[ReportedRun], metric: str | None) ->
 def _objective(runs: Sequence[ReportedRun]) -> str:
     counts = Counter(sentence for run in runs for sentence in departures(reads.used(run.settings)))
     added = (text if n == len(runs) else f"In {n} of the runs: {text}" for text, n in counts.items())
-    return " ".join(["A unit trains on w × its own return + (1 − w) × its faction's mean return.", *added])
+    weight = "A unit trains on w × its own return + (1 − w) × its faction's mean return."
+    return " ".join([weight, *added] if "env.individual_weights" in runs[0].settings else added)
 
 
 def _has_teams(runs: Sequence[ReportedRun]) -> bool:

@@ -21,6 +21,7 @@ from tribes_jax.methods.seats import player_name
 from tribes_jax.rl.choose.trainer import Trainer
 from tribes_jax.rl.mesh import DATA_AXIS, make_mesh
 from tribes_jax.rl.policy_loss import PolicyLoss
+from tribes_jax.rl.settings import CriticSettings
 from tribes_jax.rl.state import TrainState
 from tribes_models.base import Base
 from tribes_models.decoder import LanguageModel
@@ -28,6 +29,8 @@ from tribes_models.hub import EMBEDDED_NAME
 from tribes_models.targets import targeted
 
 MOST_DECISIONS = 2**31 - 1  # a rollout's decisions are numbered in int32
+
+_CREDIT_FOR_SPEECH = f"--critic.speech-scale {CriticSettings.speech_scale}"
 
 
 def resolve(config: Config) -> tuple[Config, Base]:
@@ -126,10 +129,18 @@ def _check_signalling(config: Config) -> None:
     if not reads.used(config.flat()).get("loss.signalling"):
         return
     privileged = config.env.world().privileged_state()
-    if not (privileged.secrets and privileged.spoken):
-        raise InputError(
-            "This world has no speech and secret for a signalling reward. Give --loss.signalling 0."
-        )
+    if not privileged.spoken:
+        raise InputError("This world has no speech for a signalling reward. Give --loss.signalling 0.")
+    if not privileged.secrets:
+        cure = f"Give --loss.signalling 0 {_CREDIT_FOR_SPEECH}."
+        raise InputError(f"This world has no secret for a signalling reward. {cure}")
+
+
+def warn_of_untrained_speech(config: Config, warn: Callable[[str], None]) -> None:
+    used = reads.used(config.flat())
+    unpaid = used.get("loss.signalling") == 0 and not config.critic.speech_scale
+    if unpaid and config.env.world().privileged_state().spoken:
+        warn(f"With no signalling reward, speech is not trained. Give {_CREDIT_FOR_SPEECH}.")
 
 
 class ChooseTraining(Training):
@@ -137,6 +148,7 @@ class ChooseTraining(Training):
 
     def __init__(self, config: Config, warn: Callable[[str], None]) -> None:
         config = checked_loss(config)
+        warn_of_untrained_speech(config, warn)
         plan.check_memory(config, warn)
         (self.config, self.base), self.world = resolve(config), config.env.world()
         self.size = f"{config.rollout.worlds} episodes in each update"

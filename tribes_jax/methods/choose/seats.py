@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from tribes_jax.agents.choose.agent import ChooseAgent
 from tribes_jax.analysis.evaluate import ModelPlayer, Player
+from tribes_jax.config import reads
 from tribes_jax.config.presets import override, stored_config
 from tribes_jax.config.schema import Config
 from tribes_jax.envs.protocol import Wording, World
@@ -19,6 +20,7 @@ from tribes_jax.methods.choose.build import build_agent, resolve_base
 from tribes_jax.methods.interface import Policy
 from tribes_jax.methods.seats import one_world_mesh, seat_name
 from tribes_jax.rl.mesh import replicated
+from tribes_jax.runs.objective import departures
 from tribes_jax.runs.refit import fit_banks
 from tribes_jax.runs.weights import is_foreign, read_banks
 from tribes_models.base import Base
@@ -57,6 +59,14 @@ class PlayerLoader:
             else:
                 players[name], records[name] = self.load(name, announce=True)
         return players, records
+
+    def objective(self, source: str, team: int) -> dict[str, Any]:
+        """What one team of a loaded source was trained on. A third-party adapter does not say."""
+        if source not in self.trained_in:
+            return {"individual_weight": None, "objective": []}
+        weight = self.trained_in[source].world().individual_weights[team]
+        used = reads.used(self._loaded[source][0].flat())
+        return {"individual_weight": weight, "objective": departures(used)}
 
     def base(self, source: str) -> Base:
         return self._loaded[source][1]

@@ -169,6 +169,7 @@ class Trainer:
                 advantages, std, critic = self._critic_advantages(rollout, state.critic)
 
         rate = learner.optimizer.learning_rate(state.update)
+        entropy_coefficient = self.entropy_coefficient(state.update)
         keys = numbered_keys(_update_keys(state)[1], jnp.arange(self.rollout.worlds))
         learn = shard_over_data(learner.learn, self.mesh, (*[WHOLE] * 7, BY_TICK_AND_WORLD, BY_WORLD), WHOLE)
         (banks, optimizer), steps = learn(
@@ -176,7 +177,7 @@ class Trainer:
             (state.banks, state.optimizer),
             state.reference if self.loss.needs_reference else None,
             rate,
-            self.entropy_coefficient(state.update),
+            entropy_coefficient,
             state.whitening,
             self._imitating(state),
             Batch(rollout.alive, rollout.decisions, advantages),
@@ -189,6 +190,8 @@ class Trainer:
             "lr": rate,
             "env_steps": rollout.alive.any(axis=-1).sum(),
         }
+        if entropy_coefficient is not None:
+            metrics["entropy_coefficient"] = entropy_coefficient
         if not self.loss.needs_reference:
             del metrics["base_kl"]
         if FAULT in scores:

@@ -53,7 +53,12 @@ class TribesViewer(Viewer):
         }
 
     def page(self, record: dict[str, Any]) -> str:
+        objective: dict[str, list[int]] = {}  # each sentence, and the factions that it holds for
+        for number, team in enumerate(record["teams"]):
+            for sentence in team.get("objective", ()):
+                objective.setdefault(sentence, []).append(number)
         look = {
+            "objective": objective,
             "colours": scene.COLOURS,
             "factionColours": scene.FACTION_COLOURS[: len(record["teams"])],
             "shapes": scene.FACTION_SHAPES[: len(record["teams"])],

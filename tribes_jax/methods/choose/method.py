@@ -74,9 +74,9 @@ class ChooseMethod(LanguageModelMethod):
             {"name": team, "individual_weight": weight} | records[name]
             for team, weight, name in zip(world.teams, world.individual_weights, names, strict=True)
         ]
-        for number, name in enumerate(names):
+        for team, name in enumerate(names):
             if not isinstance(players[name], str):
-                teams[number] |= loader.objective(name, number)
+                teams[team] |= loader.objective(name, team)
         seated = [players[name] for name in names]
         played = record_episode(world, viewer.snapshot, seated, mesh, request.seed, number)
         return {"teams": teams} | played, None

@@ -7,11 +7,29 @@ from typing import Any, NamedTuple, Protocol
 from tribes_jax.envs.spec import EnvSpec
 
 LEARNER = 0  # the speaker that is trained
+RAW = "raw"  # the role of a prompt that the model continues as it is, with no chat template
 
 
 class Message(NamedTuple):
-    role: str  # "system", "user" or "assistant"
+    role: str  # "system", "user", "assistant", "tool" or RAW
     content: str
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: Mapping[str, Any]
+    error: str | None = None  # why the call cannot be read, in words for the model
+
+
+class ToolResult(str):
+    """The content of a message with the role "tool". Some chat templates show the tool's name."""
+
+    name: str
+
+    def __new__(cls, text: str, name: str = "") -> "ToolResult":
+        result = super().__new__(cls, text)
+        result.name = name
+        return result
 
 
 class TaggedText(str):
@@ -55,6 +73,8 @@ class Reply(NamedTuple):
     speaker: int
     text: str
     cut: bool = False  # it was truncated at the token limit, and must not count as a finished reply
+    calls: tuple[ToolCall, ...] = ()  # only in a world with `tools`
+    beside_calls: str = ""  # with calls: the rest of the text
 
 
 def without_thought(reply: str) -> str:
@@ -92,6 +112,7 @@ class TextWorld(ABC):
     measures: tuple[str, ...] = ()  # more metrics, which `tribes eval` prints below the scores
     players: tuple[str, ...]  # scripted players, the best first
     shared_prefix: tuple[Message, ...]  # every chat starts with these, so they are computed once
+    tools: tuple[Mapping[str, Any], ...] = ()  # JSON schemas, as transformers' chat templates take them
     opponent_adapters: tuple[str, ...] = ()  # speaker n > 0 is the base under the frozen adapter at n - 1
     benchmark_tasks: int | None = None  # how many held-out tasks there are, if they are a fixed set
     ranks_cuts_last: bool = False  # it does not penalise truncated episodes, so the trainer must

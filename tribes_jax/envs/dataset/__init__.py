@@ -1,0 +1,1 @@
+"""The world `dataset`: a file of prompts, and reward functions."""

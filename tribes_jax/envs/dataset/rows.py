@@ -43,7 +43,7 @@ _Check = Callable[[Row], tuple[Row, Prompt]]
 
 
 class Rows(Sequence[dict[str, Any]]):
-    """Memory holds 36 bytes a row. Any thread may read, and each read gives a fresh dict with every column."""
+    """Memory holds 36 bytes a row. Any thread may read, and gets a fresh dict with every column."""
 
     name: str  # what errors call the file
     columns: tuple[str, ...]

@@ -3,6 +3,8 @@
 Each function takes sections of settings as keywords: `env={"size": 7}` is `--env.size 7`.
 """
 
+import copy
+import numbers
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,14 +13,19 @@ from typing import Any
 
 from tribes_jax.config.files import flatten
 from tribes_jax.config.presets import configure
-from tribes_jax.config.schema import Config
+from tribes_jax.config.schema import Config, data_settings
 from tribes_jax.config.values import whole_number
+from tribes_jax.envs.own.settings import has_steps
 from tribes_jax.errors import InputError
+from tribes_jax.imports import name_of
+from tribes_jax.kept_files import add_temporary
 from tribes_jax.methods import method_of
 from tribes_jax.methods.interface import EvalRequest, Policy
 
 Source = str | os.PathLike[str]
 Section = Mapping[str, Any]
+_FUNCTIONS = ("env.rewards", "env.tools")
+_DATA = data_settings("dataset")
 
 
 def train(
@@ -98,16 +105,43 @@ def _trained_config(
 
 
 def _overrides(sections: Mapping[str, Section]) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
-        if callable(value):  # a world or a loss, which a run stores by its name
-            if not (name := getattr(value, "__qualname__", "")).isidentifier():
-                raise InputError(f"A run cannot name {value!r}. Define it at the top of a module.")
-            return f"{value.__module__}:{name}"
-        if isinstance(value, os.PathLike):
-            return os.fspath(value)
-        return value.tolist() if hasattr(value, "tolist") else value
+    found: dict[str, Any] = {}
+    for name, value in flatten(sections, "The call").items():
+        items = value if isinstance(value, list | tuple) else [value]
+        if name in _FUNCTIONS and any(map(callable, items)):
+            found[name] = [name_of(own) if callable(own) else own for own in items]
+        elif name in _DATA and not isinstance(value, str | os.PathLike | numbers.Number | None):
+            found |= _saved(name, value)
+        elif name == "env.name" and has_steps(value) and not isinstance(value, type):
+            found[name] = name_of(_copies_of(value))
+        else:
+            found[name] = _plain(value)
+    return found
 
-    return {name: plain(value) for name, value in flatten(sections, "The call").items()}
+
+def _plain(value: Any) -> Any:
+    if callable(value):  # a world or a loss, which a run stores by its name
+        if not (name := getattr(value, "__qualname__", "")).isidentifier():
+            raise InputError(f"A run cannot name {value!r}. Define it at the top of a module.")
+        return f"{value.__module__}:{name}"
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _saved(name: str, rows: Any) -> dict[str, str]:
+    """Rows in memory become a file, of which the run keeps a copy."""
+    from tribes_jax.envs.dataset.saving import save_rows
+
+    path = save_rows(rows, name)
+    return {name: name.rpartition(".")[2] + Path(path).suffix, f"{name}_sha256": add_temporary(path)}
+
+
+def _copies_of(environment: Any) -> type:
+    """A class whose instances are copies of `environment`, since each episode needs its own."""
+    members = {"__new__": lambda _: copy.deepcopy(environment), "__module__": type(environment).__module__}
+    members |= {"reset": environment.reset, "step": environment.step}
+    return type(type(environment).__name__, (), members)
 
 
 def _seat(source: Source) -> str:

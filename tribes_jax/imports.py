@@ -1,7 +1,10 @@
 """Finding a user's own code by a name such as `package.module:function`."""
 
+import functools
+import hashlib
 import importlib
 import importlib.util
+import inspect
 import os
 import re
 import sys
@@ -14,6 +17,8 @@ from tribes_jax import trust
 from tribes_jax.errors import InputError
 
 _MAIN = "__main__:"
+_IN_MEMORY = "in_memory_"  # begins the module's name for an object that has no name of its own
+_unnamed: dict[str, Callable[..., Any]] = {}
 _NAME = r"[^\W\d]\w*"
 
 
@@ -33,6 +38,31 @@ def import_path(text: str, label: str) -> str:
     return type(text)(f"{module}:{name}")  # which keeps `Untrusted`
 
 
+def name_of(value: Callable[..., Any]) -> str:
+    """The name that `import_callable` takes. For a lambda, a closure, a partial or an instance it holds only
+    in this process, and is the same for the same code and values, so that runs stay comparable."""
+    own = getattr(value, "__qualname__", "")
+    if own.isidentifier() and getattr(sys.modules.get(value.__module__), own, None) is value:
+        return f"{value.__module__}:{own}"
+    inner = getattr(value, "func", value)
+    label = re.sub(r"\W", "", getattr(inner, "__name__", type(inner).__name__))
+    digest = hashlib.sha256(_fingerprint(value).encode(errors="replace")).hexdigest()[:12]
+    name = f"{_IN_MEMORY}{digest}:{label if label.isidentifier() else 'function'}"
+    _unnamed[name] = value
+    return name
+
+
+def _fingerprint(value: Any) -> str:
+    if isinstance(value, functools.partial):
+        return f"{_fingerprint(value.func)} {value.args!r} {value.keywords!r}"
+    if not inspect.isfunction(value):
+        return f"{value!r} {id(getattr(value, '__self__', value))}"
+    code, cells = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
+    return repr(
+        (code.co_code, code.co_consts, code.co_names, cells, value.__defaults__, value.__kwdefaults__)
+    )
+
+
 def trust_code(text: str) -> None:
     if source_file(text) or text.startswith(_MAIN):  # a notebook has no file
         trust.remember(*_code(text))
@@ -40,11 +70,11 @@ def trust_code(text: str) -> None:
 
 def is_trusted_code(text: str) -> bool:
     """Whether the user has named this before, when it led to the same file."""
-    return trust.is_remembered(*_code(text))
+    return text in _unnamed or trust.is_remembered(*_code(text))
 
 
 def untrusted_code(text: str, label: str) -> InputError:
-    if text.startswith(_MAIN):
+    if text.startswith((_MAIN, _IN_MEMORY)):
         return InputError(
             f"A stored config names {text}, which was defined in a script or notebook. Open the run from "
             f"there, and give {label} again."
@@ -62,6 +92,8 @@ def import_callable(text: str, label: str) -> Callable[..., Any]:
     text = import_path(text, label)
     if isinstance(text, trust.Untrusted):
         raise untrusted_code(text, label)
+    if text in _unnamed:
+        return _unnamed[text]
     module, _, name = text.partition(":")
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)

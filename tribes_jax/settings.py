@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, ClassVar
 
+from tribes_jax import kept_files
 from tribes_jax.errors import InputError
 
 MAX_UPDATES = 10_000_000
@@ -28,6 +29,8 @@ class Settings:
     """A section of the configuration. It cannot be built with a value out of range."""
 
     section: ClassVar[str] = ""
+    # Settings that name the user's data. NAME_sha256 gets its digest. A run keeps a copy, an export never.
+    data_settings: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -40,6 +43,10 @@ class Settings:
     def flag(cls, name: str) -> str:
         """The command-line spelling of one of this section's settings."""
         return "--" + ".".join(filter(None, (cls.section, name))).replace("_", "-")
+
+    def data_of(self, name: str) -> str:
+        """The path of the file that one of `data_settings` names, in the version that the run recorded."""
+        return kept_files.find(getattr(self, name), getattr(self, f"{name}_sha256"), self.flag(name))
 
     def _check_range(self, field: dataclasses.Field, value: Any) -> None:
         low, high, choices = (field.metadata[key] for key in ("low", "high", "choices"))

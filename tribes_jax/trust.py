@@ -18,6 +18,13 @@ class Untrusted(str):
     __slots__ = ()
 
 
+def is_untrusted(value: object) -> bool:
+    """Also if it is a list with such an item."""
+    return any(
+        isinstance(item, Untrusted) for item in (value if isinstance(value, list | tuple) else [value])
+    )
+
+
 def remember(*fact: str) -> None:
     record = _record(fact)
     _named_here.add(record)

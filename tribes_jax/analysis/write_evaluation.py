@@ -15,7 +15,7 @@ from tribes_jax.analysis.scores import episode_count, score_interval
 from tribes_jax.analysis.statistics import mean_interval
 from tribes_jax.envs.text_protocol import Outcome, Task, TextWorld
 from tribes_jax.errors import InputError, RunError
-from tribes_jax.rl.write.metrics import episode_scores
+from tribes_jax.rl.write.metrics import episode_scores, score_of
 from tribes_jax.runs.folder import EVALUATION_VERSION
 from tribes_jax.terminal import cell, cut_note
 
@@ -45,12 +45,14 @@ def summarise(world: TextWorld, held_out: HeldOutSet, outcomes: Sequence[Outcome
     found = [row for row in rows if row]
     if not found:
         raise RunError(f"Every held-out episode ended in an error. The last was: {outcomes[-1].error}")
-    names = dict.fromkeys([*world.scores, *(name for row in found for name in row)])
-    scores = {name: [row.get(name, 0.0) if row else None for row in rows] for name in names}
-    count, kinds = len(held_out.tasks), np.array([_kind(world, task) for task in held_out.episode_tasks])
+    # A reward function may apply to no test row.
+    main = [name for name in world.scores if any(score_of(row, name) is not None for row in found)]
+    names = dict.fromkeys([*main, *(name for row in found for name in row)])
+    scores = {name: [score_of(row, name) if row else None for row in rows] for name in names}
+    count, kinds = len(held_out.tasks), np.array([world.kind_of(task) for task in held_out.episode_tasks])
     by_task = {name: _task_means(values, count) for name, values in scores.items()}
     intervals = {name: score_interval(world.spec, name, _known(means)) for name, means in by_task.items()}
-    arrays = {name: np.array(scores[name], float) for name in world.scores}
+    arrays = {name: np.array(scores[name], float) for name in main}
 
     def of_kind(chosen: np.ndarray) -> dict[str, Any]:
         known = {name: _known(values[chosen]) for name, values in arrays.items()}
@@ -59,7 +61,7 @@ def summarise(world: TextWorld, held_out: HeldOutSet, outcomes: Sequence[Outcome
     stops, prompts = [outcome.stop for outcome in outcomes], world.prompts(held_out.tasks)
     return {
         "format_version": EVALUATION_VERSION,
-        "metrics": {name: intervals.pop(name) for name in world.scores},
+        "metrics": {name: intervals.pop(name) for name in main},
         **({"measures": {name: intervals.pop(name) for name in world.measures}} if world.measures else {}),
         "details": intervals,
         "tasks": {kind: of_kind(kinds == kind) for kind in dict.fromkeys(kinds.tolist())},
@@ -114,11 +116,6 @@ def same_tasks(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     prompts = [result.get("prompt_digest") for result in (first, second)]
     key = "prompt_digest" if all(prompts) == any(prompts) else "env"
     return first.get(key) == second.get(key) and first["task_digest"] == second["task_digest"]
-
-
-def _kind(world: TextWorld, task: Task) -> str:
-    """Generated tasks are each played once, so they are reported by level."""
-    return task.name if world.benchmark_tasks else str(task.data.get("level", world.name))
 
 
 def _p_value(gains: np.ndarray) -> float | None:

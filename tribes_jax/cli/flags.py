@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -210,6 +211,8 @@ def _take_settings(
         elif name not in known and name.startswith("env."):  # a user's world may have it; `layer` will tell
             given = [attached] if equals else list(itertools.takewhile(_is_value, words))
             values[name], words = given or True, words[0 if equals else len(given) :]
+            if given and name.startswith("env.options."):
+                values[name] = list(map(_literal, given)) if given[1:] else _literal(given[0])
         elif name not in known:
             raise parser.unknown(typed)
         else:
@@ -226,6 +229,14 @@ def _take_value(name: str, option: Option, words: list[str]) -> Any:
     if not taken:
         raise InputError(f"{flag(name)} needs a value: {option.limits()}.")
     return taken if option.many else taken[0]
+
+
+def _literal(word: str) -> Any:
+    """A number, true, false, null or a list as in JSON, or else text."""
+    try:
+        return json.loads(word.lower() if word in ("True", "False") else word)
+    except ValueError:
+        return word
 
 
 def _is_value(word: str) -> bool:

@@ -48,8 +48,9 @@ def section(name: str, uses: tuple[str, ...], preset: str | None, world: str | N
         name, world = "env", name
     config = load_config(preset, {"env.name": world} if world else {})
     world, values = config.env.name, config.flat()
+    default = f"the world {world}" if config.env.world_spec.defaults else DEFAULT_PRESET
     rows = (
-        (flag(key), _describe(key, option, values, preset or DEFAULT_PRESET))
+        (flag(key), _describe(key, option, values, preset or default))
         for key, option in options(world).items()
         if key.startswith(f"{name}.") and key.startswith(uses)
     )

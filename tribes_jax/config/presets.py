@@ -9,7 +9,7 @@ from typing import Any
 
 from tribes_jax import envs
 from tribes_jax.config.files import flatten, is_dump, read_tree
-from tribes_jax.config.schema import Config
+from tribes_jax.config.schema import Config, data_settings
 from tribes_jax.config.trust import distrusted, is_stored
 from tribes_jax.config.values import build, layer
 from tribes_jax.envs.spec import load
@@ -28,6 +28,7 @@ _IMPORTERS = {
 _OUR_SECTIONS = {field.name for field in fields(Config)} - {"model", "seed", "log", "agent"}
 _OURS_ALONE = {"extends", "format_version", "model.base", "agent.kind", *_OUR_SECTIONS}
 _DIGESTS = {f"env.{name}_sha256" for world in envs.SETTINGS.values() for name in world.file_settings}
+_DIGESTS |= {f"{name}_sha256" for world in envs.SETTINGS for name in data_settings(world)}
 
 
 def preset_files() -> dict[str, Path]:
@@ -50,8 +51,16 @@ def describe_source(source: str) -> str:
 
 def load_config(source: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """The preset or file `source`, under `overrides` such as `{"optim.lr": 1e-3}`."""
-    values = _values(preset_files()[DEFAULT_PRESET] if source is None else _find(str(source), Path()))
-    return build(layer(values, flatten(overrides or {}, "The command line")))
+    given = flatten(overrides or {}, "The command line")
+    if source is not None:
+        return build(layer(_values(_find(str(source), Path())), given))
+    own_defaults = "env.name" in given and has_defaults(given["env.name"])
+    return build(layer({} if own_defaults else _values(preset_files()[DEFAULT_PRESET]), given))
+
+
+def has_defaults(world: Any) -> bool:
+    """Whether this value of `env.name` brings settings that take the default preset's place."""
+    return bool(envs.settings_class(layer({}, {"env.name": world})["env.name"]).world_spec.defaults)
 
 
 def stored_config(stored: Mapping[str, Any], source: str = "config.json", *, resumed: bool = False) -> Config:

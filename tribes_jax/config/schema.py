@@ -4,9 +4,10 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from tribes_jax import envs
+from tribes_jax import envs, kept_files
 from tribes_jax.agents.settings import AgentSettings, LoraSettings, ModelSettings
 from tribes_jax.agents.small.settings import LearnerSettings
 from tribes_jax.config import reads
@@ -141,6 +142,14 @@ class Config(Settings):
         unused = {f"{name}_sha256" for name in self.env.file_settings if not values[f"{name}_sha256"]}
         return {name: value for name, value in values.items() if name not in unused}
 
+    def keep_files(self, run: Path) -> None:
+        """Copy the world's files and the user's data into a run."""
+        self.env.keep_files(run)
+        values = self.flat()
+        for name in data_settings(self.env.name):
+            if digest := values[f"{name}_sha256"]:
+                kept_files.keep(values[name], digest, flag(name), run)
+
     def has_env(self, evaluation: Mapping[str, Any]) -> bool:
         """Whether a stored evaluation played this world. A setting that it lacks is newer than the file."""
         own = self.stored_env()
@@ -176,6 +185,13 @@ def section_classes(world: str) -> dict[str, type[Settings]]:
         item.name: item.type for item in dataclasses.fields(Config) if not item.metadata
     }
     return classes | {"env": envs.settings_class(world)}
+
+
+def data_settings(world: str) -> list[str]:
+    """The dotted names of the settings that name the user's data."""
+    return [
+        f"{section}.{key}" for section, kind in section_classes(world).items() for key in kind.data_settings
+    ]
 
 
 def flag(name: str) -> str:

@@ -4,6 +4,7 @@ Files and flags both come through here, so they accept the same spellings and gi
 """
 
 import dataclasses
+import json
 import math
 import re
 import types
@@ -16,19 +17,21 @@ from tribes_jax import envs
 from tribes_jax.agents.settings import KINDS
 from tribes_jax.config.option_names import correction
 from tribes_jax.config.reads import not_inherited
-from tribes_jax.config.schema import DEFAULT_WORLD, Config, flag, section_classes
+from tribes_jax.config.schema import DEFAULT_WORLD, Config, data_settings, flag, section_classes
 from tribes_jax.envs.own.settings import own_instance
+from tribes_jax.envs.text.task_settings import read_options
 from tribes_jax.errors import InputError
 from tribes_jax.imports import import_path, is_import_path
 from tribes_jax.kept_files import file_digest
 from tribes_jax.rl.settings import PRETRAINED_LR, EmbeddedBaseRate, OptimSettings
 from tribes_jax.settings import TRUTH
 from tribes_jax.settings_files import normal_name
-from tribes_jax.trust import Untrusted
+from tribes_jax.trust import Untrusted, is_untrusted
 
 MAX_TEXT = 4096
 # A learner with no base trains for a number of episodes, and these settings turn that into `updates`.
 _LEARNER_LENGTH = {"agent.kind", "learner.episodes", "learner.block", "learner.stages"}
+_OPTIONS = "env.options"  # keyword arguments for another library, stored as a JSON object
 _UNSET = ("", "none", "null", "auto")
 
 
@@ -105,9 +108,13 @@ def layer(
     if world != old_world:
         shared = [f"env.{key}" for key in envs.shared_settings(old_world, world)]
         values = {name: own for name, own in values.items() if not name.startswith("env.") or name in shared}
+        spec = envs.settings_class(world).world_spec
+        values = {**spec.defaults, **values}
+        above = {"agent.kind": spec.agent, **above} if spec.agent else above
     elif isinstance(old_world, Untrusted) and not isinstance(world, Untrusted):
         above = {name: value for name, value in values.items() if name.startswith("env.")} | dict(above)
     known = options(world)
+    above = _with_options_joined(above, values) if _OPTIONS in known else above
     for name, value in above.items():
         if isinstance(world, Untrusted) and name.startswith("env."):  # only its code could check them
             values[name] = _unchecked(value, _label(name, source))
@@ -119,12 +126,17 @@ def layer(
         if source is None and isinstance(value, list) and len(value) == 1 and not known[name].many:
             (value,) = value  # a custom world's flag may share its name with a list of ours
         values[name] = converted = _convert(value, known[name], _label(name, source))
-        if isinstance(value, Untrusted | EmbeddedBaseRate) and converted is not None:
+        if known[name].many and converted and is_untrusted(value):
+            values[name] = tuple(map(Untrusted, converted))
+        elif isinstance(value, Untrusted | EmbeddedBaseRate) and converted is not None:
             values[name] = type(value)(converted)
     for key, built_in in envs.settings_class(world).file_settings.items():
         if (name := f"env.{key}") in above and f"{name}_sha256" not in above:
             is_file = values[name] and values[name].lower() not in built_in
             values[f"{name}_sha256"] = file_digest(values[name]) if is_file else None
+    for name in data_settings(world):
+        if name in above and f"{name}_sha256" not in above:
+            values[f"{name}_sha256"] = values[name] and file_digest(values[name], any_size=True)
     if str(values.get("model.base")).lower() == "tiny":  # in a path or a hub id, case counts
         values["model.base"] = "tiny"
     pretrained = values.get("model.base", "tiny") != "tiny"
@@ -154,6 +166,18 @@ def build(values: Mapping[str, Any]) -> Config:
     if is_import_path(values.get("env.name")):
         makers["env"] = lambda **own: own_instance(own)
     return Config(**grouped[""], **{name: make(**grouped[name]) for name, make in makers.items()})
+
+
+def _with_options_joined(above: Mapping[str, Any], below: Mapping[str, Any]) -> dict[str, Any]:
+    """Each `env.options.NAME` added to the JSON object in `env.options`."""
+    rest = {name: value for name, value in above.items() if not name.startswith(f"{_OPTIONS}.")}
+    if given := {name.partition(f"{_OPTIONS}.")[2]: above[name] for name in above.keys() - rest.keys()}:
+        merged = read_options(rest.get(_OPTIONS, below.get(_OPTIONS))) | given
+        try:
+            rest[_OPTIONS] = json.dumps(merged, sort_keys=True)
+        except TypeError:
+            raise InputError(f"{flag(_OPTIONS)} takes numbers, text, and lists of those.") from None
+    return rest
 
 
 def _unchecked(value: Any, label: str) -> Any:

@@ -7,7 +7,9 @@ from typing import Any
 
 from tribes_jax.envs.babyai.settings import BabyAISettings
 from tribes_jax.envs.babygrid.settings import BabyGridSettings
+from tribes_jax.envs.dataset.settings import DatasetSettings
 from tribes_jax.envs.diplomacy.settings import DiplomacySettings
+from tribes_jax.envs.external.settings import ReasoningGymSettings, TextArenaSettings
 from tribes_jax.envs.own.settings import own_settings
 from tribes_jax.envs.settings import WorldSettings
 from tribes_jax.envs.tribes.settings import TribesSettings
@@ -21,6 +23,9 @@ SETTINGS: dict[str, type[WorldSettings]] = {
     "babyai": BabyAISettings,
     "diplomacy": DiplomacySettings,
     "babygrid": BabyGridSettings,
+    "dataset": DatasetSettings,
+    "reasoning-gym": ReasoningGymSettings,
+    "textarena": TextArenaSettings,
 }
 
 

@@ -15,6 +15,8 @@ class Score(NamedTuple):
 
 
 SHARE = Score(0, 1)
+# Begins the name of a reward function's own score. An episode to which the function does not apply lacks it.
+REWARD_FUNCTION = "rewards/"
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class EnvSpec:
     world: str | None = None
     text_world: str | None = None
     engine: str | None = None
+    agent: str | None = None  # the only agent kind that can play it, which choosing the world then chooses
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # settings, in place of the default preset's
     curriculum: str | None = None  # a `Curriculum`, for the small learners
     viewer: Any = "tribes_jax.envs.viewer:Viewer"
     measures: str | None = None  # a `Measures`, which `tribes eval` adds to the scores
@@ -42,10 +46,15 @@ class EnvSpec:
     def shown(self, names: Iterable[str]) -> list[str]:
         """The main scores among `names`, the headline first."""
         names = list(names)
-        return [name for name in dict.fromkeys([*self.scores, "success", "reward"]) if name in names]
+        main = [name for name in dict.fromkeys([*self.scores, "success", "reward"]) if name in names]
+        return main + reward_functions(names)
 
     def headline(self, names: Iterable[str]) -> str:
         return [*self.shown(names), *names][0]
+
+
+def reward_functions(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name.startswith(REWARD_FUNCTION)]
 
 
 def load(code: Any) -> Any:

@@ -1,7 +1,7 @@
 """The environment interface of the `write` agent. All of it runs on the host, between turns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from tribes_jax.envs.spec import EnvSpec
@@ -87,6 +87,16 @@ class Outcome(NamedTuple):
     metrics: Mapping[str, float]  # the same names for every episode of a world
     stop: str  # "game_done", "max_turns", "max_total_tokens" or "error"
     error: str | None = None  # the world itself failed: the episode is counted, dropped and played again
+    completion: Any = None  # what `TextWorld.score` needs of the episode
+    extra: Mapping[str, Any] = {}  # plain JSON, which is stored with the trajectory
+
+
+class Progress(NamedTuple):
+    """How far training has come."""
+
+    update: int = 0  # finished ones
+    updates: int = 0
+    tasks: int = 0  # training tasks drawn
 
 
 class Episode(Protocol):
@@ -116,6 +126,9 @@ class TextWorld(ABC):
     opponent_adapters: tuple[str, ...] = ()  # speaker n > 0 is the base under the frozen adapter at n - 1
     benchmark_tasks: int | None = None  # how many held-out tasks there are, if they are a fixed set
     ranks_cuts_last: bool = False  # it does not penalise truncated episodes, so the trainer must
+    # `start` and `advance` may be slow, and may run at once for different episodes, each in a thread.
+    concurrent: bool = False
+    progress: Progress = Progress()  # set by the trainer
 
     @abstractmethod
     def training_task(self, seed: int, position: int) -> Task:
@@ -131,6 +144,28 @@ class TextWorld(ABC):
     @abstractmethod
     def advance(self, episodes: Sequence[Episode], replies: Sequence[Sequence[Reply]]) -> None:
         """Answer all the requests of each episode. The batch may have any size, without recompiling."""
+
+    def score(
+        self, tasks: Sequence[Task], outcomes: Sequence[Outcome], completion_ids: Sequence[Sequence[int]]
+    ) -> Sequence[Outcome]:
+        """The final outcomes of a whole batch, if rewards are computed by the batch. An error is final."""
+        return outcomes
+
+    def check(self) -> list[str]:
+        """Before training: read and validate what the world reads on first use. Returns warnings."""
+        return []
+
+    def longest_prompts(self) -> Iterable[tuple[str, Sequence[Message]]]:
+        """Prompts that must leave room for a whole reply, each after the words that name it."""
+        return ()
+
+    def held_out_prompt_keys(self) -> Sequence[int]:
+        """The hashes of `envs.dataset.rows`, of prompts that supervised warm-up must leave out."""
+        return ()
+
+    def kind_of(self, task: Task) -> str:
+        """What an evaluation lists the task under. Generated tasks are each played once, so by level."""
+        return task.name if self.benchmark_tasks else str(task.data.get("level", self.name))
 
     def usage(self) -> Mapping[str, float]:
         """Counts since the last call that belong to no one episode, such as calls to an endpoint."""

@@ -87,4 +87,6 @@ def _history(source: str | Path, update: int) -> dict[str, Any]:
     folder = open_run(source).folder if is_run(source) else Path(source)
     evaluation = evaluation_path(folder, update) if is_run(source) else folder / EVALUATION
     paths = {EVALUATION: evaluation, WARM_START: folder / WARM_START}
-    return {name: read_json(path) for name, path in paths.items() if path.is_file()}
+    found = {name: read_json(path) for name, path in paths.items() if path.is_file()}
+    found.get(EVALUATION, {}).pop("replies", None)  # they hold the user's test prompts
+    return found

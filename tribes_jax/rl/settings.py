@@ -207,13 +207,20 @@ class ScheduleSettings(Settings):
     """The phases of training: observe, imitate, follow `loss`, switch. `choose` has only the middle two."""
 
     section = "schedule"
+    data_settings = ("sft_data",)
     observe_updates: int = setting(
         0, "The first updates only predict the world's replies.", low=0, high=MAX_UPDATES
     )
     observe_player: str | None = setting(
         None, "The scripted player that acts in those updates; by default the model does."
     )
-    imitate_updates: int = setting(0, "The next updates imitate --loss.teacher.", low=0, high=MAX_UPDATES)
+    imitate_updates: int = setting(
+        0, "The next updates imitate --loss.teacher, or --schedule.sft-data.", low=0, high=MAX_UPDATES
+    )
+    sft_data: str | None = setting(
+        None, "A file of chats for supervised warm-up: one epoch, unless --schedule.imitate-updates is given."
+    )
+    sft_data_sha256: str | None = setting(None, "That file's SHA-256. Set automatically.")
     imitation_noise: float = setting(
         0.0,
         "`choose`: the fraction of moves that the player `random` makes while imitating. The label is still "

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tribes_jax.agents.write.transcript import Transcript
+from tribes_jax.envs.text_protocol import Outcome
 from tribes_jax.files import to_json, write_bytes, writing
 from tribes_jax.runs.folder import BEHAVIOUR, TRACES, TRAINING_METRICS, rollouts_path
 from tribes_jax.runs.markdown import block, code, table
@@ -58,7 +59,11 @@ def _record(update: int, number: int, trace: Trace) -> dict[str, Any]:
         "sampled_mask": episode.sampled.astype(int).tolist(),
         "observed_mask": trace.observed.astype(int).tolist(),
         "logprobs": list(map(float, log_probabilities)),
-    }
+    } | extra_of(outcome)
+
+
+def extra_of(outcome: Outcome) -> dict[str, Any]:
+    return {"extra": dict(outcome.extra)} if outcome.extra else {}
 
 
 def _floats(values: Mapping[str, Any]) -> dict[str, float]:
@@ -161,8 +166,9 @@ def _turns(episodes: Sequence[Transcript]) -> dict[str, Any]:
         "ran_out_of_tokens_rate": np.mean(stops == "max_total_tokens"),
         "adjacent_action_repeat_rate": np.mean(repeats) if repeats else None,
     }
-    for name in episodes[0].outcome.metrics:
-        values = np.array([episode.outcome.metrics[name] for episode in episodes], np.float64)
+    metrics = [episode.outcome.metrics for episode in episodes]
+    for name in dict.fromkeys(name for own in metrics for name in own):
+        values = np.array([own[name] for own in metrics if name in own], np.float64)
         row.setdefault("success_rate" if name == "success" else f"{name}_mean", values.mean())
         if name in _PER_TURN:
             row[_PER_TURN[name]] = values.sum() / turns.sum() if turns.any() else None

@@ -5,7 +5,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
 
@@ -17,6 +17,7 @@ from tribes_jax.agents.write.agent import WriteAgent
 from tribes_jax.agents.write.passes import Passes
 from tribes_jax.agents.write.programs import Programs, SamplerParams
 from tribes_jax.agents.write.speaker import Speaker
+from tribes_jax.agents.write.stepping import Stepper
 from tribes_jax.agents.write.transcript import Transcript
 from tribes_jax.envs.text_protocol import LEARNER, Episode, Reply, Task, TextWorld, TurnRequest
 from tribes_jax.errors import InputError
@@ -32,9 +33,15 @@ USAGE = ("tokens_computed", "tokens_shared", "padding_tokens", "model_seconds", 
 @dataclass(eq=False)
 class LiveEpisode:
     number: int
-    episode: Episode
     speakers: list[Speaker]
+    episode: Episode = field(init=False)  # once the world has started it
     requested: set[int] = field(default_factory=set)  # the speakers whose current turn has begun
+
+    def resume(self, started: Episode | None) -> None:
+        """The world has `started` the episode, or answered its replies."""
+        if started is not None:
+            self.episode = started
+        self.requested.clear()
 
     def take_requests(self, player: str | None) -> None:
         """Start each reply that is due, and tell the world of each chat that is full."""
@@ -108,15 +115,20 @@ class Sampler:
         free = [[shard * self.slots + n * size for n in range(seats)] for shard in range(self.shards)]
         waiting, played = deque(range(len(tasks))), {}
         games: list[LiveEpisode] = []
+        stepper = Stepper(concurrent=world.concurrent, lockstep=jax.process_count() > 1)
+        begin = partial(self._timed, "world_seconds", stepper.begin)
         with progress("Sampling", len(tasks), "episodes") as task:
             while waiting or games:
                 if seated := _seat(tasks, waiting, free, seats):
-                    episodes = self._timed("world_seconds", world.start, [tasks[number] for number in seated])
-                    for (number, slot), episode in zip(seated.items(), episodes, strict=True):
-                        games.append(LiveEpisode(number, episode, self._speakers(keys[number], slot)))
-                for game in games:
+                    new = [LiveEpisode(n, self._speakers(keys[n], slot)) for n, slot in seated.items()]
+                    begin(new, world.start, [tasks[number] for number in seated])
+                    games += new
+                for game, started in stepper.finished().items():
+                    game.resume(started)
+                active = [game for game in games if game not in stepper.running]
+                for game in active:
                     self._timed("world_seconds", game.take_requests, player)
-                if over := [game for game in games if not game.episode.requests]:
+                if over := [game for game in active if not game.episode.requests]:
                     for game in over:
                         learner = game.speakers[LEARNER]
                         if learner.writing:
@@ -126,14 +138,13 @@ class Sampler:
                         games.remove(game)
                     task.done = len(played)
                     continue
-                if writing := [own for game in games for own in game.speakers if own.writing]:
+                if writing := [own for game in active for own in game.speakers if own.writing]:
                     passes = passes or self._timed("model_seconds", self._passes, bank, temperature)
                     self._timed("model_seconds", passes.write, writing)
-                if ready := {game: replies for game in games if (replies := game.replies())}:
-                    episodes = [game.episode for game in ready]
-                    self._timed("world_seconds", world.advance, episodes, [*ready.values()])
-                    for game in ready:
-                        game.requested.clear()
+                if ready := {game: replies for game in active if (replies := game.replies())}:
+                    begin([*ready], world.advance, [game.episode for game in ready], [*ready.values()])
+                elif not active:
+                    self._timed("world_seconds", stepper.wait_for_one)
         # A GPU frees the KV cache for training. A CPU keeps it, since allocating it is slow.
         if passes is not None and passes.weights.model.kernels.platform == "cpu":
             self._cache = passes.cache

@@ -13,6 +13,7 @@ from tribes_jax.analysis.png import to_png
 from tribes_jax.analysis.report import panels, social
 from tribes_jax.analysis.report.curves import Curve, ForkPoint, Section, Source
 from tribes_jax.analysis.report.panels import COLOURS, SOURCES, capital, framed, legend_of, panel, sources_of
+from tribes_jax.envs.spec import reward_functions
 from tribes_jax.runs.records import ALL, RETAINED
 
 _TRAINING = (
@@ -147,6 +148,7 @@ def _training(section: Section) -> Figure | None:
 def _rewards(section: Section) -> Figure | None:
     columns = dict.fromkeys(name for run in section.runs for name in run.training.columns)
     parts = [name for name in columns if name.startswith("reward/")]
+    parts = reward_functions(columns) or parts
     return _grid(section, "training", parts, "Reward components") if len(parts) > 1 else None
 
 

@@ -40,7 +40,7 @@ def spec(rules: Any, name: str, viewer: Any = EnvSpec.viewer) -> EnvSpec:
                 f'{name} has the score_ranges {ranges!r}; write them like {{"success": (0, 1)}}.'
             )
         scores[score] = Score(*map(float, ends))
-    return EnvSpec(name, scores, viewer=viewer)
+    return EnvSpec(name, scores, viewer=viewer, agent=getattr(rules, "_agent_kind", None))
 
 
 def known_scores(spec: EnvSpec, scores: Iterable[str]) -> None:

@@ -81,6 +81,7 @@ class WriteWorld(_Rules, ABC):
 
     turns: int  # an episode is truncated after this many replies
     instructions: str = ""  # the system message
+    _agent_kind = "write"
 
     @abstractmethod
     def start(self, rng: random.Random) -> Any:

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 from tribes_jax.envs.own import limits
 from tribes_jax.envs.settings import WorldSettings
 from tribes_jax.envs.spec import EnvSpec
+from tribes_jax.envs.text.task_settings import TASK_DEFAULTS, TakesSteps
 from tribes_jax.envs.text_protocol import TextWorld
 from tribes_jax.errors import InputError
 from tribes_jax.imports import import_callable, import_path, untrusted_code
@@ -46,11 +47,20 @@ class OwnSettings(WorldSettings):
     def rules(self) -> Any:
         if isinstance(self.name, Untrusted):
             raise untrusted_code(self.name, _LABEL)
+        if isinstance(self, TakesSteps):
+            return self._step_world()
         inherited = [self] if hasattr(self.factory, "settings_class") else []
         try:
             return self.factory(*inherited, **{name: getattr(self, name) for name in self._arguments})
         except ValueError as refusal:
             raise InputError(f"{self.name} refuses its settings: {refusal}") from None
+
+    def _step_world(self: Any) -> TextWorld:
+        from tribes_jax.envs.external.steps import StepWorld
+
+        make = functools.partial(self.factory, **{name: getattr(self, name) for name in self._arguments})
+        classes = [part for kind in _step_classes(self.factory) for part in kind.__mro__]
+        return StepWorld(self, make, self.name, [own.__module__ for own in (self.factory, *classes)])
 
     def _played_as(self, generates: bool) -> Any:
         world = self.engine()
@@ -62,11 +72,14 @@ class OwnSettings(WorldSettings):
 
 def wrap_rules(rules: Any, name: str) -> Any:
     """The `World` or `TextWorld` of these rules."""
+    from tribes_jax.envs.external.steps import StepWorld
     from tribes_jax.envs.own.choose import OwnWorld
     from tribes_jax.envs.own.rules import ChooseWorld, WriteWorld
     from tribes_jax.envs.own.write import OwnTextWorld
     from tribes_jax.envs.protocol import World
 
+    if isinstance(rules, StepWorld):
+        return rules
     _check_signatures(rules)
     if isinstance(rules, World):  # a subclass of a built-in world
         return rules
@@ -120,9 +133,10 @@ def own_settings(name: str) -> type[OwnSettings]:
 
 @functools.cache
 def _settings_class(name: str, factory: Any) -> Any:
-    _check_factory(name, factory)
+    takes_steps = _check_factory(name, factory)
     fields: list[Any] = [("name", str, setting(name, "The world."))]
     inherited = getattr(factory, "settings_class", None)  # a subclass of a world takes that world's first
+    parent = TakesSteps if takes_steps else inherited
     for key, parameter in list(inspect.signature(factory).parameters.items())[bool(inherited) :]:
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
@@ -131,36 +145,56 @@ def _settings_class(name: str, factory: Any) -> Any:
         whole_for_real = type(parameter.default) is int and parameter.annotation in (float, "float")
         default = float(parameter.default) if whole_for_real else parameter.default
         if kind := _setting_type(default):
-            if key != key.lower() or key == "name" or _is_taken(key) or hasattr(inherited, key):
+            if key != key.lower() or key == "name" or _is_taken(key) or hasattr(parent, key):
                 raise InputError(
                     f"The argument {key!r} of {name} cannot be a flag: its name has capitals or is "
                     "taken. Give it another."
                 )
             fields.append((key, kind, setting(default, f"An argument of {name}.")))
     spec = dataclasses.replace(factory.spec, title=name) if inherited else limits.spec(factory, name)
+    if takes_steps:
+        spec = dataclasses.replace(spec, agent="write", defaults=TASK_DEFAULTS, not_rules=("call_timeout",))
     arguments = tuple(field[0] for field in fields[1:])
     namespace = {"factory": staticmethod(factory), "world_spec": spec, "_arguments": arguments}
-    bases = (OwnSettings, inherited) if inherited else (OwnSettings,)
+    bases = (OwnSettings, parent) if parent else (OwnSettings,)
     return dataclasses.make_dataclass("Settings", fields, bases=bases, namespace=namespace, frozen=True)
 
 
-def _check_factory(name: str, factory: Any) -> None:
-    """A stored config names the factory and its arguments, so it must not be just any function."""
+def has_steps(value: Any) -> bool:
+    return all(callable(getattr(value, method, None)) for method in ("reset", "step"))
+
+
+def _neighbours(factory: Any) -> list[Any]:
+    home = sys.modules.get(getattr(factory, "__module__", None) or "")
+    return [factory] if isinstance(factory, type) or home is None else list(vars(home).values())
+
+
+def _step_classes(factory: Any) -> list[type]:
+    return [own for own in _neighbours(factory) if isinstance(own, type) and has_steps(own)]
+
+
+def _check_factory(name: str, factory: Any) -> bool:
+    """A stored config names the factory and its arguments, so it must not be just any function.
+
+    True if it makes an environment with `reset` and `step`, and not one of our worlds.
+    """
 
     def ours(value: Any) -> bool:
         modules = [part.__module__ for part in value.__mro__] if isinstance(value, type) else []
         modules += [value.__name__] if inspect.ismodule(value) else []
         return any(module.partition(".")[0] == "tribes_jax" for module in modules)
 
-    home = sys.modules.get(getattr(factory, "__module__", None) or "")
-    neighbours = [factory] if isinstance(factory, type) or home is None else list(vars(home).values())
-    if ours(home) or not any(map(ours, neighbours)):
+    of_ours = any(map(ours, _neighbours(factory)))
+    if ours(sys.modules.get(getattr(factory, "__module__", None) or "")) or not (
+        of_ours or _step_classes(factory)
+    ):
         raise InputError(
             f"{name} makes no world. Name a subclass of ChooseWorld, WriteWorld or Tribes, from "
-            "tribes_jax.extend, or a function in a module that has one."
+            "tribes_jax.extend, a class with reset and step, or a function in a module that has one of those."
         )
     if missing := sorted(getattr(factory, "__abstractmethods__", ())):
         raise InputError(f"{name} lacks {', '.join(missing)}. See docs/extending.md.")
+    return not of_ours
 
 
 def _setting_type(default: Any) -> Any:

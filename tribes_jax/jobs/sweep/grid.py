@@ -11,7 +11,7 @@ from typing import Any
 
 from tribes_jax.config.history import comparable
 from tribes_jax.config.option_names import correction
-from tribes_jax.config.presets import load_config
+from tribes_jax.config.presets import has_defaults, load_config
 from tribes_jax.config.schema import Config, flag
 from tribes_jax.config.values import build, layer, options, show
 from tribes_jax.errors import InputError
@@ -54,6 +54,9 @@ def plan_members(
     below = preset or sweep.extends
     # As with --config, a file that extends nothing starts from the plain defaults.
     start = Config() if sweep.source and below is None else load_config(below)
+    world = overrides.get("env.name", sweep.settings.get("env.name"))
+    if below is None and isinstance(world, str) and has_defaults(world):
+        start = load_config(None, {"env.name": world})
     for name, value in sweep.settings.items():
         known = options(start.env.name).get(name)
         if known and not known.many and isinstance(value, list):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tribes_jax.envs.spec import EnvSpec
+from tribes_jax.envs.spec import EnvSpec, reward_functions
 from tribes_jax.runs.log import RunLog
 from tribes_jax.terminal import cell, cut_note, duration, random_mark, say
 from tribes_models.progress import postpone
@@ -50,8 +50,9 @@ class Display:
 
     def evaluation(self, update: int, result: Mapping[str, Any], seconds: float) -> None:
         name = self.spec.headline(result["metrics"])
-        score = cell(result["metrics"][name]) + cut_note(result)
-        self.say(f"held out at update {update}: {name} {score}  {duration(seconds)}{self._mark}")
+        names = [name, *reward_functions(result["metrics"])]
+        scores = "  ".join(f"{own} {cell(result['metrics'][own])}" for own in names) + cut_note(result)
+        self.say(f"held out at update {update}: {scores}  {duration(seconds)}{self._mark}")
 
     def summary(self, episodes: int, agents: Mapping[str, Any], scripted: Mapping[str, Any]) -> None:
         """One table of the agents' and the scripted players' evaluations, best first."""

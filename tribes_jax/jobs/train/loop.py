@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tribes_jax.config.schema import Config, due
+from tribes_jax.envs.spec import reward_functions
 from tribes_jax.files import read_json, write_json
 from tribes_jax.jobs.hosts import Hosts
 from tribes_jax.jobs.train.display import Display
@@ -127,8 +128,9 @@ class Loop:
             from tribes_jax.analysis.write_evaluation import compare, paired_change, same_tasks
 
             if same_tasks(*agents.values()):
-                name = self.display.spec.headline(last["metrics"])
-                self.display.say(paired_change(name, compare(*agents.values())[name]))
+                gains = compare(*agents.values())
+                for name in (self.display.spec.headline(last["metrics"]), *reward_functions(gains)):
+                    self.display.say(paired_change(name, gains[name]))
 
     @contextlib.contextmanager
     def _compiling(self, what: str) -> Iterator[None]:

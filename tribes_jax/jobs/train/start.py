@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tribes_jax.config import resume
 from tribes_jax.config.presets import DEFAULT_PRESET, describe_source, run_config, stored_config
 from tribes_jax.config.schema import Config, flag
-from tribes_jax.config.trust import CODE
+from tribes_jax.config.trust import code_names
 from tribes_jax.config.values import show
 from tribes_jax.errors import InputError
 from tribes_jax.files import write_json
@@ -84,7 +84,11 @@ class Setup:
         named = options.config and describe_source(options.config)
         run = options.resume or options.warm_start
         stored = run and f"{'resumed' if options.resume else 'warm start'} from {run}"
-        origin = ", ".join(filter(None, (named, stored))) or describe_source(DEFAULT_PRESET)
+        env = self.config.env
+        default = (
+            f"the defaults of {env.name}" if env.world_spec.defaults else describe_source(DEFAULT_PRESET)
+        )
+        origin = ", ".join(filter(None, (named, stored))) or default
         return f"Config: {origin}; {method_of(self.config).describe(self.config)}"
 
     def connect(self) -> Devices:
@@ -150,7 +154,7 @@ class Setup:
             resume.check_provenance(source, self._base, self._world)
         if source and base:
             check_definition(source.provenance()["base"], base, config.agent.traits, str(source))
-        self._digests = training.digests() | code_digests(*map(config.flat().get, CODE))
+        self._digests = training.digests() | code_digests(*code_names(config.flat()))
         if self._options.warm_start is not None:
             from tribes_jax.runs.warm_start import differences, read_warm_start
 
@@ -217,7 +221,7 @@ class Setup:
         provenance |= {"digests": self._digests}
         if self._base:  # a run of version 1 gets these at its first resume
             provenance["base"] = {"definition": self._base["definition"]} | provenance["base"]
-        self.config.env.keep_files(writer.folder)
+        self.config.keep_files(writer.folder)
         writer.begin(self.config.to_json(), provenance)
         return provenance
 

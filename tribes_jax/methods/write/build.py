@@ -65,6 +65,17 @@ class Adapters:
         return found
 
 
+def check_prompts(world: TextWorld, agent: WriteAgent) -> None:
+    chat, settings = agent.chat, agent.settings
+    for where, messages in world.longest_prompts():
+        tokens = len(chat.shared_prefix.ids) + len(chat.first_turn(messages).ids)
+        if (needed := tokens + settings.max_reply_tokens) > settings.max_episode_tokens:
+            raise InputError(
+                f"The prompt of {where} has {tokens:,} tokens, and with --agent.max-reply-tokens it needs "
+                f"{needed:,}. Raise --agent.max-episode-tokens, or remove the prompt."
+            )
+
+
 def build_worker(
     config: Config,
     world: TextWorld,
@@ -100,7 +111,7 @@ def seat_policy(
         bank, lora, record = adapters.read(seat)
     for note in record.get("notes", ()):
         print(note)
-    agent = build_agent(base, world.shared_prefix, config.agent, lora)
+    agent = build_agent(base, world.shared_prefix, config.agent, lora, world.tools)
     opponents, needs_model = adapters.opponent_adapters(print), world.opponent_adapters or not player
     model = load_model(config, base, mesh, announce=announce) if needs_model else None
     worker = build_worker(config, world, agent, model, mesh, opponents)

@@ -11,7 +11,7 @@ from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.write.transcript import Transcript
 from tribes_jax.analysis.write_evaluation import HeldOutSet, held_out_set, show_comparison, summarise
 from tribes_jax.config.schema import Config
-from tribes_jax.envs.text_protocol import LEARNER, Message, Reply, Task, TextWorld
+from tribes_jax.envs.text_protocol import LEARNER, Message, Progress, Reply, Task, TextWorld
 from tribes_jax.envs.viewer import Viewer
 from tribes_jax.errors import InputError, RunError
 from tribes_jax.files import read_json, write_json
@@ -22,6 +22,7 @@ from tribes_jax.outputs import check_writable
 from tribes_jax.rl.mesh import replicated
 from tribes_jax.rl.write.episodes import RolloutWorker, scripted_outcomes
 from tribes_jax.runs.folder import STABLE, adapter_snapshots, evaluation_path, open_run
+from tribes_jax.runs.records import extra_of
 from tribes_jax.terminal import cell, cut_note
 from tribes_models.progress import track
 
@@ -34,7 +35,10 @@ def evaluate(request: EvalRequest) -> dict[str, Any]:
     seat, held_out = name_seat(world, request.seats), _asked_for(request, world)
     if seat in world.players and not world.opponent_adapters:
         return _score_scripted(config, world, held_out, seat) | {"seats": [{"player": seat}]}
+    for warning in world.check():
+        print(f"warning: {warning}")
     policy = seat_policy(config, world, seat, request.overrides)
+    world.progress = Progress(policy.record.get("update") or 0, config.updates)
     result = score_policy(config, policy.worker, held_out, policy.bank, policy.player)
     return result | {"seats": [policy.record]}
 
@@ -68,6 +72,7 @@ def evaluate_snapshots(request: EvalRequest, out: Path | None) -> dict[int, dict
         if update not in results:
             policy = policy or seat_policy(config, world, str(source), request.overrides)
             bank, mesh = policy.adapters.read(str(source)).bank, policy.worker.sampler.mesh
+            world.progress = Progress(update, config.updates)
             found = score_policy(config, policy.worker, held_out, jax.device_put(bank, replicated(mesh)))
             results[update] = {"update": update, "run": run_id} | stamp | found
             write_json(paths[update], results[update])
@@ -103,7 +108,7 @@ def record_episode(request: EvalRequest, viewer: Viewer, number: int) -> tuple[d
     last = {"world": viewer.snapshot(episode.state, None), "decisions": [None]}
     return {
         "teams": [{"name": world.teams[0]} | about],
-        "scores": {name: [found[name]] for name in world.scores},
+        "scores": {name: [found[name]] for name in world.scores if name in found},
         "stops": {transcript.outcome.stop: 1},
         "cut_replies": transcript.cut_replies,
         "legend": _joined(world.shared_prefix),
@@ -156,7 +161,14 @@ def score_policy(
         "errors": sum(bool(episode.outcome.error) for own in tries for episode in own),
         "decoding": _decoding(config),
         "usage": dict(worker.world.usage()),
+        "replies": [_readable(episode, len(worker.world.shared_prefix)) for episode in played],
     }
+
+
+def _readable(episode: Transcript, shared: int) -> dict[str, Any]:
+    outcome, messages = episode.outcome, [message._asdict() for message in episode.messages[shared:]]
+    result = {"error": outcome.error} if outcome.error else {"reward": episode.reward}
+    return {"task": episode.task.name, **result, "messages": messages} | extra_of(outcome)
 
 
 def scripted_scores(config: Config, episodes: int) -> dict[str, dict[str, Any]]:

@@ -83,7 +83,7 @@ class _Turn:
 class _OneTurn:
     """A world in which a task's messages get one reply, so that `reply` can use the sampler."""
 
-    opponent_adapters = ()
+    opponent_adapters, concurrent = (), False
 
     def start(self, tasks: Sequence[Task]) -> list[_Turn]:
         return list(map(_Turn, tasks))
@@ -142,7 +142,8 @@ class WriteMethod(LanguageModelMethod):
         return list(probe_chat(self._agent(config, base)))
 
     def _agent(self, config: Config, base: Base) -> WriteAgent:
-        return build_agent(base, self.world(config).shared_prefix, config.agent, config.lora)
+        world = self.world(config)
+        return build_agent(base, world.shared_prefix, config.agent, config.lora, world.tools)
 
 
 METHOD = WriteMethod()

@@ -17,8 +17,9 @@ from tribes_jax.methods import plan
 from tribes_jax.methods.base_model import load_model, pin_base
 from tribes_jax.methods.interface import Training
 from tribes_jax.methods.seats import player_name
-from tribes_jax.methods.write.build import Adapters, build_worker
+from tribes_jax.methods.write.build import Adapters, build_worker, check_prompts
 from tribes_jax.methods.write.evaluate import score_policy
+from tribes_jax.methods.write.warm_up import WarmUp
 from tribes_jax.rl.mesh import make_mesh
 from tribes_jax.rl.policy_loss import PolicyLoss
 from tribes_jax.rl.state import TrainState
@@ -64,10 +65,16 @@ class WriteTraining(Training):
     def __init__(self, config: Config, world: TextWorld, warn: Callable[[str], None]) -> None:
         check_slots(config.rollout.max_in_flight, len(world.opponent_adapters))
         self._mesh = make_mesh(config.mesh)
+        for warning in world.check():
+            warn(warning)
         self.config, self.base = pin_base(_with_exact_players(config, world))
         targeted(self.base.shape, config.lora.targets)
         self.world = world
-        self._agent = build_agent(self.base, world.shared_prefix, config.agent, config.lora)
+        self._agent = build_agent(self.base, world.shared_prefix, config.agent, config.lora, world.tools)
+        check_prompts(world, self._agent)
+        self._warm_up = WarmUp(self.config, world, self._agent, warn) if config.schedule.sft_data else None
+        if self._warm_up:
+            self.config = self._warm_up.config
         self._opponent_adapters = Adapters(self.base, world).opponent_adapters(warn)
         self.size = f"{config.rollout.worlds} episodes in each update"
         self.evaluates = config.eval_episodes > 0
@@ -84,6 +91,8 @@ class WriteTraining(Training):
             config.intrinsic,
             config.log.update_kl,
             config.log.base_kl,
+            config.updates,
+            self._warm_up.chats if self._warm_up else None,
         )
         return self._trainer
 
@@ -98,19 +107,24 @@ class WriteTraining(Training):
         self._held_out = held_out_set(self.world, config.eval_episodes, config.eval.rollouts_per_task)
 
     def evaluate(self, state: TrainState) -> dict[str, Any]:
+        self._trainer.tell_progress(state)
         return score_policy(self.config, self._trainer.worker, self._held_out, self._trainer.bank(state))
 
     def write_records(self, folder: Path, update: int) -> None:
         traces = [_trace(trajectory, self.config) for trajectory in self._trainer.trajectories]
-        episodes = due(update, self.config.log.traces_every)
+        episodes = bool(traces) and due(update, self.config.log.traces_every)
         write_records(folder, update, traces, self._trainer.metrics, episodes=episodes)
 
 
 def _with_exact_players(config: Config, world: TextWorld) -> Config:
     teacher, observer = config.loss.teacher, config.schedule.observe_player
     ahead = phases(config.updates, config.loss, config.schedule, config.intrinsic)
-    if not world.players and (teacher or observer or any(own.objective == "imitation" for own in ahead)):
-        raise InputError(f"{world.name} has no scripted player to imitate or watch. Give it a scripted().")
+    imitates = any(own.objective == "imitation" for own in ahead) and not config.schedule.sft_data
+    if not world.players and (teacher or observer or imitates):
+        raise InputError(
+            f"{world.name} has no scripted player to imitate or watch. Give it a scripted(), or give "
+            "--schedule.sft-data."
+        )
     teacher = teacher and player_name(teacher, world.players, "--loss.teacher")
     observer = observer and player_name(observer, world.players, "--schedule.observe-player")
     loss, schedule = replace(config.loss, teacher=teacher), replace(config.schedule, observe_player=observer)

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import jax
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 
 from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.write.sampler import Sampler
@@ -44,6 +46,22 @@ class RolloutWorker:
             waiting = [number for number in waiting if tries[number][-1].outcome.error]
             if not waiting:
                 break
+        return self._scored(tries)
+
+    def _scored(self, tries: list[list[Transcript]]) -> list[list[Transcript]]:
+        if finished := [own for own in tries if not own[-1].outcome.error]:
+            episodes = [own[-1] for own in finished]
+            ids = [
+                own.ids[own.turns[0].start : own.turns[-1].stop].tolist() if own.turns else []
+                for own in episodes
+            ]
+            outcomes = self.world.score(
+                [own.task for own in episodes], [own.outcome for own in episodes], ids
+            )
+            for own, outcome in zip(finished, outcomes, strict=True):
+                own[-1] = replace(own[-1], outcome=outcome)
+        if jax.process_count() > 1:
+            _check_same_everywhere(self.world, [own[-1].reward for own in tries])
         return tries
 
     def play_held_out(
@@ -51,6 +69,16 @@ class RolloutWorker:
     ) -> list[list[Transcript]]:
         """Sampling depends only on the seed and the episode's index, so evaluations can be paired."""
         return self.play(tasks, [(HELD_OUT, seed, first + n) for n in range(len(tasks))], bank, player)
+
+
+def _check_same_everywhere(world: TextWorld, rewards: Sequence[float]) -> None:
+    """Each process scores every episode, and they would otherwise go on to train on different batches."""
+    found = process_allgather(np.array(rewards, np.float32))
+    if (found != found[0]).any():
+        raise RunError(
+            f"{world.name} gave the processes different rewards for the same episodes. Make its rewards "
+            "deterministic, or train in one process."
+        )
 
 
 def check_finite(world: TextWorld, task: Task, outcome: Outcome) -> Outcome:

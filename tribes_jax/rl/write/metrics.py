@@ -1,9 +1,10 @@
 """The numbers that an update of the `write` agent logs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from tribes_jax.envs.spec import REWARD_FUNCTION
 from tribes_jax.envs.text_protocol import Outcome
 from tribes_jax.rl.write.batches import Example
 from tribes_jax.rl.write.groups import DROPS, Trajectory
@@ -18,6 +19,15 @@ def episode_scores(outcome: Outcome) -> dict[str, float]:
     return metrics | {"reward": sum(parts.values())} | parts
 
 
+def score_of(scores: Mapping[str, float], name: str) -> float | None:
+    """A score that an episode lacks is 0, but None for a reward function, which then did not apply."""
+    return scores.get(name, None if name.startswith(REWARD_FUNCTION) else 0.0)
+
+
+def _mean(scores: Iterable[float | None]) -> float:
+    return float(np.mean([score for score in scores if score is not None]))
+
+
 def episode_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float]:
     """Means over all trajectories but the errors: those that the filters keep are a biased sample."""
     valid = [trajectory for trajectory in trajectories if trajectory.dropped != "error"]
@@ -26,7 +36,7 @@ def episode_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float]:
     drops = [trajectory.dropped for trajectory in trajectories]
     turns = [turn for trajectory in valid for turn in trajectory.transcript.turns]
     return {
-        **{name: float(np.mean([row.get(name, 0.0) for row in rows])) for name in names},
+        **{name: _mean(score_of(row, name) for row in rows) for name in names},
         "intrinsic_reward": float(np.mean([trajectory.intrinsic for trajectory in valid])),
         "episodes": len(trajectories),
         "trained_episodes": drops.count(None),

@@ -1,6 +1,6 @@
 """One update of the `write` agent: fill a batch with episodes, then learn from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 
 from tribes_jax.agents.banks import Bank, init_bank
 from tribes_jax.agents.write.transcript import Transcript
+from tribes_jax.envs.text_protocol import Progress
 from tribes_jax.rl.mesh import replicated
 from tribes_jax.rl.optimizer import Trained
 from tribes_jax.rl.settings import FilterSettings, IntrinsicSettings, RolloutSettings, ScheduleSettings
@@ -33,6 +34,9 @@ class WriteTrainer:
     intrinsic: IntrinsicSettings
     log_update_kl: bool = False  # each of these costs one more forward pass over the batch
     log_base_kl: bool = False
+    updates: int = 0  # of the whole run
+    # Supervised warm-up's chats with these numbers, in place of a scripted player's episodes.
+    demonstrations: Callable[[range], list[Transcript]] | None = None
     trajectories: list[Trajectory] = field(default_factory=list, init=False)  # of the last update
     metrics: dict[str, float] = field(default_factory=dict, init=False)  # likewise
 
@@ -62,9 +66,17 @@ class WriteTrainer:
         key, update = tuple(np.asarray(state.key).tolist()), int(state.update) + 1
         position = int(np.asarray(state.position))
         phase = phase_at(update, learner.loss, self.schedule, self.intrinsic)
-        player = self._scripted_player(phase, update)
         own, rate = self._open(state)
         bank, learner.tokens = own[0], 0
+        generator = np.random.default_rng([*key, update])
+        if self.demonstrations and phase.objective == "imitation":
+            first = (update - 1 - self.schedule.observe_updates) * self.rollout.worlds
+            chats = self.demonstrations(range(first, first + self.rollout.worlds))
+            return self._close(
+                state, self._supervise(own, rate, chats, phase, generator), np.int32(0)
+            ), self.metrics
+        player = self._scripted_player(phase, update)
+        self.tell_progress(state)
         worker.sampler.usage()  # an evaluation's work is not this update's
 
         signal = partial(intrinsic_signal, self.intrinsic.signal, learner, bank, rate)
@@ -101,7 +113,7 @@ class WriteTrainer:
                 example._replace(reference=found) for example, found in zip(examples, base, strict=True)
             ]
             metrics["base_kl"] = measure.kl_from_sampler(examples, base)
-        own, steps = self._learn(own, rate, examples, phase, np.random.default_rng([*key, update]))
+        own, steps = self._learn(own, rate, examples, phase, generator)
         metrics |= measure.step_metrics(steps, phase)
         if examples and not player:
             metrics["sampled_entropy"] = measure.sampled_entropy(examples)
@@ -119,6 +131,29 @@ class WriteTrainer:
         metrics |= {f"acting/{name}": value for name, value in acting.items()} | dict(worker.world.usage())
         self.trajectories, self.metrics = trajectories, metrics
         return self._close(state, own, np.int32(groups)), metrics
+
+    def tell_progress(self, state: TrainState) -> None:
+        self.worker.world.progress = Progress(
+            int(state.update), self.updates, int(np.asarray(state.position))
+        )
+
+    def _supervise(
+        self,
+        own: Trained,
+        rate: jax.Array,
+        chats: Sequence[Transcript],
+        phase: Phase,
+        generator: np.random.Generator,
+    ) -> Trained:
+        examples = [Example(chat, chat.sampled, np.zeros_like(chat.body)) for chat in chats]
+        own, steps = self._learn(own, rate, examples, phase, generator)
+        counts = {"trained_episodes": len(chats), "decisions": sum(len(chat.turns) for chat in chats)}
+        counts |= {"env_steps": 0, "tokens": self.learner.tokens}
+        self.trajectories, self.metrics = (
+            [],
+            measure.step_metrics(steps, phase) | counts | {"lr": float(rate)},
+        )
+        return own
 
     def _scripted_player(self, phase: Phase, update: int) -> str | None:
         if update <= self.schedule.observe_updates:

@@ -1,0 +1,1 @@
+"""Other libraries' tasks and environments, and any object with text `reset` and `step`."""

@@ -8,6 +8,7 @@ from tribes_models.hf_config import text_settings
 from tribes_models.json_files import read_optional
 
 DEFAULT = "default"  # the name of the template for a chat without tools or documents
+TOOL_USE = "tool_use"  # the name of the one that a chat with tools prefers
 
 
 def chat_templates(folder: Path) -> dict[str, str]:

@@ -87,7 +87,7 @@ def test_a_chat_that_transformers_tokenises_otherwise_fails(tmp_path, monkeypatc
     patient = _Doctor(load_config(None, WRITER), tmp_path)
     patient.check_base()
     assert run_check("", patient.checks()["chat tokens"][0]).outcome == "pass"
-    monkeypatch.setattr("tribes_jax.runs.probes.template_source", lambda _: "{{ messages[0].content }}")
+    monkeypatch.setattr("tribes_jax.runs.probes.template_source", lambda *_: "{{ messages[0].content }}")
     assert "differs from transformers'" in run_check("", patient.checks()["chat tokens"][0]).detail
 
 

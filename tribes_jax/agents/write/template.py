@@ -1,4 +1,4 @@
-"""A base's chat template, rendered in jinja2's sandbox. It sees only roles, never a message's text."""
+"""A base's chat template, rendered in jinja2's sandbox."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tribes_jax.errors import InputError
-from tribes_models.chat_files import DEFAULT, chat_templates
+from tribes_models.chat_files import DEFAULT, TOOL_USE, chat_templates
 from tribes_models.tokenizer import Tokenizer, read_tokenizer
 
 # For a base that has no template.
@@ -18,8 +18,25 @@ PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role + ':\\n' + message.content | trim + eos_token + '\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
 )
+# The same with tools, whose calls are in Hermes' format.
+PLAIN_TOOL_TEMPLATE = r"""
+{%- set own = messages[0].role == 'system' %}
+{{- 'system:\n' + (messages[0].content | trim + '\n\n' if own else '') + 'Tools:\n' }}
+{%- for tool in tools %}{{ tool | tojson + '\n' }}{% endfor %}
+{{- 'To call one, write:\n<tool_call>\n{"name": ..., "arguments": {...}}\n</tool_call>' + eos_token + '\n' }}
+{%- for message in (messages[1:] if own else messages) %}
+    {%- set content = (message.content or '') | trim %}
+    {{- message.role + ':\n' + content }}
+    {%- for call in message.tool_calls or [] %}
+        {{- '\n' if content or not loop.first else '' }}
+        {{- '<tool_call>\n{"name": ' + call.function.name | tojson }}
+        {{- ', "arguments": ' + call.function.arguments | tojson + '}\n</tool_call>' }}
+    {%- endfor %}
+    {{- eos_token + '\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ 'assistant:\n' }}{% endif %}""".lstrip()
 TODAY = datetime(2025, 1, 1)  # for templates that ask: a run must not depend on the day
-_STAND_IN = re.compile("\ue000([0-9]+)\ue001")
+_DATE = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 
 class Template:
@@ -38,45 +55,43 @@ class Template:
         try:
             self._template = environment.from_string(source)
         except Exception as error:  # a syntax error, or one of Python's limits
-            self._refuse(f"cannot be read ({error})")
+            self.refuse(f"cannot be read ({error})")
 
-    def frames(self, roles: Sequence[str]) -> list[str]:
-        """The template's own text around messages with these roles, ending in the generation prompt."""
-        parts = _STAND_IN.split(self._render(roles, ""))
-        if parts[1::2] != [str(n) for n in range(len(roles))]:
-            self._refuse(f"does not show each of the messages {', '.join(roles)} once and in order")
-        return parts[::2]
-
-    def trims(self, roles: Sequence[str]) -> bool:
-        return self._render(roles, " ") == self._render(roles, "")
-
-    def _render(self, roles: Sequence[str], margin: str) -> str:
-        messages = [
-            {"role": role, "content": f"{margin}\ue000{n}\ue001{margin}"} for n, role in enumerate(roles)
-        ]
+    def render(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Any], prompt: bool) -> str:
+        """`prompt`: end in the generation prompt."""
         try:
             return self._template.render(
-                messages=messages, tools=None, documents=None, add_generation_prompt=True, **self.variables
+                messages=list(messages),
+                tools=list(tools) or None,
+                documents=None,
+                add_generation_prompt=prompt,
+                **self.variables,
             )
         except Exception as error:  # a template is a program, and may fail in any way
-            self._refuse(f"fails on the messages {', '.join(roles)} ({error})")
+            self.refuse(f"fails on the messages {', '.join(own['role'] for own in messages)} ({error})")
 
-    def _refuse(self, reason: str) -> NoReturn:
+    def refuse(self, reason: str) -> NoReturn:
         raise InputError(
             f"The chat template of {self.origin} {reason}. "
             "Use another base, or a folder of it with a chat_template.jinja of your own."
         )
 
 
-def template_source(folder: Path) -> str:
-    """The base's own chat template, or else the plain one after any BOS token."""
+def template_source(folder: Path, tools: bool = False) -> str:
+    """The base's own chat template, or else the plain one after any BOS token.
+
+    Where it asks for today's date, `TODAY` is written in, so that an export gives the same ids on any day.
+    """
     templates = chat_templates(folder)
-    if templates and DEFAULT not in templates:
+    name = TOOL_USE if tools and TOOL_USE in templates else DEFAULT
+    if templates and name not in templates:
         raise InputError(
             f"{folder} has the chat templates {', '.join(sorted(templates))}, and none is the default. "
             "Save the one that you mean there as chat_template.jinja."
         )
-    return templates.get(DEFAULT) or _text_start(read_tokenizer(folder)) + PLAIN_TEMPLATE
+    if own := templates.get(name):
+        return _DATE.sub(lambda asked: asked[1] + TODAY.strftime(asked[2]) + asked[1], own)
+    return _text_start(read_tokenizer(folder)) + (PLAIN_TOOL_TEMPLATE if tools else PLAIN_TEMPLATE)
 
 
 def _text_start(tokenizer: Tokenizer) -> str:

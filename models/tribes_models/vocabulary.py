@@ -14,9 +14,9 @@ from tribes_models.kernels import Kernels
 from tribes_models.kernels.products import precision_for, project
 from tribes_models.loops import max_over_shards
 from tribes_models.lora import HEAD, Lora
+from tribes_models.truncation import NOT_ALLOWED, truncate_to_count
 
 NO_TOKEN = -1  # pads a list of allowed ids
-NOT_ALLOWED = -1e30  # finite, so that probability x log-probability is 0 there and not NaN
 
 # The logits are the sum of `inputs[n] @ matrices[n].T`: one term for the head, and one for its adapter.
 Terms = tuple[Array, ...]
@@ -58,6 +58,7 @@ def score_among(
     allowed: Array,
     temperature: float,
     entropy_gradient: bool = False,
+    kept: Array | None = None,
 ) -> Scores:
     """`tokens` [...] after `hidden` [..., hidden], each limited to the ids in `allowed` [..., choices]."""
     chex.assert_shape(hidden, (*tokens.shape, model.shape.hidden))
@@ -65,14 +66,17 @@ def score_among(
     inputs, matrices = head_terms(model, lora, hidden)
 
     @jax.checkpoint
-    def score(position: tuple[Terms, Array, Array]) -> Scores:
-        terms, ids, token = jax.tree.map(lambda leaf: leaf[None], position)
-        logprobs = jax.nn.log_softmax(logits_among(terms, matrices, ids) / temperature)
+    def score(position: tuple[Terms, Array, Array, Array | None]) -> Scores:
+        terms, ids, token, count = jax.tree.map(lambda leaf: leaf[None], position)
+        logits = logits_among(terms, matrices, ids)
+        if count is not None:
+            logits = truncate_to_count(logits, ids == token, count)
+        logprobs = jax.nn.log_softmax(logits / temperature)
         entropy = -(jnp.exp(logprobs) * logprobs).sum()
         entropy = entropy if entropy_gradient else jax.lax.stop_gradient(entropy)
         return Scores(jnp.where(ids == token, logprobs, 0).sum(), entropy)
 
-    positions = inputs, jnp.reshape(allowed, (tokens.size, -1)), jnp.ravel(tokens)
+    positions = inputs, jnp.reshape(allowed, (tokens.size, -1)), *jax.tree.map(jnp.ravel, (tokens, kept))
     scores = jax.lax.map(score, positions, batch_size=min(tokens.size, 2048))
     return jax.tree.map(lambda leaf: leaf.reshape(tokens.shape), scores)
 
@@ -85,11 +89,15 @@ def score_tokens(
     wanted: Array,
     temperature: float,
     entropy_gradient: bool = False,
+    kept: Array | None = None,
 ) -> Scores:
-    """`tokens` [...] after `hidden` [..., hidden]. Computed only where `wanted` is True, else 0."""
+    """`tokens` [...] after `hidden` [..., hidden]. Computed only where `wanted` is True, else 0.
+
+    Where `kept` [...] is not 0, the distribution is truncated to that many tokens: see `truncate_to_count`.
+    """
     chex.assert_shape(hidden, (*tokens.shape, model.shape.hidden))
     chex.assert_shape(wanted, tokens.shape)
-    operands = *head_terms(model, lora, hidden), jnp.ravel(tokens), jnp.ravel(wanted)
+    operands = *head_terms(model, lora, hidden), *jax.tree.map(jnp.ravel, (tokens, wanted, kept))
     scores = _scores(_Head(model.kernels, temperature, entropy_gradient), *operands)
     return jax.tree.map(lambda leaf: leaf.reshape(tokens.shape), scores)
 
@@ -108,14 +116,18 @@ class _Chunk(NamedTuple):
 
 
 def _fold_chunks(add: Callable[[Any, _Chunk], Any], total: Any, head: _Head, *operands: Any) -> Any:
-    (all_inputs, matrices, tokens, wanted), (kernels, temperature, entropy_gradient) = operands, head
+    (all_inputs, matrices, tokens, wanted, kept), (kernels, temperature, entropy_gradient) = operands, head
     size = min(len(tokens), kernels.logit_block)
     (order,) = jnp.nonzero(wanted, size=-(-len(tokens) // size) * size, fill_value=len(tokens))
 
     def body(step: Array, total: Any) -> Any:
         index = jax.lax.dynamic_slice_in_dim(order, step * size, size)
         inputs, token = jax.tree.map(lambda leaf: leaf.at[index].get(mode="clip"), (all_inputs, tokens))
-        logprobs = jax.nn.log_softmax(all_logits(kernels, inputs, matrices) / temperature)
+        logits = all_logits(kernels, inputs, matrices)
+        if kept is not None:
+            sampled = token[:, None] == jnp.arange(len(matrices[0]))
+            logits = truncate_to_count(logits, sampled, kept.at[index].get(mode="clip"))
+        logprobs = jax.nn.log_softmax(logits / temperature)
         one_hot, probabilities = token[:, None] == jnp.arange(len(matrices[0])), jnp.exp(logprobs)
         scores = Scores(jnp.where(one_hot, logprobs, 0).sum(axis=1), -(probabilities * logprobs).sum(axis=1))
         grads = [one_hot - probabilities]
@@ -142,8 +154,10 @@ def _scores_and_grads(head: _Head, operands: tuple, with_grads: bool) -> tuple[S
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _scores(head: _Head, inputs: Terms, matrices: Terms, tokens: Array, wanted: Array) -> Scores:
-    return _scores_and_grads(head, (inputs, matrices, tokens, wanted), False)[0]
+def _scores(
+    head: _Head, inputs: Terms, matrices: Terms, tokens: Array, wanted: Array, kept: Array | None
+) -> Scores:
+    return _scores_and_grads(head, (inputs, matrices, tokens, wanted, kept), False)[0]
 
 
 def _forward(head: _Head, *operands: Any) -> tuple[Scores, Any]:
@@ -158,7 +172,7 @@ def _backward(head: _Head, residuals: Any, cotangent: Scores) -> tuple[Any, ...]
     matrices, weights = operands[1], [part[:, None] for part in cotangent]
     d_inputs = tuple(jnp.asarray(sum(map(jnp.multiply, g, weights)), matrices[0].dtype) for g in grads)
     if len(matrices) == 1:
-        return d_inputs, (None,), None, None
+        return d_inputs, (None,), None, None, None
 
     def add(total: Array, chunk: _Chunk) -> Array:
         for grad, weight in zip(chunk.grads, weights, strict=False):
@@ -167,7 +181,7 @@ def _backward(head: _Head, residuals: Any, cotangent: Scores) -> tuple[Any, ...]
         return total
 
     d_b = _fold_chunks(add, jnp.zeros(matrices[1].shape), head, *operands)
-    return d_inputs, (None, d_b.astype(matrices[1].dtype)), None, None
+    return d_inputs, (None, d_b.astype(matrices[1].dtype)), None, None, None
 
 
 _scores.defvjp(_forward, _backward)

@@ -1,7 +1,7 @@
 """The `model`, `lora` and `agent` sections."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tribes_jax.errors import InputError
 from tribes_jax.settings import Settings, setting
@@ -22,6 +22,7 @@ LORA_TARGETS = (
 )
 OTHER_TARGETS = ("lm_head", "gate")  # the output head, and the router of a mixture of experts
 LOWEST_TEMPERATURE = 0.01
+TRUNCATIONS = ("top_k", "top_p", "min_p")  # in the order in which they apply
 
 
 class AgentKind(NamedTuple):
@@ -102,6 +103,22 @@ class AgentSettings(Settings):
         low=0,
         high=100,
     )
+    top_k: int = setting(
+        0, "`write`: sample among this many likeliest tokens, also in the loss. 0 is off.", low=0, high=2**24
+    )
+    top_p: float = setting(
+        1.0,
+        "`write`: sample among the fewest tokens with this much probability, also in the loss. 1 is off.",
+        low=0,
+        high=1,
+    )
+    min_p: float = setting(
+        0.0,
+        "`write`: sample among the tokens with at least this share of the highest probability, also in the "
+        "loss. 0 is off.",
+        low=0,
+        high=1,
+    )
     punctuation: bool | None = setting(
         None,
         "`choose`: punctuate observations, if the world can; by default for all but the embedded base.",
@@ -132,6 +149,21 @@ class AgentSettings(Settings):
     @property
     def traits(self) -> AgentKind:
         return KINDS[self.kind]
+
+    @property
+    def truncation(self) -> dict[str, Any]:
+        """Those of top-k, top-p and min-p that are on, by name. Greedy decoding uses none."""
+        changed = (name for name in TRUNCATIONS if getattr(self, name) != getattr(AgentSettings, name))
+        return {name: getattr(self, name) for name in changed} if self.temperature else {}
+
+    @property
+    def greedy_flag(self) -> str | None:
+        """The flag, with its value, that leaves only the likeliest token to sample, if one does."""
+        greedy = {"temperature": 0, "top_k": 1, "top_p": 0, "min_p": 1}
+        flags = (
+            f"{self.flag(name)} {value}" for name, value in greedy.items() if getattr(self, name) == value
+        )
+        return next(flags, None)
 
     def __post_init__(self) -> None:
         super().__post_init__()

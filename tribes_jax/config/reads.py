@@ -6,11 +6,12 @@ All functions take settings under their dotted names.
 from collections.abc import Mapping
 from typing import Any
 
-from tribes_jax.agents.settings import KINDS, AgentSettings
+from tribes_jax.agents.settings import KINDS, TRUNCATIONS, AgentSettings
 from tribes_jax.imports import is_import_path
 from tribes_jax.rl.objectives import AGENT_DEFAULTS, OBJECTIVES, find_objective
 
 _BOTH = ("choose", "write")
+_OF_TRUNCATION = [f"agent.{name}" for name in TRUNCATIONS]
 # The agent kinds that read a setting, or else its section. All kinds read what is not listed.
 READERS = {
     **dict.fromkeys(("model", "lora", "agent", "rollout", "loss", "optim"), _BOTH),
@@ -21,7 +22,7 @@ READERS = {
     **dict.fromkeys(("schedule.imitation_noise", "schedule.share_imitation"), ("choose",)),
     **dict.fromkeys(("filter", "schedule", "intrinsic", "rollout.retries"), ("write",)),
     **dict.fromkeys(("agent.thinking", "agent.menu", "loss.echo", "loss.echo_roles"), ("write",)),
-    **dict.fromkeys(("agent.max_reply_tokens", "agent.max_episode_tokens"), ("write",)),
+    **dict.fromkeys(("agent.max_reply_tokens", "agent.max_episode_tokens", *_OF_TRUNCATION), ("write",)),
     **dict.fromkeys(("log.update_kl", "log.base_kl", "log.traces_every"), ("write",)),
     "schedule.imitate_updates": _BOTH,
     "learner": ("small",),
@@ -39,6 +40,7 @@ _NEEDS = {
     "loss.message_cost": "loss.signalling",
     "loss.final_entropy": "optim.decay_updates",
     "rollout.shared_message_noise": "rollout.shared_noise",
+    **dict.fromkeys(_OF_TRUNCATION, "agent.temperature"),
 }
 _OF_IMITATION = {"loss.teacher", "schedule.imitation_noise", "schedule.share_imitation"}
 # By agent kind, the settings that it does not inherit from a config that was tuned for another kind.

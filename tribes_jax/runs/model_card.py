@@ -4,6 +4,7 @@ import json
 import shlex
 from typing import Any
 
+from tribes_jax.agents.settings import TRUNCATIONS, AgentSettings
 from tribes_jax.kept_files import INPUTS
 from tribes_jax.runs.markdown import block, code, table
 from tribes_jax.runs.objective import departures
@@ -79,7 +80,10 @@ def _writing(config: dict[str, Any]) -> dict[str, str]:
         f"{code(name)} {code(value)}" for name, value in schedule.items() if value or isinstance(value, float)
     ]:
         objective += f"; schedule: {', '.join(changes)}"
-    decoding = f"temperature {agent['temperature']:g}, thinking {'on' if agent['thinking'] else 'off'}"
+    truncation = AgentSettings(**{name: agent[name] for name in TRUNCATIONS if name in agent}).truncation
+    decoding = f"temperature {agent['temperature']:g}, "
+    decoding += "".join(f"{name.replace('_', '-')} {value:g}, " for name, value in truncation.items())
+    decoding += f"thinking {'on' if agent['thinking'] else 'off'}"
     return {
         "Objective": objective,
         "Decoding": decoding + ", constrained to the legal replies" * agent["menu"],

@@ -1,5 +1,7 @@
 """SmolLM2-135M-Instruct, against transformers."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -71,9 +73,12 @@ def test_greedy_decoding_equals_that_of_transformers_over_three_turns(smol):
             assert episode.messages[turn.message].content == text
 
 
-def test_with_unchanged_weights_every_ratio_is_one(smol):
-    base, sampler = smol
-    agent, bank = sampler.agent, random_bank(base.shape, LORA_TARGETS, spread=0.02)
+@pytest.mark.parametrize("truncation", [{}, {"top_k": 50, "top_p": 0.95, "min_p": 0.01}])
+def test_with_unchanged_weights_every_ratio_is_one(smol, truncation):
+    base, plain = smol
+    agent = replace(plain.agent, settings=replace(plain.agent.settings, **truncation))
+    sampler = Sampler(agent, plain.model, plain.mesh, slots=2) if truncation else plain
+    bank = random_bank(base.shape, LORA_TARGETS, spread=0.02)
     rows = agent.rows(play(sampler, bank), 2, 160, 0)
 
     @jax.jit

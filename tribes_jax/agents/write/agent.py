@@ -30,6 +30,7 @@ class Rows(NamedTuple):
     body: np.ndarray  # bool: the world's tokens, as in `Transcript`
     logprobs: np.ndarray  # float32, the sampler's
     allowed: np.ndarray  # [rows, length, choices] int32: constrained decoding's ids, padded with NO_TOKEN
+    kept: np.ndarray | None = None  # int32, as in `Transcript`; None if the agent does not truncate
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,11 +51,13 @@ class WriteAgent:
     def rows(self, transcripts: Sequence[Transcript], count: int, length: int, choices: int) -> Rows:
         """`count` rows, the spare ones empty. `choices` is at least what `menu_width` gives."""
         blanks = [np.zeros((count, length), kind) for kind in (np.int32, bool, bool, np.float32)]
-        rows = Rows._make([*blanks, np.full((count, length, choices), NO_TOKEN, np.int32)])
+        kept = np.zeros((count, length), np.int32) if self.settings.truncation else None
+        rows = Rows._make([*blanks, np.full((count, length, choices), NO_TOKEN, np.int32), kept])
         for row, episode in enumerate(transcripts):
-            parts = episode.ids, episode.sampled, episode.body, episode.logprobs
-            for padded, part in zip(rows, parts, strict=False):
-                padded[row, : len(part) - episode.prefix_length] = part[episode.prefix_length :]
+            parts = episode.ids, episode.sampled, episode.body, episode.logprobs, episode.kept
+            for padded, part in zip([*blanks, kept], parts, strict=True):
+                if padded is not None and part is not None:
+                    padded[row, : len(part) - episode.prefix_length] = part[episode.prefix_length :]
             for place, ids in episode.allowed.items():
                 rows.allowed[row, place - episode.prefix_length, : len(ids)] = ids
         return rows
@@ -74,20 +77,22 @@ class WriteAgent:
         remat: bool = False,
         entropy_gradient: bool = False,
     ) -> Scores:
-        """Each token's log-probability and entropy, [rows, length], under the sampler's temperature and menu.
+        """Each token's log-probability and entropy, [rows, length], in the sampler's distribution.
 
-        They are computed only where `wanted` is True, and are 0 elsewhere. The entropy's gradient costs
-        one more product with the output head.
+        That is under its temperature, its menu, and its truncation of the tokens that it sampled. They are
+        computed only where `wanted` is True, and are 0 elsewhere. The entropy's gradient costs one more
+        product with the output head.
         """
         lora, temperature = self.adapter(bank), self.settings.temperature or 1.0
         tokens = jnp.asarray(rows.tokens)
         hidden, _ = model.hidden(tokens, lora=lora, cache=prefix, remat=remat)
         before = jnp.roll(hidden, 1, axis=1)  # a row's first token is the template's, and is never wanted
+        options = temperature, entropy_gradient, jax.tree.map(jnp.asarray, rows.kept)
         if not rows.allowed.shape[-1]:
-            return score_tokens(model, lora, before, tokens, wanted, temperature, entropy_gradient)
+            return score_tokens(model, lora, before, tokens, wanted, *options)
         allowed, constrained = jnp.asarray(rows.allowed), rows.allowed[..., 0] != NO_TOKEN
-        free = score_tokens(model, lora, before, tokens, wanted & ~constrained, temperature, entropy_gradient)
-        among = score_among(model, lora, before, tokens, allowed, temperature, entropy_gradient)
+        free = score_tokens(model, lora, before, tokens, wanted & ~constrained, *options)
+        among = score_among(model, lora, before, tokens, allowed, *options)
         return jax.tree.map(lambda own, other: jnp.where(wanted & constrained, own, other), among, free)
 
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from tribes_jax.agents.write.agent import padded_choices
-from tribes_jax.agents.write.programs import Decode, Pick, Programs, SamplerParams
+from tribes_jax.agents.write.programs import Decode, Drawn, Pick, Programs, SamplerParams
 from tribes_jax.agents.write.speaker import Speaker
 from tribes_models.decoder import LanguageModel
 from tribes_models.shape import Shape
@@ -121,9 +121,9 @@ class Passes:
             pick.adapter_ids[place], pick.uniforms[place] = own.adapter_id, own.uniforms(1)[0]
             if choices:
                 pick.allowed[place][: len(own.allowed)] = own.allowed
-        tokens, logprobs = (leaf.ravel().tolist() for leaf in self._run(self.programs.pick, pick))
+        drawn = _by_token(self._run(self.programs.pick, pick), np.s_[:])
         for own in speakers:
-            own.write(tokens[own.slot], logprobs[own.slot])
+            own.write(*drawn[own.slot])
 
     def _decode(self, speakers: Sequence[Speaker]) -> None:
         by_shard = self._by_shard(speakers)
@@ -137,13 +137,13 @@ class Passes:
         for place, own in places:
             job.room[place] = own.room
             job.uniforms[place][: own.room] = own.uniforms(DECODE_STEPS)
-        tokens, logprobs, steps = self._run(self.programs.decode, job)
+        drawn, steps = self._run(self.programs.decode, job)
         for place, own in places:
-            for token, logprob in zip(tokens[place].tolist(), logprobs[place].tolist(), strict=True):
+            for token, *recorded in _by_token(drawn, place):
                 if token != NO_TOKEN:
                     own.fed += 1
-                    own.write(token, logprob)
-        self._count(int((tokens != NO_TOKEN).sum()), int(steps.sum()) * size)
+                    own.write(token, *recorded)
+        self._count(int((drawn.tokens != NO_TOKEN).sum()), int(steps.sum()) * size)
 
     def _rows(self, by_shard: list[list[Speaker]], counts: np.ndarray, length: int) -> Feed:
         rows = blank_feed(*counts.shape, length)._replace(counts=counts)  # type: ignore[call-arg, arg-type]
@@ -163,6 +163,11 @@ class Passes:
 
     def _count(self, real: int, padded: int) -> None:
         self.counts.update(tokens_computed=real, padding_tokens=padded - real)
+
+
+def _by_token(drawn: Drawn, index: Any) -> list[tuple]:
+    """The arguments of `Speaker.write`, for each token at `index`."""
+    return list(zip(*(leaf[index].ravel().tolist() for leaf in jax.tree.leaves(drawn)), strict=True))
 
 
 def blank_feed(shards: int, rows: int, length: int) -> Feed:

@@ -1,6 +1,6 @@
 """The sampler's compiled prefill and decoding programs. Inputs and results lead with [data devices]."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +18,8 @@ from tribes_models.loops import max_over_shards, shard_over_data
 from tribes_models.lora import Lora, join_adapters
 from tribes_models.parameters import MODEL_AXIS
 from tribes_models.slot_cache import Feed, SlotCache
-from tribes_models.vocabulary import NO_TOKEN, NOT_ALLOWED, all_logits, head_terms, logits_among
+from tribes_models.truncation import NOT_ALLOWED, count_kept, truncate
+from tribes_models.vocabulary import NO_TOKEN, all_logits, head_terms, logits_among
 
 DRAW_BLOCK = 256
 
@@ -48,6 +49,14 @@ class Decode(NamedTuple):
     temperature: Any
 
 
+class Drawn(NamedTuple):
+    """Sampled tokens: [slots] from a pick, and [rows, steps] from the decoding loop."""
+
+    tokens: Any
+    logprobs: Any
+    kept: Any  # how many ids truncation left, or 0 when greedy; None without truncation
+
+
 class Programs:
     """`feed`, `copy`, `pick` and `decode` take (weights, cache, inputs) and give (cache, results)."""
 
@@ -70,8 +79,9 @@ class Programs:
         self.copy = self._compile(
             lambda _, cache, copies: (slot_cache.copy_slots(cache, copies[0], copies[1], model.kernels), ())
         )
-        self.pick = self._compile(_pick)
-        self.decode = self._compile(partial(_decode, np.array(sorted(agent.chat.stop))))
+        truncation = agent.settings.truncation
+        self.pick = self._compile(partial(_pick, truncation))
+        self.decode = self._compile(partial(_decode, truncation, np.array(sorted(agent.chat.stop))))
 
     def _compile(self, function: Callable, **options: Any) -> Any:
         def program(weights: SamplerParams, cache: SlotCache, inputs: Any, width: int | None = None) -> Any:
@@ -106,12 +116,14 @@ def _feed(weights: SamplerParams, cache: SlotCache, rows: Feed, width: int) -> t
     return slot_cache.feed(*weights, cache, rows, width), ()
 
 
-def _pick(weights: SamplerParams, cache: SlotCache, pick: Pick) -> tuple[SlotCache, tuple]:
-    return cache, _sample(weights, cache.last, pick)
+def _pick(
+    truncation: Mapping, weights: SamplerParams, cache: SlotCache, pick: Pick
+) -> tuple[SlotCache, Drawn]:
+    return cache, _sample(truncation, weights, cache.last, pick)
 
 
 def _decode(
-    stop: np.ndarray, weights: SamplerParams, cache: SlotCache, job: Decode
+    truncation: Mapping, stop: np.ndarray, weights: SamplerParams, cache: SlotCache, job: Decode
 ) -> tuple[SlotCache, tuple]:
     count, steps, _ = job.uniforms.shape
 
@@ -120,33 +132,39 @@ def _decode(
         return max_over_shards(((step < steps) & (rows.counts.sum() > job.leave_at)).astype(jnp.int32)) > 0
 
     def write_one(state: tuple) -> tuple:
-        step, cache, rows, tokens, logprobs = state
+        step, cache, rows, (tokens, logprobs, kept) = state
         cache = slot_cache.feed(*weights, cache, rows, count)
         pick = Pick(rows.adapter_ids, job.uniforms[:, step], None, job.temperature)
-        token, logprob = _sample(weights, cache.last[rows.slots], pick)
+        token, logprob, own_kept = _sample(truncation, weights, cache.last[rows.slots], pick)
         live = rows.counts > 0
         tokens = tokens.at[:, step].set(jnp.where(live, token, NO_TOKEN))
         live &= (token[:, None] != stop).all(axis=1) & (step + 1 < job.room)
         rows = rows._replace(tokens=token[:, None], counts=live.astype(jnp.int32), starts=rows.starts + 1)
-        return step + 1, cache, rows, tokens, logprobs.at[:, step].set(logprob)
+        kept = kept.at[:, step].set(own_kept) if truncation else None
+        return step + 1, cache, rows, Drawn(tokens, logprobs.at[:, step].set(logprob), kept)
 
-    start = 0, cache, job.rows, jnp.full((count, steps), NO_TOKEN, jnp.int32), jnp.zeros((count, steps))
+    kept = jnp.zeros((count, steps), jnp.int32) if truncation else None
+    blank = Drawn(jnp.full((count, steps), NO_TOKEN, jnp.int32), jnp.zeros((count, steps)), kept)
     with jax.named_scope("decoding_steps"):
-        taken, cache, _, tokens, logprobs = jax.lax.while_loop(goes_on, write_one, start)
-    return cache, (tokens, logprobs, taken)
+        taken, cache, _, drawn = jax.lax.while_loop(goes_on, write_one, (0, cache, job.rows, blank))
+    return cache, (drawn, taken)
 
 
-def _sample(weights: SamplerParams, hidden: jax.Array, pick: Pick) -> tuple[jax.Array, jax.Array]:
-    """At temperature 0 it takes the argmax, with its log-probability at temperature 1."""
+def _sample(truncation: Mapping, weights: SamplerParams, hidden: jax.Array, pick: Pick) -> Drawn:
+    """At temperature 0 it takes the argmax, with its log-probability at temperature 1 and untruncated."""
     lora = None if weights.lora is None else weights.lora.for_tokens(pick.adapter_ids)
     terms = head_terms(weights.model, lora, hidden)
     kernels = weights.model.kernels
     logits = all_logits(kernels, *terms) if pick.allowed is None else logits_among(*terms, pick.allowed)
-    greedy = pick.temperature == 0
-    logprobs = jax.nn.log_softmax(logits / jnp.where(greedy, 1, pick.temperature))
+    greedy, kept = pick.temperature == 0, None
+    temperature = jnp.where(greedy, 1, pick.temperature)
+    if truncation:
+        logits = jnp.where(greedy, logits, truncate(logits, temperature, **truncation))
+        kept = jnp.where(greedy, 0, count_kept(logits))
+    logprobs = jax.nn.log_softmax(logits / temperature)
     place = jax.lax.cond(greedy, lambda: jnp.argmax(logits, axis=1), lambda: draw(logprobs, pick.uniforms))
     rows = jnp.arange(len(place))
-    return place if pick.allowed is None else pick.allowed[rows, place], logprobs[rows, place]
+    return Drawn(place if pick.allowed is None else pick.allowed[rows, place], logprobs[rows, place], kept)
 
 
 def draw(logprobs: jax.Array, uniforms: jax.Array) -> jax.Array:

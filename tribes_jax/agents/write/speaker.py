@@ -30,6 +30,7 @@ class Speaker:
         self._messages, self._spans = list(self.chat.messages), list(self.chat.shared_prefix.spans)
         self._turns: list[Turn] = []
         self._logprobs: list[float] = []
+        self._kept: list[int] = []
         self._offers: dict[int, tuple[int, ...]] = {}
 
     @property
@@ -75,8 +76,9 @@ class Speaker:
             self._append(token, 0.0)
         self._skip_certain()
 
-    def write(self, token: int, logprob: float) -> None:
-        self._append(token, logprob)
+    def write(self, token: int, logprob: float, kept: int = 0) -> None:
+        """`kept` is how many ids truncation left to sample from, or 0 without it."""
+        self._append(token, logprob, kept)
         self._skip_certain()
 
     def take_reply(self) -> Reply:
@@ -91,8 +93,8 @@ class Speaker:
         after_reply = self._turns[0].message if self._turns else len(self._messages)
         for start, stop in self._spans[after_reply:]:
             body[start:stop] = ~sampled[start:stop]
-        logprobs = np.zeros(len(self.ids), np.float32)
-        logprobs[sampled] = self._logprobs
+        logprobs, kept = np.zeros(len(self.ids), np.float32), np.zeros(len(self.ids), np.int32)
+        logprobs[sampled], kept[sampled] = self._logprobs, self._kept
         return Transcript(
             task=task,
             messages=tuple(self._messages),
@@ -107,6 +109,7 @@ class Speaker:
             overflowed=self.overflowed,
             outcome=outcome,
             seconds=time.perf_counter() - self._began,
+            kept=kept if kept.any() else None,
         )
 
     def close(self) -> None:
@@ -119,12 +122,13 @@ class Speaker:
         self.writing, self.allowed = False, ()
         self.overflowed = cut and not self.room and len(ids) < self.settings.max_reply_tokens
 
-    def _append(self, token: int, logprob: float) -> None:
+    def _append(self, token: int, logprob: float, kept: int = 0) -> None:
         if self.allowed:
             self._offers[len(self.ids)] = self.allowed
             self._menu = [entry for entry in self._menu if entry[self.written] == token]
         self.ids.append(token)
         self._logprobs.append(logprob)
+        self._kept.append(kept)
         if token in self.chat.stop or not self.room:
             self.close()
         else:

@@ -36,6 +36,8 @@ class Transcript:
     overflowed: bool  # it ended at the episode's token limit
     outcome: Outcome
     seconds: float  # from its start to its end. Episodes share the model, so their times overlap
+    # [tokens] int32: how many ids top-k, top-p and min-p left to sample from; 0 where none of them applied.
+    kept: np.ndarray | None = None  # None if they applied nowhere
 
     @property
     def reward(self) -> float:

@@ -184,4 +184,5 @@ class WriteWorkload(Workload):
         )
 
     def _logits(self, places: int) -> float:
-        return 4 * _LOGIT_COPIES * places * self.shape.vocabulary
+        copies = _LOGIT_COPIES + bool(self.config.agent.truncation)  # what the bisection reads
+        return 4 * copies * places * self.shape.vocabulary

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from tribes_jax.agents.write.agent import Rows, WriteAgent
@@ -60,8 +61,9 @@ def equal_examples(examples: Sequence[Example]) -> list[list[int]]:
     for number, example in enumerate(examples):
         if example.length:
             episode = example.transcript
-            arrays = (episode.ids, example.written, example.observed)
-            key = (*(array.tobytes() for array in arrays), tuple(episode.allowed.items()), example.advantage)
+            arrays = (episode.ids, example.written, example.observed, episode.kept)
+            contents = (array.tobytes() for array in arrays if array is not None)
+            key = (*contents, tuple(episode.allowed.items()), example.advantage)
             equal.setdefault(key, []).append(number)
     return sorted(equal.values(), key=lambda numbers: -examples[numbers[0]].length)
 
@@ -87,7 +89,7 @@ def padded(
     count, length, choices = shape
     episodes = [example.transcript for example in examples]
     whole = max([length, *(len(episode.ids) - episode.prefix_length for episode in episodes)])
-    rows = Rows(*(part[:, :length] for part in agent.rows(episodes, count, whole, choices)))
+    rows = jax.tree.map(lambda part: part[:, :length], agent.rows(episodes, count, whole, choices))
     written, observed, reference = (np.zeros((count, length), kind) for kind in (bool, bool, np.float32))
     advantage, weight = np.zeros((2, count, 1), np.float32)
     for row, example in enumerate(examples):

@@ -122,6 +122,7 @@ class TextWorld(ABC):
     measures: tuple[str, ...] = ()  # more metrics, which `tribes eval` prints below the scores
     players: tuple[str, ...]  # scripted players, the best first
     shared_prefix: tuple[Message, ...]  # every chat starts with these, so they are computed once
+    prompt_role: str = "user"  # or RAW: what a prompt that is a plain string is sent as
     tools: tuple[Mapping[str, Any], ...] = ()  # JSON schemas, as transformers' chat templates take them
     opponent_adapters: tuple[str, ...] = ()  # speaker n > 0 is the base under the frozen adapter at n - 1
     benchmark_tasks: int | None = None  # how many held-out tasks there are, if they are a fixed set
@@ -154,6 +155,10 @@ class TextWorld(ABC):
     def check(self) -> list[str]:
         """Before training: read and validate what the world reads on first use. Returns warnings."""
         return []
+
+    def describe(self) -> str:
+        """What it trains and evaluates on, if its name does not tell."""
+        return ""
 
     def longest_prompts(self) -> Iterable[tuple[str, Sequence[Message]]]:
         """Prompts that must leave room for a whole reply, each after the words that name it."""

@@ -1,8 +1,8 @@
 """The `write` agent in training: pure functions that give the log-probabilities of sampled episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -107,7 +107,11 @@ def padded_choices(count: int) -> int:
 
 
 def build_agent(
-    base: Base, shared_prefix: Sequence[Message], settings: AgentSettings, lora: LoraSettings
+    base: Base,
+    shared_prefix: Sequence[Message],
+    settings: AgentSettings,
+    lora: LoraSettings,
+    tools: Sequence[Mapping[str, Any]] = (),
 ) -> WriteAgent:
     """Checks the template, the tokenizer and the token limits. Reads no weights."""
     cap, context = settings.max_episode_tokens, base.shape.context
@@ -116,7 +120,7 @@ def build_agent(
             f"--agent.max-episode-tokens is {cap:,}, but {base.name} has a context of {context:,}. "
             "Lower it, or use another base."
         )
-    chat = read_chat(base, shared_prefix, settings.thinking)
+    chat = read_chat(base, shared_prefix, settings.thinking, tools)
     if len(chat.shared_prefix.ids) + 2 > cap:
         raise InputError(
             f"The world's shared prefix takes {len(chat.shared_prefix.ids):,} tokens, which leaves no room "

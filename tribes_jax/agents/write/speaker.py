@@ -8,7 +8,7 @@ import numpy as np
 
 from tribes_jax.agents.write.agent import WriteAgent
 from tribes_jax.agents.write.transcript import Transcript, Turn
-from tribes_jax.envs.text_protocol import Message, Outcome, Reply, Task, TurnRequest
+from tribes_jax.envs.text_protocol import RAW, Message, Outcome, Reply, Task, TurnRequest
 
 
 class Speaker:
@@ -43,6 +43,10 @@ class Speaker:
         """How many more tokens the current reply may take."""
         return len(self._uniforms) - self.written
 
+    @property
+    def _raw(self) -> bool:
+        return bool(self._messages) and self._messages[0].role == RAW
+
     def uniforms(self, count: int) -> np.ndarray:
         """[count or fewer, 2]: the random numbers that sample the next tokens."""
         return self._uniforms[self.written : self.written + count]
@@ -53,7 +57,10 @@ class Speaker:
             self._restart()
         chat, settings = self.chat, self.settings
         new = request.messages
-        piece = chat.next_turn(new, self.ids[-1]) if self._turns else chat.first_turn(new)
+        if self._turns:
+            piece = chat.next_turn(new, self.ids[-1], self._messages[-1].content)
+        else:
+            piece = chat.first_turn(new)
         room = min(settings.max_reply_tokens, settings.max_episode_tokens - len(self.ids) - len(piece.ids))
         self.overflowed = room < 1
         if self.overflowed:
@@ -67,8 +74,8 @@ class Speaker:
         self._uniforms = generator.random((room, 2), np.float32)
         self._requests += 1
 
-        self._menu = [chat.reply_ids(entry) for entry in request.menu] if settings.menu else []
-        forced = () if script is None else chat.reply_ids(script)
+        self._menu = [chat.reply_ids(entry, self._raw) for entry in request.menu] if settings.menu else []
+        forced = () if script is None else chat.reply_ids(script, self._raw)
         if forced and forced not in self._menu:
             self._menu = []
         self._offer()
@@ -84,7 +91,9 @@ class Speaker:
     def take_reply(self) -> Reply:
         """The last reply, for the world to play."""
         self._turns[-1] = self._turns[-1]._replace(played=True)
-        return Reply(self.number, self._messages[-1].content, self._turns[-1].cut)
+        text = self._messages[-1].content
+        beside, calls = self.chat.read_calls(text)
+        return Reply(self.number, text, self._turns[-1].cut, calls, beside if calls else "")
 
     def transcript(self, task: Task, outcome: Outcome) -> Transcript:
         sampled, body = np.zeros((2, len(self.ids)), bool)
@@ -117,7 +126,7 @@ class Speaker:
         ids: Sequence[int] = self.ids[self._start :]
         cut = not ids or ids[-1] not in self.chat.stop
         self._turns.append(Turn(len(self._messages), self._start, len(self.ids), cut))
-        self._messages.append(Message("assistant", self.chat.text(ids)))
+        self._messages.append(Message("assistant", self.chat.text(ids, self._raw)))
         self._spans.append((self._start, len(self.ids) - (not cut)))
         self.writing, self.allowed = False, ()
         self.overflowed = cut and not self.room and len(ids) < self.settings.max_reply_tokens

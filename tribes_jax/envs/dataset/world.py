@@ -73,6 +73,7 @@ class DatasetWorld(TextWorld):
     def __init__(self, settings: DatasetSettings) -> None:
         self.settings, self.name, self.spec = settings, settings.name, settings.world_spec
         self.scores = ("reward", *(REWARD_FUNCTION + name for name in function_names(settings.rewards)))
+        self.prompt_role = RAW if settings.raw_prompts else "user"
         self._tools = Tools(settings.tools)
         self.tools, self.concurrent = self._tools.schemas, bool(settings.tools)
         self.measures = ("tool_calls", "tool_failures") if self.tools else ()
@@ -83,7 +84,10 @@ class DatasetWorld(TextWorld):
 
     def check(self) -> list[str]:
         self._rewards  # noqa: B018 (it imports them, and checks their arguments)
-        return self._split.notes
+        return self._split.notes if self.settings.test else []
+
+    def describe(self) -> str:
+        return f"{len(self._split.train):,} training rows and {len(self._split.test):,} held out"
 
     def longest_prompts(self) -> Iterator[tuple[str, Sequence[Message]]]:
         for rows, used in ((self._split.test_rows, self._split.test), (self._train, self._split.train)):
@@ -184,5 +188,5 @@ class DatasetWorld(TextWorld):
 
     def _messages(self, prompt: Any) -> tuple[Message, ...]:
         if isinstance(prompt, str):
-            return (Message(RAW if self.settings.raw_prompts else "user", prompt),)
+            return (Message(self.prompt_role, prompt),)
         return tuple(Message(own["role"], own["content"]) for own in prompt)

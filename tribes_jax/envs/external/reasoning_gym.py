@@ -79,8 +79,10 @@ class ReasoningGymWorld(TextWorld):
 
     def check(self) -> list[str]:
         self.training_task(0, 0)
-        repeats = self.settings.test_size - len(self._test)
-        return [f"{repeats} generated test questions repeat others, and are left out."] if repeats else []
+        return []
+
+    def describe(self) -> str:
+        return f"{self.settings.task} with {len(self._test):,} distinct test questions"
 
     def longest_prompts(self) -> Iterator[tuple[str, Sequence[Message]]]:
         for question, task in self._test.items():

@@ -67,6 +67,9 @@ class TextArenaWorld(StepWorld):
             raise InputError(f"{game} calls a paid API with no cap on spending. Choose another game.")
         super().__init__(settings, partial(_Game, game, read_options(settings.options)), game, [module])
 
+    def describe(self) -> str:
+        return self.title
+
     def metrics(self, environment: _Game) -> dict[str, float]:
         return {
             "success": float(environment.reward >= 1),

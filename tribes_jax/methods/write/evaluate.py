@@ -206,4 +206,4 @@ def _score_scripted(config: Config, world: TextWorld, held_out: HeldOutSet, play
 
 
 def _decoding(config: Config) -> dict[str, Any]:
-    return {name: getattr(config.agent, name) for name in _DECODING}
+    return {name: getattr(config.agent, name) for name in _DECODING} | config.agent.truncation

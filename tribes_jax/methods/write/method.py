@@ -41,10 +41,11 @@ class WritePolicy(Policy):
     def reply(
         self, chat: str | Sequence[Mapping[str, str]], *, menu: Sequence[str] = (), seed: int = 0
     ) -> str:
-        given = [{"role": "user", "content": chat}] if isinstance(chat, str) else list(chat)
+        plain = self.world.prompt_role
+        given = [{"role": plain, "content": chat}] if isinstance(chat, str) else list(chat)
         messages = [[own.get("role"), own.get("content")] for own in given if isinstance(own, Mapping)]
         texts = len(messages) == len(given) and all(isinstance(part, str) for own in messages for part in own)
-        if not (messages and texts and messages[-1][0] == "user"):
+        if not (messages and texts and messages[-1][0] in ("user", plain)):
             raise InputError(
                 'A chat is a list of {"role": ..., "content": text}, and the last role is "user".'
             )

@@ -48,8 +48,8 @@ def check_settings(config: Config) -> None:
         raise InputError(
             "An episode alone in its group has no advantage. Give --rollout.group-size 2 or more."
         )
-    if reinforces and not config.agent.temperature:
-        raise InputError("At --agent.temperature 0 a group's episodes are all alike. Give 0.01 or more.")
+    if reinforces and (greedy := config.agent.greedy_flag):
+        raise InputError(f"At {greedy} a group's episodes are all alike. Give a value that samples.")
     if config.critic.enabled:
         raise InputError("--agent.kind write takes its baseline from the group. Leave --critic.enabled out.")
     if config.env.outside_service and jax.process_count() > 1:
@@ -76,7 +76,9 @@ class WriteTraining(Training):
         if self._warm_up:
             self.config = self._warm_up.config
         self._opponent_adapters = Adapters(self.base, world).opponent_adapters(warn)
-        self.size = f"{config.rollout.worlds} episodes in each update"
+        self.size = ", ".join(
+            filter(None, [world.describe(), f"{config.rollout.worlds} episodes in each update"])
+        )
         self.evaluates = config.eval_episodes > 0
 
     def load(self) -> WriteTrainer:

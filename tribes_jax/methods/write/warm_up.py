@@ -12,7 +12,7 @@ from tribes_jax.agents.write.transcript import Transcript
 from tribes_jax.config.schema import Config
 from tribes_jax.envs.dataset.rows import read_chats
 from tribes_jax.envs.dataset.split import epoch_index
-from tribes_jax.envs.text_protocol import Task, TextWorld
+from tribes_jax.envs.text_protocol import RAW, Task, TextWorld
 from tribes_jax.errors import InputError
 
 _FLAG = "--schedule.sft-data"
@@ -23,6 +23,7 @@ class WarmUp:
         self, config: Config, world: TextWorld, agent: WriteAgent, warn: Callable[[str], None]
     ) -> None:
         schedule, self._agent, self._seed = config.schedule, agent, config.seed
+        self._raw = world.prompt_role == RAW  # so that strings are read as in RL
         if config.loss.teacher:
             raise InputError(f"--loss.teacher and {_FLAG} both say what to imitate. Give only one.")
         self._rows = rows = read_chats(schedule.data_of("sft_data"), _FLAG, schedule.sft_data)
@@ -63,7 +64,11 @@ class WarmUp:
             raise InputError(f"The chat of {where} lists other tools than the world has. See --env.tools.")
         try:
             chat = demonstration(
-                self._agent.chat, Task(where, {}), row["messages"], row["first_trained"], row["raw"]
+                self._agent.chat,
+                Task(where, {}),
+                row["messages"],
+                row["first_trained"],
+                row["raw"] and self._raw,
             )
         except InputError as error:
             raise InputError(f"{where}: {error}") from None

@@ -10,7 +10,7 @@ import tribes_jax
 from tests.jobs.running import metrics, read, refusal, state, train
 from tribes_jax import trust
 from tribes_jax.cli.main import main
-from tribes_jax.runs.folder import evaluation_path, open_run
+from tribes_jax.runs.folder import LOG, evaluation_path, open_run
 
 ROWS = [{"prompt": f"Say secret{n}.", "answer": n} for n in range(12)]
 REWARDS = """
@@ -63,7 +63,7 @@ def trained_rows(folder):
 def test_each_function_has_its_column(run):
     assert all("rewards/letters" in own for own in metrics(run))
     assert {own.get("rewards/even", 1) for own in metrics(run)} == {1}  # a None is not counted as 0
-    log = (run / "train.log").read_text()
+    log = (run / LOG).read_text()
     assert "rewards/letters changed by" in log and "8 training rows and 4 held out" in log
     assert main(["report", str(run), "--out", "report"]) == 0
     assert any(run.parent.glob("report/*rewards*.png"))
@@ -145,7 +145,7 @@ def test_supervised_warm_up_teaches_the_replies_and_leaves_out_test_prompts(home
     assert train(*FLAGS, *warm_up, "--updates", 30, "--eval.every", 0, "--out", "taught") == 0
     records = metrics(home / "taught")
     assert records[-1]["loss"] < records[0]["loss"] / 2 and "reward" not in records[0]
-    assert "not trained on: 4" in (home / "taught" / "train.log").read_text()
+    assert "not trained on: 4" in (home / "taught" / LOG).read_text()
     assert tribes_jax.load_policy("taught", agent={"temperature": 0}).reply("Say secret3.") == "red"
 
 

@@ -54,7 +54,7 @@ class EnvSpec:
 
 
 def reward_functions(names: Iterable[str]) -> list[str]:
-    return [name for name in names if name.startswith(REWARD_FUNCTION)]
+    return sorted(name for name in names if name.startswith(REWARD_FUNCTION))
 
 
 def load(code: Any) -> Any:

@@ -182,5 +182,5 @@ def test_a_wrong_result_is_named(result):
 
 
 def test_a_missing_column_is_refused_before_any_call():
-    with pytest.raises(InputError, match="needs the argument 'solution'.*answer"):
+    with pytest.raises(InputError, match=r"needs the argument 'solution'.*answer"):
         RewardFunctions([name_of(lambda completions, solution: [])], (), ROWS[0], 1)

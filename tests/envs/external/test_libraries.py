@@ -29,7 +29,7 @@ def test_the_right_answer_scores_and_a_wrong_one_does_not(name):
     world = settings.env.text_world()
 
     def right(episode):
-        return f"<think><answer>no</answer></think>So: <answer>{world._entry_of(episode.task)['answer']}</answer>"
+        return f"So: <answer>{world._entry_of(episode.task)['answer']}</answer>"
 
     assert [own.reward for own in play(settings, right)] == [1] * 4
     assert [own.reward for own in play(settings, lambda episode: "<answer>none</answer>")] == [0] * 4

@@ -133,7 +133,8 @@ def own_settings(name: str) -> type[OwnSettings]:
 
 @functools.cache
 def _settings_class(name: str, factory: Any) -> Any:
-    takes_steps = _check_factory(name, factory)
+    _check_factory(name, factory)
+    takes_steps = bool(_step_classes(factory))
     fields: list[Any] = [("name", str, setting(name, "The world."))]
     inherited = getattr(factory, "settings_class", None)  # a subclass of a world takes that world's first
     parent = TakesSteps if takes_steps else inherited
@@ -169,32 +170,30 @@ def _neighbours(factory: Any) -> list[Any]:
     return [factory] if isinstance(factory, type) or home is None else list(vars(home).values())
 
 
+def _is_ours(value: Any) -> bool:
+    modules = [part.__module__ for part in value.__mro__] if isinstance(value, type) else []
+    modules += [value.__name__] if inspect.ismodule(value) else []
+    return any(module.partition(".")[0] == "tribes_jax" for module in modules)
+
+
 def _step_classes(factory: Any) -> list[type]:
-    return [own for own in _neighbours(factory) if isinstance(own, type) and has_steps(own)]
+    """The classes with `reset` and `step` that `factory` may make: none if one of our worlds is beside it."""
+    classes = [own for own in _neighbours(factory) if isinstance(own, type)]
+    if any(_is_ours(own) and (hasattr(own, "advance") or has_steps(own)) for own in classes):
+        return []
+    return list(filter(has_steps, classes))
 
 
-def _check_factory(name: str, factory: Any) -> bool:
-    """A stored config names the factory and its arguments, so it must not be just any function.
-
-    True if it makes an environment with `reset` and `step`, and not one of our worlds.
-    """
-
-    def ours(value: Any) -> bool:
-        modules = [part.__module__ for part in value.__mro__] if isinstance(value, type) else []
-        modules += [value.__name__] if inspect.ismodule(value) else []
-        return any(module.partition(".")[0] == "tribes_jax" for module in modules)
-
-    of_ours = any(map(ours, _neighbours(factory)))
-    if ours(sys.modules.get(getattr(factory, "__module__", None) or "")) or not (
-        of_ours or _step_classes(factory)
-    ):
+def _check_factory(name: str, factory: Any) -> None:
+    """A stored config names the factory and its arguments, so it must not be just any function."""
+    home = sys.modules.get(getattr(factory, "__module__", None) or "")
+    if _is_ours(home) or not (any(map(_is_ours, _neighbours(factory))) or _step_classes(factory)):
         raise InputError(
             f"{name} makes no world. Name a subclass of ChooseWorld, WriteWorld or Tribes, from "
             "tribes_jax.extend, a class with reset and step, or a function in a module that has one of those."
         )
     if missing := sorted(getattr(factory, "__abstractmethods__", ())):
         raise InputError(f"{name} lacks {', '.join(missing)}. See docs/extending.md.")
-    return not of_ours
 
 
 def _setting_type(default: Any) -> Any:

@@ -1,5 +1,6 @@
 """The checks that `tribes doctor` makes of a base's tokenizer."""
 
+import json
 import re
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -109,6 +110,11 @@ def check_chat_tokens(base: Base, world: TextWorld, agent: WriteAgent) -> str:
             raise Failed(
                 f"The world's shared prefix spells {spelled[0]}. That is plain text in training, but one "
                 "token where an export is served. Word the prefix without it."
+            )
+        if spelled := [tag for tag in chat.controls if tag in json.dumps(chat.tools, ensure_ascii=False)]:
+            raise Failed(
+                f"A tool's description spells {spelled[0]}. That is plain text in training, but one token "
+                "where an export is served. Word the description without it."
             )
         place = next(n for n, (one, other) in enumerate(zip_longest(ours, theirs)) if one != other)
         raise Failed(

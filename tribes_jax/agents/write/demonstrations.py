@@ -89,6 +89,9 @@ def _chat(chat: Chat, messages: Sequence[Any], first_trained: int) -> tuple[list
         if end is None:  # the next message's header would be the stop token
             end = len(whole.text)
             whole = whole._replace(text=whole.text + chat.encoder.decode([chat.end]))
+        names = (call["function"]["name"] for call in entries[n].get("tool_calls", ()))
+        if not all(name in whole.text[start:end] for name in names):
+            chat.template.refuse(f"does not show the calls of message {n - shared + repeated + 1}")
         bodies[n] = start, end
 
     rest = chat.after_prefix(whole._replace(bodies=tuple(bodies[shared:])))
@@ -135,6 +138,8 @@ def _entries(messages: Sequence[Any]) -> list[Entry]:
             open_calls = [_call(call, n, number) for n, call in enumerate(calls)]
             entry |= {"tool_calls": list(open_calls)} if calls else {}
             if thought := next(filter(None, map(message.get, _THOUGHT_FIELDS)), None):
+                if not isinstance(thought, str):
+                    raise InputError(f"The thought of message {number} must be text.")
                 entry |= {"reasoning_content": thought, "thinking": thought}
         elif entry["role"] == "tool":
             call = open_calls.pop(0) if open_calls else call_entry("", {}, call_id(0))

@@ -9,6 +9,11 @@ from tribes_models.tokenizer import Span, Tokenizer
 
 # Added tokens that steer a chat though they are not marked special, such as <think> and [TOOL_CALLS].
 TAG = re.compile(r"<\S+>|\[/?[A-Z_]{2,}\]")
+# Gemma's vocabulary has these as added tokens, and they are ordinary text.
+_HTML = re.compile(
+    "</?(?:a|b|i|s|u|em|strong|su[bp]|code|h[1-6]|blockquote|t[dhr]|table|caption|thead|tbody|tfoot"
+    "|html|body|div|span|img|iframe|footer|[ou]l|li)>"
+)
 _WHITESPACE = "".join(c for c in map(chr, range(0x3001)) if c.isspace() and c not in "\x1c\x1d\x1e\x1f")
 
 
@@ -87,8 +92,12 @@ class Encoder:
 
 def _plain_tokenizer(tokenizer: Tokenizer) -> tuple[Tokenizer, dict[Any, dict[str, Any]]]:
     """A copy of the tokenizer that never produces a control token, and the control tokens by id."""
+
+    def steers(text: str) -> bool:
+        return bool(TAG.fullmatch(text)) and (text in tokenizer.named.values() or not _HTML.fullmatch(text))
+
     added = [
-        token | {"special": token["special"] or bool(TAG.fullmatch(token["content"]))}
+        token | {"special": token["special"] or steers(token["content"])}
         for token in tokenizer.description["added_tokens"]
     ]
     controls = {token["id"]: token for token in added if token["special"]}

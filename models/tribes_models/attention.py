@@ -1,7 +1,8 @@
-"""Grouped-query attention with RoPE, and optionally q/k norms and an output gate."""
+"""Grouped-query attention with RoPE, and optionally a sliding window, q/k norms and an output gate."""
 
 import math
-from functools import reduce
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -16,9 +17,13 @@ from tribes_models.kernels.products import per_row_product
 from tribes_models.layers import LayerLora, Linear, RmsNorm, project_each
 from tribes_models.layout import BatchLayout, append_tokens, tree_mask
 from tribes_models.parameters import Scope
+from tribes_models.rope import frequencies
 from tribes_models.shape import Shape
 
 SHORTEST_FUSED_ROW = 257  # in a shorter row, attention is cheap next to the projections
+_UNLIMITED = 2**30  # the window of a global layer that is scanned with sliding ones
+
+Window = int | Array | None  # how many tokens a query sees, itself included; None for all
 
 
 class KeysValues(NamedTuple):
@@ -36,6 +41,7 @@ class SlotKeysValues(NamedTuple):
     filled: Array  # the most tokens in any of these slots, the new ones included
     prefix: KeysValues | None  # the shared prefix, with a row for each adapter
     adapter_ids: Array  # [rows]
+    earliest: Array | None  # the lowest offset of a real token, in a model with a window
 
 
 class Attention(nnx.Module):
@@ -43,9 +49,11 @@ class Attention(nnx.Module):
         self.shape, self.kernels = shape, scope.kernels
         hidden, heads, kv_heads, dim = shape.hidden, shape.heads, shape.kv_heads, shape.head_dim
         queries = heads * dim * (2 if shape.gated_attention else 1)
-        self.q_proj = Linear(scope / "q_proj", hidden, queries, split=(0, heads))
-        self.k_proj = Linear(scope / "k_proj", hidden, kv_heads * dim, split=(0, kv_heads))
-        self.v_proj = Linear(scope / "v_proj", hidden, kv_heads * dim, split=(0, kv_heads))
+        self.sliding = any(layer in shape.sliding_layers for layer in scope.layers or ())
+        linear = partial(Linear, bias=shape.qkv_bias)
+        self.q_proj = linear(scope / "q_proj", hidden, queries, split=(0, heads))
+        self.k_proj = linear(scope / "k_proj", hidden, kv_heads * dim, split=(0, kv_heads))
+        self.v_proj = linear(scope / "v_proj", hidden, kv_heads * dim, split=(0, kv_heads))
         self.o_proj = Linear(scope / "o_proj", heads * dim, hidden, split=(1, heads))
         if shape.qk_norm:
             self.q_norm = RmsNorm(scope / "q_norm", dim, shape)
@@ -65,24 +73,43 @@ class Attention(nnx.Module):
         k, v = (part.reshape(batch, length, shape.kv_heads, -1) for part in (k, v))
         if shape.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        q = rotate(q, layout.read(layout.positions), shape)
-        new = KeysValues(rotate(k, layout.positions, shape), v)
+        if shape.query_scalar not in (0, shape.head_dim):  # every kernel divides by sqrt(head_dim)
+            q = (q.astype(jnp.float32) * (shape.head_dim / shape.query_scalar) ** 0.5).astype(q.dtype)
+        sliding = self.sliding if layout.sliding is None else layout.sliding
+        q = rotate(q, layout.read(layout.positions), shape, sliding)
+        new = KeysValues(rotate(k, layout.positions, shape, sliding), v)
 
+        window: Window = shape.window if self.sliding else None
+        if layout.sliding is not None:
+            window = jnp.where(layout.sliding, shape.window, _UNLIMITED)
         if isinstance(past, SlotKeysValues):
-            output, cache = attend_in_slots(self.kernels, q, new, past, layout)
+            output, cache = attend_in_slots(self.kernels, q, new, past, layout, window)
         else:
-            output, cache = attend_in_rows(self.kernels, q, new, past, layout), extend(past, new)
+            if length + (0 if past is None else past.keys.shape[1]) <= shape.window:
+                window = None  # it hides nothing, so a fused kernel can serve
+            output, cache = attend_in_rows(self.kernels, q, new, past, layout, window), extend(past, new)
         if shape.gated_attention:
             output = output * jax.nn.sigmoid(gate)
         return self.o_proj(output.reshape(batch, reads, -1), lora), cache if layout.keep_cache else None
 
 
-def rotate(x: Array, positions: Array, shape: Shape) -> Array:
+def rotate(x: Array, positions: Array, shape: Shape, sliding: bool | Array) -> Array:
     """Rotary embedding of [batch, length, heads, head dim], pairing dimension i with i + rotary_dim / 2."""
     half = shape.rotary_dim // 2
-    frequencies = (shape.rope_theta ** (-np.arange(half) / half)).astype(np.float32)
-    angles = positions[:, :, None, None].astype(jnp.float32) * frequencies
-    cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
+    if isinstance(sliding, bool):
+        speeds, factor = frequencies(shape, sliding)
+    else:
+        speeds, factor = jax.tree.map(
+            partial(jnp.where, sliding), frequencies(shape, True), frequencies(shape)
+        )
+    angles = positions[:, :, None, None].astype(jnp.float32) * speeds
+
+    def wave(function: Callable) -> Array:
+        return (function(angles) if shape.rope_attention_factor == 1 else function(angles) * factor).astype(
+            x.dtype
+        )
+
+    cos, sin = wave(jnp.cos), wave(jnp.sin)
     if shape.rotary_dim == shape.head_dim:
         # Equivalent, in a form that a CPU vectorises. The barrier stops XLA from recomputing the angles.
         cos, sin = jax.lax.optimization_barrier((jnp.stack([cos, cos], -2), jnp.stack([-sin, sin], -2)))
@@ -93,15 +120,20 @@ def rotate(x: Array, positions: Array, shape: Shape) -> Array:
 
 
 def attend_in_rows(
-    kernels: Kernels, q: Array, new: KeysValues, past: KeysValues | None, layout: BatchLayout
+    kernels: Kernels,
+    q: Array,
+    new: KeysValues,
+    past: KeysValues | None,
+    layout: BatchLayout,
+    window: Window = None,
 ) -> Array:
     """Chooses plain, fused or blockwise attention, so that a long row's scores are never all in memory."""
     length = new.keys.shape[1]
-    causal = layout.read_at is None and layout.cache_mask is None
+    causal = layout.read_at is None and layout.cache_mask is None and window is None
     fused = kernels.fused_for("attention") if causal and length >= SHORTEST_FUSED_ROW else None
     # Fused and blockwise attention copy a shared cache for each row, which pays only for long rows.
     if layout.tree is not None or (q.shape[1] <= kernels.longest_plain_row and not (fused and past is None)):
-        return attend(q, new, past, layout)
+        return attend(q, new, past, layout, window)
     keys, values = extend(past, new)
     past_length = keys.shape[1] - length
     if fused:  # its causal mask starts at the first key, so the cached tokens get queries too
@@ -111,10 +143,12 @@ def attend_in_rows(
     if layout.read_at is not None:  # scatter the queries back to their positions
         every = jnp.zeros((len(q), length, *q.shape[2:]), q.dtype)
         q = every.at[jnp.arange(len(q))[:, None], layout.read_at].set(q)
-    return layout.read(blockwise_attention(q, keys, values, key_mask, kernels.attention_block))
+    return layout.read(blockwise_attention(q, keys, values, key_mask, kernels.attention_block, window))
 
 
-def attend(q: Array, new: KeysValues, past: KeysValues | None, layout: BatchLayout) -> Array:
+def attend(
+    q: Array, new: KeysValues, past: KeysValues | None, layout: BatchLayout, window: Window = None
+) -> Array:
     """One softmax over new and cached keys, scored separately so that a shared cache is not copied."""
     batch, reads, heads, dim = q.shape
     length, kv_heads = new.keys.shape[1:3]
@@ -128,6 +162,14 @@ def attend(q: Array, new: KeysValues, past: KeysValues | None, layout: BatchLayo
     parts: list[tuple[KeysValues, Array | None]] = [(new, causal)]
     if past is not None:
         parts.append((past, None if layout.cache_mask is None else layout.cache_mask[:, None]))
+    if (
+        window is not None
+    ):  # by position and not by index: a tree has other branches between, and a cache gaps
+        oldest = jnp.repeat(layout.read(layout.positions), group, axis=1)[..., None] - window + 1
+        parts[0] = new, causal & (layout.positions[:, None] >= oldest)
+        if past is not None:
+            real = jnp.ones((1, past.keys.shape[1]), bool) if layout.cache_mask is None else layout.cache_mask
+            parts[1] = past, real[:, None] & (jnp.cumsum(real, axis=1)[:, None] - 1 >= oldest)
 
     scores = []  # each [kv heads, batch, reads x group, keys]
     for (keys, _), visible in parts:
@@ -155,7 +197,7 @@ def slot_block(kernels: Kernels, capacity: int) -> int:
 
 
 def attend_in_slots(
-    kernels: Kernels, q: Array, new: KeysValues, past: SlotKeysValues, layout: BatchLayout
+    kernels: Kernels, q: Array, new: KeysValues, past: SlotKeysValues, layout: BatchLayout, window: Window
 ) -> tuple[Array, KeysValues]:
     """Write the packed keys and values into their slots, then attend to the prefix and to the slots."""
     assert layout.packing is not None
@@ -167,9 +209,17 @@ def attend_in_slots(
     (rows, length), heads, size = past.offsets.shape, q.shape[2], slot_block(kernels, capacity)
     q = _group_by_kv_head(layout.unpack(q), kv_heads)
     softmax = OnlineSoftmax.empty(q)
+
+    def in_window(scores: Array, key_offsets: Array | np.ndarray) -> Array:
+        if window is None:
+            return scores
+        oldest = jnp.repeat(past.offsets, heads // kv_heads, axis=1)[..., None] - window + 1
+        return jnp.where(key_offsets >= oldest, scores, MASKED_SCORE)
+
     if past.prefix is not None:
         keys, values = (x if len(x) == 1 else x[past.adapter_ids] for x in past.prefix)
         scores = per_row_product(q, keys.transpose(2, 0, 3, 1)) * dim**-0.5
+        scores = in_window(scores, np.arange(-keys.shape[1], 0))
         softmax = softmax.add(scores, values.transpose(2, 0, 1, 3), per_row_product)
     offsets = jnp.repeat(past.offsets, heads // kv_heads, axis=1)[..., None]
 
@@ -180,10 +230,14 @@ def attend_in_slots(
 
         keys, values = (jax.vmap(read, (None, 0), 1)(x, past.slots) for x in store)
         scores = matmul_f32(q, keys.mT) * dim**-0.5
-        return softmax.add(jnp.where(offsets >= n * size + jnp.arange(size), scores, MASKED_SCORE), values)
+        index = n * size + jnp.arange(size)
+        return softmax.add(in_window(jnp.where(offsets >= index, scores, MASKED_SCORE), index), values)
 
+    first = (
+        0 if window is None or past.earliest is None else jnp.maximum(past.earliest - window + 1, 0) // size
+    )
     with jax.named_scope("key_blocks"):
-        softmax = jax.lax.fori_loop(0, jnp.maximum(1, -(-past.filled // size)), add_block, softmax)
+        softmax = jax.lax.fori_loop(first, jnp.maximum(1, -(-past.filled // size)), add_block, softmax)
     output = (softmax.numerator / softmax.denominator).astype(q.dtype).reshape(kv_heads, rows, length, -1)
     return layout.pack(jnp.moveaxis(output, 0, 2)).reshape(1, -1, heads, dim), store
 

@@ -39,7 +39,12 @@ class Layer(nnx.Module):
         self.input_norm = RmsNorm(scope / "input_layernorm", shape.hidden, shape)
         mixer, name = (Attention, "self_attn") if kind == ATTENTION else (GatedDeltaNet, "linear_attn")
         self.mixer = mixer(scope / name, shape)
-        self.mlp_norm = RmsNorm(scope / "post_attention_layernorm", shape.hidden, shape)
+        self.post_norms = shape.post_norms
+        before_mlp = "pre_feedforward_layernorm" if shape.post_norms else "post_attention_layernorm"
+        self.mlp_norm = RmsNorm(scope / before_mlp, shape.hidden, shape)
+        if shape.post_norms:
+            self.mixer_post_norm = RmsNorm(scope / "post_attention_layernorm", shape.hidden, shape)
+            self.mlp_post_norm = RmsNorm(scope / "post_feedforward_layernorm", shape.hidden, shape)
         self.mlp = SparseMlp(scope / "mlp", shape) if sparse else Mlp(scope / "mlp", shape)
 
     def __call__(
@@ -47,9 +52,10 @@ class Layer(nnx.Module):
     ) -> tuple[Array, Any]:
         with jax.named_scope(type(self.mixer).__name__):
             mixed, cache = self.mixer(self.input_norm(x), lora, past, layout)
-        x = layout.read(x) + mixed
+        x = layout.read(x) + (self.mixer_post_norm(mixed) if self.post_norms else mixed)
         with jax.named_scope("Mlp"):
-            return x + self.mlp(self.mlp_norm(x), lora, *experts), cache
+            output = self.mlp(self.mlp_norm(x), lora, *experts)
+            return x + (self.mlp_post_norm(output) if self.post_norms else output), cache
 
     def projections(self) -> dict[str, Linear]:
         return {module.path: module for _, module in nnx.iter_graph(self) if isinstance(module, Linear)}
@@ -73,7 +79,10 @@ class LanguageModel(nnx.Module):
         self.shape, self.kernels = shape, kernels
         self.adapter: Lora | None = nnx.data(None)
         table, by_token = (shape.vocabulary, shape.hidden), (0, shape.vocabulary)
-        self.embedding = Scope(kernels).param("embed_tokens.weight", table, "embedding", split=by_token)
+        role = (
+            "matrix" if shape.scaled_embedding else "embedding"
+        )  # so random ones have unit variance once scaled
+        self.embedding = Scope(kernels).param("embed_tokens.weight", table, role, split=by_token)
         depth, period = len(shape.layer_types), shape.period
         scopes = [Scope(kernels, layers=tuple(range(n, depth, period))) for n in range(period)]
         self.layers = nnx.List(Layer(scope, shape, n) for n, scope in enumerate(scopes))
@@ -90,6 +99,10 @@ class LanguageModel(nnx.Module):
     @jax.jit  # otherwise each call outside `jit` would compile the scan again
     def _logits(self, tokens: Array, mask: Array | None, lora: Lora | None) -> Array:
         return self.unembed(self.hidden(tokens, mask, lora=lora)[0], lora=lora)
+
+    def embed(self, tokens: Array) -> Array:
+        x = self.embedding[...][tokens]
+        return x * self.shape.hidden**0.5 if self.shape.scaled_embedding else x
 
     @property
     def head_table(self) -> Array:
@@ -145,7 +158,7 @@ class LanguageModel(nnx.Module):
         positions = start + (jnp.arange(length)[None] if depths is None else depths)
         layout = BatchLayout(positions, lengths, cache_mask, read_at, keep_cache, tree=tree)
         with self.precision():
-            x = self.embedding[...][tokens]
+            x = self.embed(tokens)
             x, layers = self._run_layers(x, self.adapter if lora is None else lora, cache, layout, remat)
         if not keep_cache:
             return self.norm(x), None
@@ -164,10 +177,10 @@ class LanguageModel(nnx.Module):
     ) -> tuple[Array, tuple[Any, ...]]:
         def run_period(last_layout: BatchLayout, x: Array, period: tuple[Any, ...]) -> tuple[Array, tuple]:
             caches = []
-            for index, (layer, layer_lora, past, repeat) in enumerate(period, start=1):
+            for index, (layer, layer_lora, past, repeat, sliding) in enumerate(period, start=1):
                 layer_layout = last_layout if index == len(period) else replace(layout, read_at=None)
                 experts = () if repeat is None else (self.experts[str(index - 1)], repeat)
-                apply = partial(_apply_layer, layout=layer_layout, experts=experts)
+                apply = partial(_apply_layer, layout=replace(layer_layout, sliding=sliding), experts=experts)
                 x, new_cache = self._checkpointed(apply, remat)(layer, x, layer_lora, past)
                 caches.append(new_cache)
             return x, tuple(caches)
@@ -175,7 +188,9 @@ class LanguageModel(nnx.Module):
         shape = self.shape
         pasts = (None,) * shape.period if cache is None else cache.layers
         repeats = [jnp.arange(shape.repeats) if shape.is_sparse(n) else None for n in range(shape.period)]
-        stacked = tuple(zip(self.layers, self.lora_by_layer(lora), pasts, repeats, strict=True))
+        stacked = tuple(
+            zip(self.layers, self.lora_by_layer(lora), pasts, repeats, self.sliding_by_layer(), strict=True)
+        )
         if shape.repeats == 1:  # with no scan, the last layer can skip the positions not in `read_at`
             x, caches = run_period(layout, x, jax.tree.map(lambda leaf: leaf[0], stacked))
             return x, jax.tree.map(lambda leaf: leaf[None], caches)
@@ -191,6 +206,13 @@ class LanguageModel(nnx.Module):
         # A scan copies every residual into a stack and out again. Saving only the projections' outputs
         # takes a third of the memory, and recomputing the cheap work between them is faster than that copy.
         return jax.checkpoint(layer, policy=jax.checkpoint_policies.save_only_these_names(PROJECTED))
+
+    def sliding_by_layer(self) -> list[Array | None]:
+        """`BatchLayout.sliding` for each layer of the period: [repeats] bool, or None if they all agree."""
+        flags = np.isin(range(len(self.shape.layer_types)), self.shape.sliding_layers)
+        return [
+            jnp.asarray(own) if len(set(own)) > 1 else None for own in flags.reshape(-1, self.shape.period).T
+        ]
 
     def lora_by_layer(self, lora: Lora | None) -> list[dict[str, Any]]:
         """Regroup the factors by layer of the period, with a leading [repeats] axis, as the weights are."""

@@ -33,8 +33,10 @@ def positive_int(config: Json, key: str, default: int | None = None, limit: int 
     return value
 
 
-def positive_float(config: Json, key: str, default: float) -> float:
+def positive_float(config: Json, key: str, default: float | None = None) -> float:
     value = default if config.get(key) is None else config[key]
+    if value is None:
+        raise KeyError(key)
     if type(value) not in (int, float) or not 0 < value < math.inf:
         raise ModelError(f"{key} is {value!r}; it must be a number above 0.")
     return float(value)

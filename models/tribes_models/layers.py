@@ -1,6 +1,6 @@
 """The parts that every architecture shares: projections with LoRA, norms and the MLP."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from tribes_models.kernels import products
 from tribes_models.parameters import Scope
-from tribes_models.shape import Shape
+from tribes_models.shape import GELU, SILU, Shape
 
 # One layer's adapter: projection path -> {"a": [rank, in], "b": [out, rank]}, with the scale already in
 # "b". Both lead with [batch] when rows use different adapters. After `join_adapters` there is also
@@ -21,6 +21,7 @@ from tribes_models.shape import Shape
 LayerLora = Mapping[str, Mapping[str, Array]]
 
 PROJECTED = "projected"  # marks, for remat policies, the activations that are costly to recompute
+_ACTIVATIONS: dict[str, Callable] = {SILU: jax.nn.silu, GELU: partial(jax.nn.gelu, approximate=True)}
 
 
 class Linear(nnx.Module):
@@ -32,10 +33,14 @@ class Linear(nnx.Module):
         *,
         split: tuple[int, int] | None = None,
         rows: tuple[int, int] | None = None,
+        bias: bool = False,
     ) -> None:
         self.path, self.kernels = scope.path, scope.kernels
         self.rows = rows or (0, outputs)
         self.weight = scope.param("weight", (outputs, inputs), "matrix", split=split, rows=rows)
+        self.has_bias = bias
+        if bias:
+            self.bias = scope.param("bias", (outputs,), "offset", split=split)
 
     def __call__(self, x: Array, lora: LayerLora) -> Array:
         """[batch, length, in] -> [batch, length, out]"""
@@ -53,6 +58,10 @@ class Linear(nnx.Module):
 
     def apply(self, x: Array, lora: LayerLora, low: Array | None) -> Array:
         """`low` [tokens, rank] is x @ A.T, if it `has_unmerged_lora`."""
+        y = self._product(x, lora, low)
+        return (y + self.bias[...]).astype(y.dtype) if self.has_bias else y
+
+    def _product(self, x: Array, lora: LayerLora, low: Array | None) -> Array:
         weight, project = self.weight[...], partial(products.project, self.kernels)
         if self.path not in lora:
             return project(x, weight)
@@ -100,10 +109,11 @@ class RmsNorm(nnx.Module):
 class Mlp(nnx.Module):
     def __init__(self, scope: Scope, shape: Shape) -> None:
         hidden, width = shape.hidden, shape.mlp_width
+        self.activation = shape.activation
         self.gate_proj = Linear(scope / "gate_proj", hidden, width, split=(0, width))
         self.up_proj = Linear(scope / "up_proj", hidden, width, split=(0, width))
         self.down_proj = Linear(scope / "down_proj", width, hidden, split=(1, width))
 
     def __call__(self, x: Array, lora: LayerLora) -> Array:
         gate, up = project_each([self.gate_proj, self.up_proj], x, lora)
-        return self.down_proj(jax.nn.silu(gate) * up, lora)
+        return self.down_proj(_ACTIVATIONS[self.activation](gate) * up, lora)

@@ -69,6 +69,7 @@ class BatchLayout:
     keep_cache: bool = struct.field(pytree_node=False)
     packing: Packing | None = None  # if set, the layers' inputs and `positions` are packed; `lengths` is not
     tree: Tree | None = None  # if set, each row is a prefix tree
+    sliding: Array | None = None  # whether this layer has the window, in a scan over layers with and without
 
     def pack(self, x: Array) -> Array:
         return x if self.packing is None else self.packing.pack(x)

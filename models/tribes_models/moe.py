@@ -17,7 +17,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from tribes_models.kernels import Kernels, products
-from tribes_models.layers import LayerLora, Linear
+from tribes_models.layers import LayerLora, Linear, Mlp
 from tribes_models.parameters import MODEL_AXIS, Scope
 from tribes_models.shape import Shape
 
@@ -44,6 +44,9 @@ class SparseMlp(nnx.Module):
     def __init__(self, scope: Scope, shape: Shape) -> None:
         self.shape, self.kernels = shape, scope.kernels
         self.router = Linear(scope / "gate", shape.hidden, shape.experts)
+        if shape.shared_expert:
+            self.shared_expert = Mlp(scope / "shared_expert", shape)
+            self.shared_expert_gate = Linear(scope / "shared_expert_gate", shape.hidden, 1)
 
     def __call__(self, x: Array, lora: LayerLora, experts: Experts, repeat: Array) -> Array:
         """[batch, length, hidden] -> the same. `repeat` says which of the stacked layers this is."""
@@ -53,7 +56,10 @@ class SparseMlp(nnx.Module):
         weights = {GATE: experts.gate_proj[...], UP: experts.up_proj[...], DOWN: experts.down_proj[...]}
         rank_mask = next((lora[path].get("rank_mask") for path in factors), None)
         inputs = Inputs(x.reshape(-1, x.shape[-1]), gates.ravel(), factors, rank_mask)
-        return mix(self.kernels, inputs, weights, jnp.asarray(repeat), expert_ids).reshape(x.shape)
+        routed = mix(self.kernels, inputs, weights, jnp.asarray(repeat), expert_ids).reshape(x.shape)
+        if not self.shape.shared_expert:
+            return routed
+        return routed + jax.nn.sigmoid(self.shared_expert_gate(x, lora)) * self.shared_expert(x, lora)
 
     def route(self, x: Array, lora: LayerLora) -> tuple[Array, Array]:
         """Each token's top-k routing weights and expert ids, [batch, length, active]."""

@@ -4,6 +4,7 @@ A forward pass takes a few tokens from some slots. They are packed for the proje
 work only in attention and the DeltaNet. If the cache is donated, `feed` and `copy_slots` write in place.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import chex
@@ -92,16 +93,21 @@ def feed(
     lora = model.adapter if lora is None else lora
     rank_mask = None if lora is None else lora.for_tokens(rows.adapter_ids[packing.rows]).rank_mask
     filled = max_over_shards(jnp.where(rows.counts > 0, rows.starts + rows.counts, 0).max())
+    earliest = None
+    if model.shape.window:
+        earliest = -max_over_shards(-jnp.where(rows.counts > 0, rows.starts, filled).min())
 
     def run_period(carry: tuple[Array, tuple], period: tuple) -> tuple[tuple[Array, tuple], None]:
         (x, stores), (repeat, layers), kept = carry, period, []
-        for index, (store, (layer, factors, shared)) in enumerate(zip(stores, layers, strict=True)):
+        for index, (store, (layer, factors, shared, sliding)) in enumerate(zip(stores, layers, strict=True)):
             if rank_mask is not None:
                 factors = {path: {**factor, "rank_mask": rank_mask} for path, factor in factors.items()}
             experts = (model.experts[str(index)], repeat) if model.shape.is_sparse(index) else ()
             if isinstance(store, KeysValues):
-                past = SlotKeysValues(store, repeat, slots, offsets, filled, shared, rows.adapter_ids)
-                x, store = layer(x, factors, past, layout, experts)
+                past = SlotKeysValues(
+                    store, repeat, slots, offsets, filled, shared, rows.adapter_ids, earliest
+                )
+                x, store = layer(x, factors, past, replace(layout, sliding=sliding), experts)
             else:
                 x, new = layer(x, factors, _deltanet_caches(store, repeat, shared, rows), layout, experts)
                 new = _swap_heads_and_rows(new)
@@ -110,9 +116,11 @@ def feed(
         return (x, tuple(kept)), None
 
     shared = (None,) * len(cache.layers) if prefix is None else prefix.layers
-    stacked = tuple(zip(model.layers, model.lora_by_layer(lora), shared, strict=True))
+    stacked = tuple(
+        zip(model.layers, model.lora_by_layer(lora), shared, model.sliding_by_layer(), strict=True)
+    )
     with model.precision():
-        start = model.embedding[...][packing.pack(rows.tokens)], cache.layers
+        start = model.embed(packing.pack(rows.tokens)), cache.layers
         (x, layers), _ = jax.lax.scan(run_period, start, (jnp.arange(model.shape.repeats), stacked))
     last = model.norm(x[0, packing.offsets + jnp.maximum(rows.counts - 1, 0)])
     return SlotCache(layers, cache.last.at[slots].set(last, mode="drop"))

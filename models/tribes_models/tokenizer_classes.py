@@ -65,6 +65,17 @@ def _code_llama(settings: Json) -> Json:
     return parts | {"model": parts["model"] | {"unk_token": text_of(settings["unk_token"] or "<unk>")}}
 
 
+def _gemma(settings: Json) -> Json:
+    split = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
+    parts = _llama({"add_prefix_space": False})
+    return parts | {
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": SPACE},
+        "pre_tokenizer": split,
+        "model": parts["model"] | {"unk_token": text_of(settings["unk_token"] or "<unk>")},
+    }
+
+
+_GEMMA_TOKENS = {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
 _QWEN_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END)
 _GPT_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END)
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -79,6 +90,7 @@ CLASSES = {
     "GPTNeoXTokenizer": TokenizerClass(
         _GPT_TOKENS | {"pad_token": "<|padding|>"}, lambda settings: _byte_level(settings, _NFC)
     ),
+    "GemmaTokenizer": TokenizerClass(_GEMMA_TOKENS, _gemma),
     "LlamaTokenizer": TokenizerClass(_LLAMA_TOKENS, _llama),
     "CodeLlamaTokenizer": TokenizerClass(
         _LLAMA_TOKENS | _INFILLING | {"fill_token": "<FILL_ME>"}, _code_llama
@@ -89,7 +101,7 @@ CLASSES = {
 def class_name(config: Json, settings: Json, byte_level: bool) -> str:
     """AutoTokenizer's choice. `settings` is tokenizer_config.json, and `byte_level` describes its steps."""
     family = families().get(config.get("model_type", ""))
-    forced = family and family.forces_tokenizer_class and family.name == config["model_type"]
+    forced = family and config["model_type"] in family.tokenizer_forced_for
     stated = settings.get("tokenizer_class") or config.get("tokenizer_class")
     if not stated or (forced and not settings.get("auto_map")):
         return (family and family.tokenizer_class) or AS_STORED

@@ -25,7 +25,10 @@ TARGETS = [
     *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
     *("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"),
 ]
-DELTANET, ATTENTION = "linear_attention", "full_attention"
+DELTANET, ATTENTION, SLIDING = "linear_attention", "full_attention", "sliding_attention"
+LINEAR = {"rope_type": "linear", "factor": 8.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 _COMMON = {
     "vocab_size": VOCABULARY,
@@ -64,6 +67,39 @@ CONFIGS = {
         "moe_intermediate_size": 12,
         "norm_topk_prob": True,
     },
+    # In those below, windows and original contexts are shorter than the tests' rows.
+    "qwen2": _COMMON | {"model_type": "qwen2", "rope_parameters": YARN | {"rope_theta": 500.0}},
+    "llama3": _COMMON | {"model_type": "llama", "rope_parameters": LLAMA3 | {"rope_theta": 500.0}},
+    "mistral": _COMMON | {"model_type": "mistral", "sliding_window": 7},
+    "gemma3_text": _COMMON
+    | {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 4,
+        "sliding_window_pattern": 3,  # which does not divide the layers, as in most published sizes
+        "sliding_window": 6,
+        "query_pre_attn_scalar": 27,
+        "rope_parameters": {
+            ATTENTION: LINEAR | {"rope_theta": 500.0},
+            SLIDING: {"rope_type": "default", "rope_theta": 30.0},
+        },
+    },
+    "qwen3_5_moe": _HYBRID
+    | {
+        "model_type": "qwen3_5_moe_text",
+        "layer_types": [DELTANET, ATTENTION],
+        "rope_parameters": _HYBRID["rope_parameters"] | YARN,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 12,
+        "shared_expert_intermediate_size": 28,
+    },
+}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+CONFIGS["gemma3"] = {
+    "model_type": "gemma3",
+    "text_config": CONFIGS["gemma3_text"],
+    "vision_config": _VISION | {"image_size": 8, "patch_size": 4, "vision_use_head": False},
+    "mm_tokens_per_image": 1,
 }
 
 

@@ -34,8 +34,8 @@ DIGESTS = {
 
 @dataclass(frozen=True)
 class LaterShape(Shape):
-    activation: str = "silu"
-    window: int | None = None
+    norm: str = "rms"
+    softcap: float | None = None
 
 
 @pytest.fixture
@@ -73,7 +73,9 @@ def test_a_family_from_one_new_file_matches_transformers(add_mixtral, tmp_path):
 @pytest.mark.parametrize("model_type", families.families())
 def test_a_written_config_reads_back(model_type):
     shape = shape_from_config({"model_type": model_type})
-    assert shape_from_config(transformers_config(shape)) == shape
+    written = transformers_config(shape)  # always of a text-only model
+    family = families.find_family(written["model_type"]).name
+    assert shape_from_config(written) == replace(shape, family=family)
 
 
 def test_no_code_outside_the_families_spells_a_model_type():
@@ -100,8 +102,33 @@ def test_stored_digests_stay_the_same_when_shape_gains_fields(name):
         base = find_base(name, random_weights=True)
     later = LaterShape(**asdict(base.shape))
     assert digests(base, base.shape) == digests(base, replace(later, unrolled=True)) == DIGESTS[name]
-    for change in ({"activation": "gelu"}, {"qk_norm": not later.qk_norm}):
+    for change in ({"norm": "layer"}, {"qk_norm": not later.qk_norm}):
         assert not set(digests(base, replace(later, **change))) & set(DIGESTS[name])
+
+
+@pytest.mark.parametrize(
+    "unused",
+    [
+        {"use_sliding_window": False, "sliding_window": 8, "max_window_layers": 0},
+        {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 32},
+        {"use_sliding_window": True, "max_window_layers": 0, "layer_types": ["full_attention"] * 32},
+        {"rope_scaling": {"rope_type": "default", "factor": 4.0}, "original_max_position_embeddings": 8},
+    ],
+    ids=str,
+)
+def test_a_window_or_a_scaling_that_is_off_leaves_the_stored_digests(unused):
+    shape = shape_from_config({"model_type": "qwen3"} | unused)
+    assert digests(Base("qwen3", None, shape, None, True), shape) == DIGESTS["qwen3"]
+
+
+def test_a_window_and_each_setting_of_a_scaling_change_the_digests():
+    changes = [{}, {"use_sliding_window": True}, {"use_sliding_window": True, "sliding_window": 9}]
+    changes += [{"rope_scaling": own} for own in (reference.LINEAR, reference.LLAMA3, reference.YARN)]
+    edits = {"factor": 2, "beta_fast": 8, "attention_factor": 1.5, "original_max_position_embeddings": 64}
+    changes += [{"rope_scaling": reference.YARN | {key: value}} for key, value in edits.items()]
+    shapes = [shape_from_config({"model_type": "qwen3"} | change) for change in changes]
+    found = {digest for shape in shapes for digest in digests(Base("qwen3", None, shape, None, True), shape)}
+    assert len(found) == 2 * len(changes)
 
 
 def test_a_shape_that_was_stored_without_features_gets_those_of_its_family():

@@ -11,7 +11,7 @@ import pytest
 
 from tests.agents.write.bases import SHAPES, random_bank
 from tests.compilations import compile_optimized
-from tribes_models.attention import KeysValues, attend, attend_in_rows
+from tribes_models.attention import KeysValues, attend, attend_in_rows, extend
 from tribes_models.kernels import CPU
 from tribes_models.kernels.fused import cudnn
 from tribes_models.layout import BatchLayout
@@ -52,6 +52,33 @@ def test_a_long_row_attends_as_a_short_one_does(case):
     inputs = normal(2, length, 4, 8), own, past
     assert_same(both_passes(in_rows, *inputs), both_passes(attend, *inputs))
     assert bool(used) == (case == "cudnn")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_window_hides_the_same_keys_from_every_kernel(seed):
+    """JAX's own attention is the oracle. The fused kernel knows no window, so it must be passed over."""
+    generator = np.random.default_rng(seed)
+    length, seen, block = generator.integers(257, 300), generator.integers(1, 90), 16 << seed % 3
+    fused = (replace(cudnn.KERNEL, function=partial(cudnn.cudnn_attention, interpret=True)),)
+    kernels = replace(CPU, attention_block=block, longest_plain_row=0, fused=fused)
+    layout = BatchLayout(seen + np.arange(length)[None], None, None, None, False)
+
+    def oracle(q, new, past, _, window):
+        index = np.arange(seen + length)
+        distance = index[seen:, None] - index
+        return jax.nn.dot_product_attention(q, *extend(past, new), mask=(distance >= 0) & (distance < window))
+
+    @partial(jax.jit, static_argnums=0)
+    def both_passes(function, window, *inputs):
+        mixed, pull_back = jax.vjp(lambda *inputs: function(*inputs, layout, window), *inputs)
+        return mixed, pull_back(normal(*mixed.shape, seed=1))
+
+    own, past = (KeysValues(*normal(2, *size, 2, 8)) for size in [(2, length), (1, seen)])
+    inputs, in_rows = (normal(2, length, 4, 8), own, past), partial(attend_in_rows, kernels)
+    for window in (2, block, block + 1, *map(int, generator.integers(3, 400, 4))):
+        expected = both_passes(oracle, window, *inputs)
+        for function in (in_rows, attend):
+            assert_same(both_passes(function, window, *inputs), expected)
 
 
 @pytest.mark.parametrize("held", [False, True])

@@ -53,7 +53,7 @@ def test_smollm2_has_transformers_ids():
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (way("llama", "bytes", "GemmaTokenizer"), "tokenizer_class is GemmaTokenizer, whose code"),
+        (way("llama", "bytes", "CohereTokenizer"), "tokenizer_class is CohereTokenizer, whose code"),
         (way("llama", "unigram", "LlamaTokenizer"), "spell out every word"),
         (way("llama", "bytes", None, stored=False), "no tokenizer_class"),
         (way("llama", "bytes", None, listed(token("<new>"))), f"'<new>'.* token {SIZE}, but .* {SIZE + 3}"),

@@ -7,7 +7,7 @@ import jax
 import pytest
 import transformers
 
-from tests.models.reference import CONFIGS, TARGETS
+from tests.models.reference import CONFIGS, LINEAR, LLAMA3, SLIDING, TARGETS, YARN
 from tribes_models import ModelError
 from tribes_models.base import PUBLISHED_SHAPES
 from tribes_models.families import families
@@ -83,24 +83,43 @@ def test_old_and_new_spellings_agree():
     ("name", "change", "named"),
     [
         ("llama", {"model_type": "gpt2"}, "'gpt2' is not supported"),
-        ("qwen3_5", {"model_type": "qwen3_5_moe"}, "'qwen3_5_moe' is not supported"),
-        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "rope scaling of type 'llama3'"),
-        ("qwen3", {"rope_parameters": None, "rope_scaling": {"type": "yarn"}}, "rope scaling of type 'yarn'"),
-        ("qwen3", {"rope_scaling": {"type": "yarn"}}, "rope scaling of type 'yarn'"),
-        ("qwen3_5", {"rope_parameters": {"rope_type": "yarn"}}, "rope scaling of type 'yarn'"),
+        ("llama", {"model_type": "llama4_text"}, "'llama4_text' is not supported"),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 8}}, "rope scaling of type 'dynamic'"),
+        ("qwen3", {"rope_parameters": None, "rope_scaling": {"type": "longrope"}}, "of type 'longrope'"),
+        (
+            "llama",
+            {"rope_parameters": LINEAR | {"rope_type": "llama3"}},
+            "lacks the setting 'low_freq_factor'",
+        ),
+        ("llama", {"rope_parameters": LLAMA3 | {"low_freq_factor": 4}}, "less than high_freq_factor"),
+        ("qwen3_5", {"rope_parameters": {"rope_type": "yarn"}}, "lacks the setting 'factor'"),
+        ("qwen2", {"rope_parameters": YARN | {"factor": 0.5}}, "1 or more"),
+        ("qwen2", {"rope_parameters": YARN | {"truncate": False}}, "truncate"),
+        ("qwen2", {"rope_parameters": YARN | {"rope_theta": 1}}, "other than 1"),
+        ("qwen3", {"rope_scaling": YARN}, "rope_theta is ambiguous.* delete rope_scaling"),
+        ("mistral", {"sliding_window": 0}, "sliding_window is 0"),
+        ("mistral", {"sliding_window": None, "layer_types": [SLIDING] * 2}, SLIDING),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"hidden_activation": "gelu"}, "'gelu'"),
+        ("gemma3_text", {"attention_bias": True}, "attention_bias"),
+        ("gemma3_text", {"rope_parameters": LINEAR}, "factor is ambiguous"),
+        ("gemma3_text", {"rope_parameters": {SLIDING: LINEAR}}, f"scaling in layers of type {SLIDING}"),
+        ("gemma3_text", {"rope_parameters": None, "rope_scaling": {"type": "linear"}}, "Write `rope_type`"),
+        ("gemma3_text", {"rope_scaling": {"rope_type": "dynamic"}}, "of type 'dynamic'"),
         ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ("qwen3", {"quantization": {"bits": 4}}, "quantization"),
         ("llama", {"hidden_act": "gelu"}, "'gelu'"),
         ("llama", {"attention_bias": True}, "attention_bias"),
         ("llama", {"mlp_bias": True}, "mlp_bias"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("qwen3", {"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
         ("qwen3_moe", {"use_sliding_window": True}, "use_sliding_window"),
         ("qwen3", {"is_causal": False}, "is_causal"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved is ambiguous"),
         ("llama", {"rope_scaling": {"rope_type": "default"}}, "rope_theta is ambiguous"),
         ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "each type of layer"),
-        ("llama", {"model_type": "qwen2"}, "'qwen2' is not supported"),
+        ("llama", {"model_type": "gemma2"}, "'gemma2' is not supported"),
         ("qwen3", {"layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
         ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3_5", {"num_hidden_layers": 3}, "layer_types lists 4 layers"),

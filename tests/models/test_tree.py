@@ -30,7 +30,14 @@ def sequences(tokens, depths):
 
 
 @pytest.mark.parametrize(
-    ("family", "unroll"), [("qwen3_5", False), ("qwen3_5_unrolled", True), ("llama", True)]
+    ("family", "unroll"),
+    [
+        ("qwen3_5", False),
+        ("qwen3_5_unrolled", True),
+        ("llama", True),
+        ("mistral", True),
+        ("gemma3_text", False),
+    ],
 )
 def test_each_token_sees_the_prefix_and_its_ancestors_alone(tmp_path, family, unroll):
     theirs = reference.torch_base(family)

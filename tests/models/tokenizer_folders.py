@@ -76,7 +76,7 @@ def write(folder, model_type, kind, name, settings=None, *, stored=None, files=N
         "config.json": {"model_type": model_type, "vocab_size": 512} | (config or {}),
         "tokenizer_config.json": ({"tokenizer_class": name} if name else {}) | (settings or {}),
     }
-    if model_type == "qwen3_5":
+    if model_type in ("qwen3_5", "qwen3_5_moe", "gemma3"):
         contents["config.json"] = {"model_type": model_type, "text_config": {"vocab_size": 512}}
     if stored is False:
         merges = "".join(f"{left} {right}\n" for left, right in own["model"]["merges"])
@@ -101,8 +101,45 @@ PADDED |= {"pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"}
 OLD_MERGES = description("bytes")["model"]
 OLD_MERGES["merges"] = [" ".join(pair) for pair in OLD_MERGES["merges"]]
 NUMBERED = {END: SIZE, START: SIZE + 1, STOP: SIZE + 2, "red ball": SIZE + 3}
+# Llama 3 splits by a pattern first, takes a word of the vocabulary whole, and puts a token in front.
+_SPLIT = {
+    "type": "Split",
+    "pattern": {"Regex": r"\p{N}{1,3}| ?\p{L}+"},
+    "behavior": "Isolated",
+    "invert": False,
+}
+_BYTES = description("bytes")["pre_tokenizer"]
+_FIRST = json.loads(json.dumps(description("pieces")["post_processor"]).replace("<s>", START))
+_FIRST["special_tokens"][START]["ids"] = [SIZE + 1]
+LLAMA3 = {
+    "model": description("bytes")["model"] | {"ignore_merges": True},
+    "pre_tokenizer": {"type": "Sequence", "pretokenizers": [_SPLIT, _BYTES]},
+    "post_processor": {"type": "Sequence", "processors": [_BYTES, _FIRST]},
+}
+_FIRST_WORD = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "first", "split": False}
+PIECES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_bos_token": True}
+GEMMA = PIECES | {"pad_token": "<pad>", "extra_special_tokens": {"image_token": "<image_soft_token>"}}
+GEMMA |= listed(token("\n\n", special=False), first=len(description("pieces")["model"]["vocab"]))
 
 WAYS = {
+    "Qwen2.5": way("qwen2", "bytes", "Qwen2Tokenizer", listed(*CHAT, *TAGS) | {"bos_token": None}),
+    "Llama's class for Qwen2": way("qwen2", "bytes", "LlamaTokenizerFast", {"eos_token": STOP}),
+    "Qwen2's class for Qwen3.5-MoE": way("qwen3_5_moe", "bytes", "Qwen2Tokenizer"),
+    "Qwen2's class for Qwen3.5-MoE's text": way("qwen3_5_moe_text", "bytes", "Qwen2Tokenizer"),
+    "Llama 3": way("llama", "bytes", "PreTrainedTokenizerFast", {"eos_token": STOP}, stored=LLAMA3),
+    "Mistral, with a prepended space": way("mistral", "pieces", "LlamaTokenizer", PIECES),
+    "Mistral, with Metaspace": way(
+        "mistral",
+        "pieces",
+        "LlamaTokenizer",
+        PIECES,
+        stored={"normalizer": None, "pre_tokenizer": _FIRST_WORD},
+    ),
+    "Mistral, on bytes": way(
+        "mistral", "bytes", "PreTrainedTokenizerFast", {"eos_token": STOP}, stored=LLAMA3
+    ),
+    "Gemma's class": way("gemma3", "pieces", "GemmaTokenizer", GEMMA),
+    "no class, Gemma": way("gemma3_text", "pieces", None),
     "as stored": way("llama", "bytes", "PreTrainedTokenizerFast", {"eos_token": STOP}),
     "as stored, for a Qwen": way("qwen3", "bytes", "TokenizersBackend", {"eos_token": STOP}),
     "no class, Llama": way("llama", "bytes", None, {"eos_token": STOP}),

@@ -188,7 +188,10 @@ class Workload(ABC):
         """The activations that one layer saves for the backward pass, per token."""
         if self.config.optim.remat and not (self.platform == "cpu" and self.shape.unrolled):
             return self.shape.hidden
-        kept = 2 * self.shape.hidden + self._projected(kind) / self.config.mesh.model
+        # A norm after the MLP needs the MLP's output too.
+        kept = (2 + self.shape.post_norms) * self.shape.hidden + self._projected(
+            kind
+        ) / self.config.mesh.model
         return kept * (_UNROLLED_COPIES[self.platform][kind] if self.shape.unrolled else 1)
 
     def _projected(self, kind: str) -> int:
@@ -199,7 +202,10 @@ class Workload(ABC):
         else:
             mixer = _conv_channels(shape) + shape.delta_value_heads * (shape.delta_value_dim + 2)
         # Experts keep nothing, and work on a block of tokens at a time; what is left is their summed output.
-        return mixer + (shape.experts + shape.hidden if shape.experts else 2 * shape.mlp_width)
+        routed = shape.experts + shape.hidden if shape.experts else 0
+        dense = 2 * shape.mlp_width if shape.shared_expert or not shape.experts else 0
+        # A shared expert's gate needs that expert's output.
+        return mixer + routed + dense + shape.hidden * shape.shared_expert
 
     def prefix_bytes(self, prefix: int) -> float:
         """The KV cache and recurrent state of `prefix` tokens, for one adapter."""

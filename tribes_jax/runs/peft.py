@@ -20,7 +20,7 @@ from tribes_jax.runs.tensor_files import AGAIN, Origin, Tensors, read_record, re
 from tribes_models.base import Base
 from tribes_models.chat_files import DEFAULT, chat_templates
 from tribes_models.checkpoint import below_prefix
-from tribes_models.families import find_family
+from tribes_models.families import Multimodal, find_family
 from tribes_models.shape import Shape
 from tribes_models.targets import projections
 
@@ -38,6 +38,11 @@ _PACKED = (
     ("in_proj_b", "in_proj_a"),
 )
 _EXPERT = ("gate_proj", "up_proj", "down_proj")  # PEFT, too, fuses an expert's projections
+_PARAMETERS = {
+    "gate": "mlp.gate.weight",
+    "gate_proj": "mlp.experts.gate_up_proj",
+    "down_proj": "mlp.experts.down_proj",
+}
 
 
 def write_snapshot(run: Path, update: int, banks: Arrays, shape: Shape, teams: Sequence[str]) -> None:
@@ -75,15 +80,15 @@ def adapter_tensors(tensors: Tensors, team: str, origin: Origin, *, vllm: bool) 
     own = {name: tensor for name, tensor in _below(tensors, f"{team}.").items() if ".lora_" in name}
     groups = (_EXPERT,) * bool(origin.shape.experts) + _PACKED * vllm
     own |= _packing_zeros(own, origin, groups)
-    multimodal = find_family(origin.shape.family).multimodal
-    prefix = _ROOT + (multimodal.peft_prefix if vllm and multimodal else "model.")
+    multimodal = _multimodal_class(origin, vllm=vllm)
+    prefix = _ROOT + (multimodal.peft_prefix if multimodal else "model.")
     return {(prefix if name.startswith("layers.") else _ROOT) + name: tensor for name, tensor in own.items()}
 
 
 def adapter_config(adapter: Tensors, origin: Origin) -> dict[str, Any]:
     """One rank and the plain alpha / r scaling, since only those work in every loader."""
     base, alpha = origin.provenance["base"], origin.lora.alpha
-    return {
+    config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         # A loader would fetch whatever is named here, and the real weights are wrong for a random base.
@@ -95,6 +100,35 @@ def adapter_config(adapter: Tensors, origin: Origin) -> dict[str, Any]:
         "bias": "none",
         "target_modules": sorted({_target(name) for name in adapter}),
         "inference_mode": True,
+    }
+    if multimodal := _multimodal_class(origin, vllm=False):  # its vision tower has a q_proj too
+        config["exclude_modules"] = f"({'|'.join(map(re.escape, multimodal.skipped))}).*"
+    if find_family(origin.shape.family).needs_target_parameters:
+        config |= _target_parameters(config)
+    return config
+
+
+def _multimodal_class(origin: Origin, *, vllm: bool) -> Multimodal | None:
+    """None if the loader builds the text model alone."""
+    multimodal = find_family(origin.shape.family).multimodal
+    if multimodal and multimodal.smallest_vision is None:  # random weights are written as a text model
+        return None if origin.provenance["base"]["random_weights"] else multimodal
+    return multimodal if vllm else None
+
+
+def _target_parameters(config: dict[str, Any]) -> dict[str, Any]:
+    """To PEFT, the router and the experts are parameters. It joins gate and up into one of twice the rank."""
+    modules = config["target_modules"]
+    parameters = [parameter for module, parameter in _PARAMETERS.items() if module in modules]
+    if not parameters:
+        return {}
+    return {
+        "target_modules": [module for module in modules if module != "gate"],
+        "target_parameters": parameters,
+    } | {
+        key: {"gate_up_proj": 2 * config[single]}
+        for key, single in (("rank_pattern", "r"), ("alpha_pattern", "lora_alpha"))
+        if "gate_proj" in modules
     }
 
 

@@ -25,7 +25,7 @@ def load_base(folder: Path, dtype: str, *, as_vllm: bool = False) -> Any:
         folder, dtype=getattr(torch, dtype), use_safetensors=True, trust_remote_code=False
     )
     family = find_family(model.config.model_type)
-    if not (as_vllm and family.multimodal):
+    if not (as_vllm and family.multimodal and family.multimodal.smallest_vision):
         return model.eval()
     # Text never reaches the vision tower, so the smallest one serves, and a text-only base has none.
     text, vision = model.config.to_dict(), dict(family.multimodal.smallest_vision)

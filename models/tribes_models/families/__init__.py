@@ -18,7 +18,9 @@ class Multimodal(NamedTuple):
     text_model_type: str  # of `text_config`, and of a text-only checkpoint
     peft_prefix: str  # the decoder's path in that class, and so in an adapter for vLLM
     skipped: tuple[str, ...]  # prefixes of the modules that text never passes through
-    smallest_vision: Json  # a `vision_config` for building that class to check an adapter
+    # A `vision_config` for building that class to check an adapter. None if AutoModelForCausalLM builds it
+    # too, so that an adapter for PEFT needs the prefix as well.
+    smallest_vision: Json | None
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,13 @@ class Family:
     # config.json -> further `Shape` fields, or a ModelError for a setting that is not supported
     read: Callable[[Json], Json] = lambda config: {}
     write: Callable[[Shape], Json] = lambda shape: {}  # the inverse: further settings of config.json
+    # Where RoPE differs by type of layer: config.json -> the global layers' settings, under Llama's keys
+    global_rope: Callable[[Json], Json] = lambda config: {}
     weight_names: dict[str, str] = field(default_factory=dict)  # part of our name -> the checkpoints' name
     tokenizer_class: str | None = None  # for a folder that states none
-    forces_tokenizer_class: bool = False  # AutoTokenizer ignores the class that a folder states
+    tokenizer_forced_for: tuple[str, ...] = ()  # model types for which AutoTokenizer ignores a stated class
     multimodal: Multimodal | None = None
+    needs_target_parameters: bool = False  # PEFT does not find its experts and router from `target_modules`
     published: dict[str, Json] = field(default_factory=dict)  # hub id -> its settings, for random weights
 
 
@@ -44,7 +49,7 @@ def families() -> dict[str, Family]:
     """By `model_type`."""
     found = [importlib.import_module(f"{__name__}.{m.name}").FAMILY for m in pkgutil.iter_modules(__path__)]
     by_text_type = {family.multimodal.text_model_type: family for family in found if family.multimodal}
-    return {family.name: family for family in found} | by_text_type
+    return dict(sorted((by_text_type | {family.name: family for family in found}).items()))
 
 
 def find_family(model_type: str) -> Family:

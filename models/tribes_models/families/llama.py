@@ -1,4 +1,4 @@
-"""Llama without RoPE scaling, such as SmolLM2."""
+"""The dense Llamas, 1 to 3.3, and models built like them, such as SmolLM2."""
 
 from tribes_models.families import Family
 

@@ -3,6 +3,7 @@
 from tribes_models.errors import ModelError
 from tribes_models.families import Family, Multimodal
 from tribes_models.json_files import Json, positive_int
+from tribes_models.rope import rope_parameters
 from tribes_models.shape import ATTENTION, DELTANET, Shape
 
 _DELTANET_SIZES = {  # `Shape` field -> its key in config.json, and transformers' default
@@ -36,7 +37,7 @@ def _read(config: Json) -> Json:
 
 
 def _write(shape: Shape) -> Json:
-    rope = {
+    rope = rope_parameters(shape) | {
         "partial_rotary_factor": shape.rotary_dim / shape.head_dim,
         "mrope_section": [len(range(axis, shape.rotary_dim // 2, 3)) for axis in range(3)],
         "mrope_interleaved": True,
@@ -45,6 +46,12 @@ def _write(shape: Shape) -> Json:
     return sizes | {"layer_types": list(shape.layer_types), "rope_parameters": rope}
 
 
+MULTIMODAL = Multimodal(
+    text_model_type="qwen3_5_text",
+    peft_prefix="model.language_model.",
+    skipped=("model.visual.", "visual.", "mtp."),
+    smallest_vision={"depth": 0, "hidden_size": 8, "num_heads": 1, "out_hidden_size": 8},
+)
 FAMILY = Family(
     "qwen3_5",
     "Qwen3_5ForCausalLM",
@@ -62,12 +69,7 @@ FAMILY = Family(
     read=_read,
     write=_write,
     tokenizer_class="Qwen3_5Tokenizer",
-    forces_tokenizer_class=True,
-    multimodal=Multimodal(
-        text_model_type="qwen3_5_text",
-        peft_prefix="model.language_model.",
-        skipped=("model.visual.", "visual.", "mtp."),
-        smallest_vision={"depth": 0, "hidden_size": 8, "num_heads": 1, "out_hidden_size": 8},
-    ),
+    tokenizer_forced_for=("qwen3_5",),
+    multimodal=MULTIMODAL,
     published={"Qwen/Qwen3.5-0.8B-Base": _08B, "Qwen/Qwen3.5-9B": _9B},
 )

@@ -1,13 +1,14 @@
 """Qwen3 with a mixture of experts."""
 
+from tribes_models.errors import ModelError
 from tribes_models.families import Family
-from tribes_models.families.qwen3 import refuse_sliding_window
 from tribes_models.json_files import Json, positive_int
 from tribes_models.shape import MAX_EXPERTS, Shape
 
 
 def _read(config: Json) -> Json:
-    refuse_sliding_window(config, first_layer=0)
+    if config.get("use_sliding_window") and config.get("sliding_window", 4096) is not None:
+        raise ModelError("sliding windows (use_sliding_window) are not supported with experts.")
     spelling = "num_local_experts" if "num_local_experts" in config else "num_experts"
     experts = positive_int(config, spelling, limit=MAX_EXPERTS)
     step, listed = positive_int(config, "decoder_sparse_step", 1), config.get("mlp_only_layers") or ()

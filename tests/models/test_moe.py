@@ -1,4 +1,4 @@
-"""Qwen3-MoE: parity with transformers, what it costs, and how it is split over devices."""
+"""Mixtures of experts: parity with transformers, what it costs, and how it is split over devices."""
 
 import math
 import re
@@ -34,6 +34,7 @@ VARIANTS = {
     "all sparse": {},
     "every other layer": {"num_hidden_layers": 4, "decoder_sparse_step": 2, "norm_topk_prob": False},
     "first layer dense": {"mlp_only_layers": [0]},
+    "a shared expert": {"name": "qwen3_5_moe"},
 }
 SCALE = 1.5
 
@@ -42,7 +43,7 @@ SCALE = 1.5
 def base_of(tmp_path_factory):
     @cache
     def build(variant):
-        model = reference.torch_base("qwen3_moe", **VARIANTS[variant])
+        model = reference.torch_base(**{"name": "qwen3_moe"} | VARIANTS[variant])
         return model, find_base(str(reference.save_base(model, tmp_path_factory.mktemp("moe"))))
 
     return build
@@ -93,7 +94,13 @@ def assert_matches_torch(found, model, shape, factors, tokens, mask, weights):
 
 
 @pytest.mark.parametrize(
-    ("variant", "shared"), [("all sparse", True), ("every other layer", False), ("first layer dense", True)]
+    ("variant", "shared"),
+    [
+        ("all sparse", True),
+        ("every other layer", False),
+        ("first layer dense", True),
+        ("a shared expert", True),
+    ],
 )
 def test_logits_and_gradients_match_transformers(base_of, variant, shared):
     model, base = base_of(variant)

@@ -12,7 +12,7 @@ import numpy as np
 from tribes_jax.agents.banks import to_tensors
 from tribes_jax.errors import InputError
 from tribes_jax.files import write_bytes, write_json, writing
-from tribes_jax.runs import tensor_files
+from tribes_jax.runs import fused_experts, tensor_files
 from tribes_jax.runs.checkpoints import Arrays
 from tribes_jax.runs.folder import STABLE, Run, adapters_path
 from tribes_jax.runs.manifest import write_manifest
@@ -38,11 +38,6 @@ _PACKED = (
     ("in_proj_b", "in_proj_a"),
 )
 _EXPERT = ("gate_proj", "up_proj", "down_proj")  # PEFT, too, fuses an expert's projections
-_PARAMETERS = {
-    "gate": "mlp.gate.weight",
-    "gate_proj": "mlp.experts.gate_up_proj",
-    "down_proj": "mlp.experts.down_proj",
-}
 
 
 def write_snapshot(run: Path, update: int, banks: Arrays, shape: Shape, teams: Sequence[str]) -> None:
@@ -80,6 +75,8 @@ def adapter_tensors(tensors: Tensors, team: str, origin: Origin, *, vllm: bool) 
     own = {name: tensor for name, tensor in _below(tensors, f"{team}.").items() if ".lora_" in name}
     groups = (_EXPERT,) * bool(origin.shape.experts) + _PACKED * vllm
     own |= _packing_zeros(own, origin, groups)
+    if find_family(origin.shape.family).fused_expert_adapters:
+        own = fused_experts.fuse(own, origin.shape)
     multimodal = _multimodal_class(origin, vllm=vllm)
     prefix = _ROOT + (multimodal.peft_prefix if multimodal else "model.")
     return {(prefix if name.startswith("layers.") else _ROOT) + name: tensor for name, tensor in own.items()}
@@ -103,8 +100,8 @@ def adapter_config(adapter: Tensors, origin: Origin) -> dict[str, Any]:
     }
     if multimodal := _multimodal_class(origin, vllm=False):  # its vision tower has a q_proj too
         config["exclude_modules"] = f"({'|'.join(map(re.escape, multimodal.skipped))}).*"
-    if find_family(origin.shape.family).needs_target_parameters:
-        config |= _target_parameters(config)
+    if find_family(origin.shape.family).fused_expert_adapters:
+        config |= fused_experts.fused_settings(config)
     return config
 
 
@@ -114,22 +111,6 @@ def _multimodal_class(origin: Origin, *, vllm: bool) -> Multimodal | None:
     if multimodal and multimodal.smallest_vision is None:  # random weights are written as a text model
         return None if origin.provenance["base"]["random_weights"] else multimodal
     return multimodal if vllm else None
-
-
-def _target_parameters(config: dict[str, Any]) -> dict[str, Any]:
-    """To PEFT, the router and the experts are parameters. It joins gate and up into one of twice the rank."""
-    modules = config["target_modules"]
-    parameters = [parameter for module, parameter in _PARAMETERS.items() if module in modules]
-    if not parameters:
-        return {}
-    return {
-        "target_modules": [module for module in modules if module != "gate"],
-        "target_parameters": parameters,
-    } | {
-        key: {"gate_up_proj": 2 * config[single]}
-        for key, single in (("rank_pattern", "r"), ("alpha_pattern", "lora_alpha"))
-        if "gate_proj" in modules
-    }
 
 
 def stamp_path(folder: Path) -> Path:
@@ -153,7 +134,13 @@ def read_bank(folder: Path) -> tuple[Tensors, Origin]:
             f"the adapter was trained with. {AGAIN}"
         )
     tensors = {f"head.{name}": tensor for name, tensor in head.items()}
-    for key, tensor in read_tensors(folder / ADAPTER).items():
+    stored = read_tensors(folder / ADAPTER)
+    if find_family(origin.shape.family).fused_expert_adapters:
+        try:
+            stored = fused_experts.separate(stored, origin.shape, lora.rank)
+        except (KeyError, ValueError) as error:
+            raise InputError(f"The experts in {folder / ADAPTER} are damaged ({error}). {AGAIN}") from None
+    for key, tensor in stored.items():
         if _target(key) in lora.targets or tensor.any():  # the others only fill a packed group
             tensors[below_prefix(key.removeprefix(_ROOT))] = tensor.astype(np.float32)
     return tensors, origin

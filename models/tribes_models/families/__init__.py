@@ -40,7 +40,7 @@ class Family:
     tokenizer_class: str | None = None  # for a folder that states none
     tokenizer_forced_for: tuple[str, ...] = ()  # model types for which AutoTokenizer ignores a stated class
     multimodal: Multimodal | None = None
-    needs_target_parameters: bool = False  # PEFT does not find its experts and router from `target_modules`
+    fused_expert_adapters: bool = False  # PEFT and vLLM take its experts' factors only as `target_parameters`
     published: dict[str, Json] = field(default_factory=dict)  # hub id -> its settings, for random weights
 
 

@@ -47,6 +47,6 @@ FAMILY = replace(
     write=_write,
     tokenizer_forced_for=("qwen3_5_moe", "qwen3_5_moe_text"),
     multimodal=qwen3_5.MULTIMODAL._replace(text_model_type="qwen3_5_moe_text"),
-    needs_target_parameters=True,
+    fused_expert_adapters=True,
     published={},
 )

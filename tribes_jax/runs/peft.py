@@ -12,7 +12,7 @@ import numpy as np
 from tribes_jax.agents.banks import to_tensors
 from tribes_jax.errors import InputError
 from tribes_jax.files import write_bytes, write_json, writing
-from tribes_jax.runs import tensor_files
+from tribes_jax.runs import fused_experts, tensor_files
 from tribes_jax.runs.checkpoints import Arrays
 from tribes_jax.runs.folder import STABLE, Run, adapters_path
 from tribes_jax.runs.manifest import write_manifest
@@ -20,7 +20,7 @@ from tribes_jax.runs.tensor_files import AGAIN, Origin, Tensors, read_record, re
 from tribes_models.base import Base
 from tribes_models.chat_files import DEFAULT, chat_templates
 from tribes_models.checkpoint import below_prefix
-from tribes_models.families import find_family
+from tribes_models.families import Multimodal, find_family
 from tribes_models.shape import Shape
 from tribes_models.targets import projections
 
@@ -75,15 +75,17 @@ def adapter_tensors(tensors: Tensors, team: str, origin: Origin, *, vllm: bool) 
     own = {name: tensor for name, tensor in _below(tensors, f"{team}.").items() if ".lora_" in name}
     groups = (_EXPERT,) * bool(origin.shape.experts) + _PACKED * vllm
     own |= _packing_zeros(own, origin, groups)
-    multimodal = find_family(origin.shape.family).multimodal
-    prefix = _ROOT + (multimodal.peft_prefix if vllm and multimodal else "model.")
+    if find_family(origin.shape.family).fused_expert_adapters:
+        own = fused_experts.fuse(own, origin.shape)
+    multimodal = _multimodal_class(origin, vllm=vllm)
+    prefix = _ROOT + (multimodal.peft_prefix if multimodal else "model.")
     return {(prefix if name.startswith("layers.") else _ROOT) + name: tensor for name, tensor in own.items()}
 
 
 def adapter_config(adapter: Tensors, origin: Origin) -> dict[str, Any]:
     """One rank and the plain alpha / r scaling, since only those work in every loader."""
     base, alpha = origin.provenance["base"], origin.lora.alpha
-    return {
+    config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         # A loader would fetch whatever is named here, and the real weights are wrong for a random base.
@@ -96,6 +98,19 @@ def adapter_config(adapter: Tensors, origin: Origin) -> dict[str, Any]:
         "target_modules": sorted({_target(name) for name in adapter}),
         "inference_mode": True,
     }
+    if multimodal := _multimodal_class(origin, vllm=False):  # its vision tower has a q_proj too
+        config["exclude_modules"] = f"({'|'.join(map(re.escape, multimodal.skipped))}).*"
+    if find_family(origin.shape.family).fused_expert_adapters:
+        config |= fused_experts.fused_settings(config)
+    return config
+
+
+def _multimodal_class(origin: Origin, *, vllm: bool) -> Multimodal | None:
+    """None if the loader builds the text model alone."""
+    multimodal = find_family(origin.shape.family).multimodal
+    if multimodal and multimodal.smallest_vision is None:  # random weights are written as a text model
+        return None if origin.provenance["base"]["random_weights"] else multimodal
+    return multimodal if vllm else None
 
 
 def stamp_path(folder: Path) -> Path:
@@ -119,7 +134,13 @@ def read_bank(folder: Path) -> tuple[Tensors, Origin]:
             f"the adapter was trained with. {AGAIN}"
         )
     tensors = {f"head.{name}": tensor for name, tensor in head.items()}
-    for key, tensor in read_tensors(folder / ADAPTER).items():
+    stored = read_tensors(folder / ADAPTER)
+    if find_family(origin.shape.family).fused_expert_adapters:
+        try:
+            stored = fused_experts.separate(stored, origin.shape, lora.rank)
+        except (KeyError, ValueError) as error:
+            raise InputError(f"The experts in {folder / ADAPTER} are damaged ({error}). {AGAIN}") from None
+    for key, tensor in stored.items():
         if _target(key) in lora.targets or tensor.any():  # the others only fill a packed group
             tensors[below_prefix(key.removeprefix(_ROOT))] = tensor.astype(np.float32)
     return tensors, origin

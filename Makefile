@@ -71,7 +71,7 @@ $(BIN)/python:
 # PyPI's torch brings the libraries of CUDA 13, whose files would replace those of CUDA 12.
 .venv/.tests: .venv/.product
 	$(if $(filter cuda12,$(CUDA)),$(INSTALL) --index-url https://download.pytorch.org/whl/cu126 torch)
-	$(INSTALL) -e ".[test,torch,interop,openai,tensorboard,wandb$(CUDA:%=,%)]"
+	$(INSTALL) -e ".[test,torch,interop,openai,reasoning-gym,textarena,tensorboard,wandb$(CUDA:%=,%)]"
 	touch $@
 
 .venv/.peers: .venv/.tests

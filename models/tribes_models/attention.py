@@ -105,9 +105,8 @@ def rotate(x: Array, positions: Array, shape: Shape, sliding: bool | Array) -> A
     angles = positions[:, :, None, None].astype(jnp.float32) * speeds
 
     def wave(function: Callable) -> Array:
-        return (function(angles) if shape.rope_attention_factor == 1 else function(angles) * factor).astype(
-            x.dtype
-        )
+        values = function(angles)
+        return (values if shape.rope_attention_factor == 1 else values * factor).astype(x.dtype)
 
     cos, sin = wave(jnp.cos), wave(jnp.sin)
     if shape.rotary_dim == shape.head_dim:
@@ -162,9 +161,8 @@ def attend(
     parts: list[tuple[KeysValues, Array | None]] = [(new, causal)]
     if past is not None:
         parts.append((past, None if layout.cache_mask is None else layout.cache_mask[:, None]))
-    if (
-        window is not None
-    ):  # by position and not by index: a tree has other branches between, and a cache gaps
+    if window is not None:
+        # By position and not by index: a tree has other branches in between, and a cache has gaps.
         oldest = jnp.repeat(layout.read(layout.positions), group, axis=1)[..., None] - window + 1
         parts[0] = new, causal & (layout.positions[:, None] >= oldest)
         if past is not None:
@@ -233,9 +231,9 @@ def attend_in_slots(
         index = n * size + jnp.arange(size)
         return softmax.add(in_window(jnp.where(offsets >= index, scores, MASKED_SCORE), index), values)
 
-    first = (
-        0 if window is None or past.earliest is None else jnp.maximum(past.earliest - window + 1, 0) // size
-    )
+    first: int | Array = 0
+    if window is not None and past.earliest is not None:  # skip the blocks before every slot's window
+        first = jnp.maximum(past.earliest - window + 1, 0) // size
     with jax.named_scope("key_blocks"):
         softmax = jax.lax.fori_loop(first, jnp.maximum(1, -(-past.filled // size)), add_block, softmax)
     output = (softmax.numerator / softmax.denominator).astype(q.dtype).reshape(kv_heads, rows, length, -1)

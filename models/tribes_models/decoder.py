@@ -79,9 +79,8 @@ class LanguageModel(nnx.Module):
         self.shape, self.kernels = shape, kernels
         self.adapter: Lora | None = nnx.data(None)
         table, by_token = (shape.vocabulary, shape.hidden), (0, shape.vocabulary)
-        role = (
-            "matrix" if shape.scaled_embedding else "embedding"
-        )  # so random ones have unit variance once scaled
+        # So that random embeddings have unit variance, whether or not they are scaled.
+        role = "matrix" if shape.scaled_embedding else "embedding"
         self.embedding = Scope(kernels).param("embed_tokens.weight", table, role, split=by_token)
         depth, period = len(shape.layer_types), shape.period
         scopes = [Scope(kernels, layers=tuple(range(n, depth, period))) for n in range(period)]

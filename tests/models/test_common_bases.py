@@ -14,6 +14,7 @@ import transformers
 from jax.sharding import Mesh
 
 import tribes_models
+from tests.agents.write import bases, test_sampler
 from tests.models import reference
 from tests.models.reference import (
     ATTENTION,
@@ -27,6 +28,7 @@ from tests.models.reference import (
     torch_logits,
 )
 from tests.models.test_parity import Pair, as_lora, padding_masks
+from tests.models.test_saved_bases import VISION
 from tribes_jax.analysis.timing import layer_parameters
 from tribes_jax.runs.export import write_base
 from tribes_models import slot_cache
@@ -164,7 +166,9 @@ def test_gradients_through_a_cache_with_gaps(pair_of, name, kernels, unroll):
     assert_close(gradient, expected)
 
 
-@pytest.mark.parametrize("name", ["qwen2", "gemma3_text", slow("mistral"), slow("qwen3_5_moe")])
+@pytest.mark.parametrize(
+    "name", ["qwen2", "gemma3_text", slow("llama3"), slow("mistral"), slow("qwen3_5_moe")]
+)
 def test_a_sharded_base_gives_pefts_gradients(pair_of, name):
     pair = pair_of(name, mesh=Mesh(np.reshape(jax.devices()[:2], (1, 2)), ("data", "model")))
     tokens, weights = random_tokens(2, 40), pair.random_weights(2, 40)
@@ -212,6 +216,36 @@ def test_slots_that_are_fed_at_random_follow_the_full_forward_pass(pair_of, name
         starts = starts + counts
         if (begun := np.flatnonzero(starts)).size:
             assert_close(np.asarray(cache.last)[slots[begun]], expected[begun, starts[begun] - 1])
+
+
+@pytest.mark.parametrize("name", [name if name == "gemma3_text" else slow(name) for name in FAMILIES])
+def test_episodes_sampled_on_a_mesh_have_the_log_probabilities_that_training_sees(
+    tmp_path, monkeypatch, name
+):
+    jax.config.update("jax_disable_most_optimizations", True)
+    shape = shape_from_config(reference.CONFIGS[name] | {"vocab_size": bases.SHAPES["llama"].vocabulary})
+    monkeypatch.setitem(bases.SHAPES, name, shape)
+    own = test_sampler.set_up(tmp_path, name, data=2, split=2, slots=2)
+    episodes, agent = test_sampler.play(own, range(6)), own.agent
+    test_sampler.assert_logprobs_are_those_of_a_full_pass(own, episodes)
+    rows = agent.rows(episodes, len(episodes), test_sampler.CAP, 0)
+
+    @jax.jit
+    def score(model, bank, rows):
+        return agent.score(model, bank, agent.prefix(model, bank), rows, rows.sampled).logprobs
+
+    np.testing.assert_allclose(score(own.model, own.bank, rows), rows.logprobs, atol=1e-4)
+
+
+def test_qwen3_5_moe_loads_from_under_its_vision_tower(tmp_path):
+    text, tokens = reference.torch_base("qwen3_5_moe"), random_tokens(2, 90)
+    config = transformers.AutoConfig.for_model(
+        "qwen3_5_moe", text_config=text.config.to_dict(), vision_config=VISION
+    )
+    whole = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    whole.model.language_model, whole.lm_head = text.model, text.lm_head
+    reference.save_base(whole, tmp_path)
+    assert_close(tribes_models.load(tmp_path).logits(tokens), torch_logits(whole, tokens))
 
 
 def test_yarn_lengthens_the_context_that_a_config_states():

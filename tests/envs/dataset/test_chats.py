@@ -49,6 +49,11 @@ def test_a_prompt_beside_messages_counts_only_with_a_completion(read):
     assert rows[:] == [example(row["messages"]), example([user("x"), assistant("y")], 1, raw=True)]
 
 
+def test_weights_that_agree_with_what_is_trained_are_accepted(read):
+    chat = [user("a"), assistant("b") | {"weight": 0}, user("c"), assistant("d") | {"weight": 1}]
+    assert read("a.jsonl", [{"prompt": chat[:3], "completion": chat[3:]}])[0] == example(chat, 3)
+
+
 def test_keys_are_those_of_the_prompts(read, tmp_path):
     long = [SYSTEM, user("a"), assistant("b"), user("c")]
     chats = [
@@ -97,6 +102,7 @@ def test_openais_form_becomes_that_of_transformers(read):
         ({"messages": None}, "'messages' is empty"),
         ({"messages": "a"}, "'messages' is text"),
         ({"messages": [user("a")]}, "'messages' has no assistant's message"),
+        ({"messages": [user("a"), assistant("b") | {"weight": 0}]}, "has the weight 0"),
         ({"messages": [user("a"), assistant(" ")]}, "no assistant's message"),
         ({"messages": [user("a"), assistant("\ud83d")]}, "half of a character"),
         ({"messages": [user("a"), {"role": "gpt", "content": "b"}]}, "message 2 of 'messages' has the role"),

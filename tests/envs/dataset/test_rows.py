@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import datasets
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from tests.envs.dataset.data_files import FORMATS, TEXT_FORMATS, as_text, assistant, user, write
@@ -218,6 +220,37 @@ def test_csv_types_lose_nothing(read, cells, values):
     assert typed(rows) == typed({"prompt": "12", "x": value} for value in values or cells)
 
 
+@pytest.mark.parametrize("odd", ["1,200", "1 200", "\u221212", "(12)", "007", "#DIV/0!", "about 5"])
+def test_the_cell_that_makes_numbers_text_is_named(read, odd):
+    rows = read("a.csv", [{"prompt": "a", "x": cell, "y": 1, "z": "b"} for cell in ("5", "", odd, "6")])
+    assert [row["x"] for row in rows] == ["5", None, odd, "6"]
+    (note,) = rows.notes
+    assert note.startswith(f"a.csv, line 4: 'x' is {odd!r}, so the whole column is read as text")
+
+
+def test_columns_of_one_plain_type_get_no_note(read):
+    assert read("a.csv", ROWS).notes == []
+    assert read("a.csv", "prompt,x,day\na,b,2024-01-02\na,1,2024-01-03\na,c,\n").notes == []
+
+
+def test_a_point_is_decimal_between_commas_or_if_another_cell_shows_it(read):
+    assert read("a.csv", "prompt,x\na,1.200\n")[0]["x"] == 1.2
+    assert read("a.csv", "prompt;x\n" + "a;1.200\n" * 600 + "b;0.125\n")[0]["x"] == 1.2
+
+
+def test_columns_that_differ_in_case_may_share_a_row(read):
+    rows = read("a.jsonl", [{"prompt": "a", "n": 1}, {"prompt": "b", "n": 2, "N": 3}])
+    assert rows[:] == [{"prompt": "a", "n": 1, "N": None}, {"prompt": "b", "n": 2, "N": 3}]
+
+
+def test_parquet_maps_are_dicts(tmp_path):
+    given = [{"prompt": [user("a")], "info": {"level": "2"}}, {"prompt": [user("b")], "info": None}]
+    pairs = pyarrow.map_(pyarrow.string(), pyarrow.string())
+    table = pyarrow.Table.from_pylist(given, pyarrow.schema({"prompt": pyarrow.list_(pairs), "info": pairs}))
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    assert list(read_prompts(str(tmp_path / "a.parquet"), "--env.train")) == given
+
+
 def test_json_in_a_cell_is_text_unless_it_is_a_chat(read):
     given = [{"prompt": text} for text in ("[1, 2]", '[{"a": 1}]', '[{"a": 1}] has how many keys?', "{}")]
     assert list(read("a.csv", given)) == given
@@ -249,6 +282,10 @@ def test_what_datasets_wrote_gives_its_rows(tmp_path, form):
         ({"prompt": [{"from": "human", "value": "a"}]}, "has no role, only 'from', 'value'"),
         ({"prompt": [SYSTEM, {"role": "User", "content": "a"}]}, "message 2 .* Did you mean user"),
         ({"prompt": [{"role": "tool", "content": "a"}, user("b")]}, "has the role 'tool'"),
+        (
+            {"prompt": [user("a"), assistant("") | {"tool_calls": [{"name": "f"}]}, user("b")]},
+            "message 2 of 'prompt' has tool_calls",
+        ),
         ({"prompt": [user(None)]}, "has no content"),
         ({"prompt": [user([{"type": "image"}])]}, "content that is a list"),
         ({"prompt": [user("a"), assistant("b")]}, "ends with the role 'assistant'"),
@@ -300,6 +337,8 @@ BAD_FILES = [
     ("a.csv", "prompt,x\na,1\n,2\n", "line 3: 'prompt' is empty"),
     ("a.csv", "prompt,x\na,1\n\ufeffprompt,x\nb,2\n", "line 3: the header is repeated"),
     ("a.csv", "prompt;x\na;1\nb;2,5\n", "line 3: 'x' is '2,5', which may be .* decimal comma"),
+    ("a.csv", "prompt;x\na;5\nb;1.200\n", "line 3: 'x' is '1.200', which may be .* in the thousands"),
+    ("a.jsonl", [{"prompt": "a", "x": 1}, {"prompt": "b", "X": 2}], "line 2: the column 'X' is 'x' in"),
     ("a.csv", as_text([{"prompt": str([user("a")])}], "csv"), "line 2: the chat is not valid JSON"),
     ("a.parquet", [{"prompt": "a"}] * 600 + [{"prompt": None}], "row 601: 'prompt' is empty"),
     ("a.parquet", GOOD, "Cannot read a.parquet as Parquet"),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tests.envs.dataset.data_files import user
+from tests.envs.dataset.data_files import user, write
 from tribes_jax.envs.dataset.rows import read_prompts, save_rows
 from tribes_jax.envs.dataset.split import epoch_index, split_rows
 from tribes_jax.errors import InputError
@@ -35,7 +35,15 @@ def test_a_share_is_held_out(count, share, held):
     split = split_rows(rows, None, share)
     assert split.test_rows is rows and len(split.test) == held
     assert sorted([*split.train, *split.test]) == list(range(count))
-    assert f"{held:,} of the {count:,} rows of train" in split.notes[0]
+    assert split.notes == []
+
+
+def test_the_readers_notes_are_passed_on(tmp_path):
+    rows = read_prompts(write(tmp_path, "a.csv", "prompt,x\na,1\nb,007\n"), "--f")
+    other = rows_of("c")
+    assert len(rows.notes) == 1
+    for train, test in ((rows, None), (rows, other), (other, rows)):
+        assert split_rows(train, test, 0.1).notes == rows.notes
 
 
 def test_equal_prompts_stay_together_in_any_order():

@@ -22,6 +22,9 @@ def checked_prompt(prompt: Any) -> Prompt:
     if isinstance(prompt, str):
         return _text(prompt, "prompt")
     chat = _chat(prompt, "prompt", _PROMPT_ROLES)
+    for number, message in enumerate(chat, 1):
+        if "tool_calls" in message:
+            raise BadRow(f"message {number} of 'prompt' has tool_calls, which a prompt cannot. Remove them.")
     if chat[-1]["role"] != "user":
         raise BadRow(f"'prompt' ends with the role {chat[-1]['role']!r}. End it with a user's message.")
     if not chat[-1]["content"].strip():
@@ -56,6 +59,12 @@ def checked_example(row: Row) -> tuple[Row, Prompt]:
     if not any(messages[at]["content"].strip() or "tool_calls" in messages[at] for at in trained):
         column = "completion" if first_trained else "messages"
         raise BadRow(f"{column!r} has no assistant's message to train on. Add one, or remove the row.")
+    for at in trained:
+        if (weight := messages[at].get("weight", 1)) != 1:  # OpenAI's mark of a reply not to learn from
+            raise BadRow(
+                f"an assistant's message has the weight {weight!r}, and weights are not supported. Put the "
+                "messages not to train on in 'prompt', and the rest in 'completion'."
+            )
     for message in messages[trained[0] :]:
         _utf8(message["content"])  # `fingerprint` checks those before
     tools = _tools(row.get("tools"))

@@ -47,27 +47,29 @@ class Rows(Sequence[dict[str, Any]]):
 
     name: str  # what errors call the file
     columns: tuple[str, ...]
+    notes: list[str]  # sentences for the user
     keys: np.ndarray  # uint64 [rows]: equal for equal prompts
     sizes: np.ndarray  # int64 [rows]: UTF-8 bytes of the prompt's text
     message_counts: np.ndarray  # int32 [rows]: 0 for a prompt that is a string
 
     def __init__(self, source: Source, numbered_rows: Iterable[tuple[int, Row]], check: _Check) -> None:
-        self.name, self._source = source.name, source
+        self.name, self.notes, self._source = source.name, source.notes, source
         self._numbers, self._offsets = array("q"), array("q", [0])
         keys, sizes, message_counts = bytearray(), array("q"), array("i")
-        columns: Row = {}
+        columns: dict[str, None] = {}
         end = 0
         with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile(buffering=1 << 20) as file:
             for number, row in numbered_rows:
                 try:
                     checked, prompt = check(row)
+                    if not checked.keys() <= columns.keys():
+                        _add_columns(columns, checked)
                     key, size = fingerprint(prompt)
                     end += file.write(pickle.dumps(checked))
                 except BadRow as error:
                     raise source.error(number, error) from None
                 except RecursionError:
                     raise source.error(number, "the nesting is too deep. Write the value as text.") from None
-                columns.update(checked)
                 keys += key
                 sizes.append(size)
                 message_counts.append(0 if isinstance(prompt, str) else len(prompt))
@@ -131,6 +133,15 @@ def _read(path: str, flag: str, name: str | None, text_columns: tuple[str, ...],
         file, name or (file.stem if suffix == python_rows.SUFFIX else str(path)), unit, text_columns
     )
     return Rows(source, read(source), check)
+
+
+def _add_columns(columns: dict[str, None], row: Row) -> None:
+    """With `answer` in some rows and `Answer` in others, a reward function would get None for the rest."""
+    absent = {plain_name(column): column for column in columns if column not in row}
+    for column in row:
+        if column not in columns and (earlier := absent.get(plain_name(column))):
+            raise BadRow(f"the column {column!r} is {earlier!r} in earlier rows. Spell it one way.")
+    columns.update(dict.fromkeys(row))
 
 
 def _prompt_row(row: Row) -> tuple[Row, Prompt]:

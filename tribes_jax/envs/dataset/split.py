@@ -30,7 +30,7 @@ def split_rows(train: Rows, test: Rows | None, test_share: float) -> Split:
             f"Every prompt of {train.name} is also in {test.name}, so nothing is left to train on. "
             "Give other test rows, or none to have some held out."
         )
-    notes = []
+    notes = train.notes + test.notes
     if count := int(is_test.sum()):
         first = int(is_test.argmax())
         twin = int((test.keys == train.keys[first]).argmax())
@@ -74,8 +74,10 @@ def _hold_out(rows: Rows, share: float) -> Split:
                 break
     is_held = np.isin(rows.keys, keys[chosen or [counts.argmin()]])  # each may be repeated too often to fit
     held = np.flatnonzero(is_held)
-    verb = "is" if len(held) == 1 else "are"
-    note = f"With no test file, {len(held):,} of the {len(rows):,} rows of {rows.name} {verb} held out."
+    notes = list(rows.notes)
     if len(held) > MOST_HELD_OUT:
-        note += f" They share one prompt, and the first {MOST_HELD_OUT:,} are scored."
-    return Split(np.flatnonzero(~is_held), rows, held[:MOST_HELD_OUT], [note])
+        notes.append(
+            f"The {len(held):,} held-out rows of {rows.name} share one prompt, and the first "
+            f"{MOST_HELD_OUT:,} are scored."
+        )
+    return Split(np.flatnonzero(~is_held), rows, held[:MOST_HELD_OUT], notes)

@@ -46,6 +46,9 @@ def _restorer(kind: Any, drop_nulls: bool) -> Callable[[Any], Any] | None:
     """What turns a value of an Arrow type back into the one that was stored. None if it is that already."""
     if getattr(kind, "extension_name", None) == "arrow.json":  # how `datasets` keeps objects that differ
         return lambda text: None if text is None else json.loads(text)
+    if hasattr(kind, "key_field"):  # a map, which Arrow gives as a list of pairs
+        value = _restorer(kind.item_type, drop_nulls) or (lambda own: own)
+        return lambda pairs: None if pairs is None else {key: value(own) for key, own in pairs}
     if hasattr(kind, "value_field"):  # any kind of list
         item = _restorer(kind.value_type, drop_nulls)
         return None if item is None else lambda items: None if items is None else list(map(item, items))

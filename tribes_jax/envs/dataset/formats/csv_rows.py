@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from tribes_jax.envs.dataset.formats.csv_types import ColumnType, has_decimal_comma
+from tribes_jax.envs.dataset.formats.csv_types import ColumnType, depends_on_locale, is_value_but_no_number
 from tribes_jax.envs.dataset.formats.source import BadRow, Row, Source, check_distinct, listed
 
 _SEPARATORS = ",\t;|"
@@ -41,10 +41,21 @@ def read_csv(source: Source) -> Iterator[tuple[int, Row]]:
     for place, name in enumerate(names):
         if place not in types:
             parsers.append((name, place, _text_or_chat))
-        elif dialect["delimiter"] == ";" and types[place].has_decimal_commas:
-            _refuse_decimal_commas(source, dialect, name, place)
+        elif dialect["delimiter"] == ";" and types[place].may_be_european:
+            line, cell = _first_cell(source, dialect, place, depends_on_locale)
+            doubt = (
+                "text or a number with a decimal comma" if "," in cell else "a decimal or in the thousands"
+            )
+            fix = "Save the file with commas between its cells, and write numbers as 1200.5."
+            raise source.error(line, f"{name!r} is {cell!r}, which may be {doubt}. {fix}")
         elif header[place].strip() or not types[place].is_blank:  # not a mere separator at each line's end
             parsers.append((name, place, types[place].parser()))
+            if types[place].is_text_like_numbers:
+                line, cell = _first_cell(source, dialect, place, is_value_but_no_number)
+                source.notes.append(
+                    f"{source.where(line)}: {name!r} is {cell[:60]!r}, so the whole column is read as text. "
+                    "If reward functions expect numbers, write each as 1200.5."
+                )
     for line, cells in itertools.islice(_records(source, dialect), 1, None):
         try:
             yield line, {name: parse(cells[place]) for name, place, parse in parsers}
@@ -117,9 +128,8 @@ def _text_or_chat(cell: str) -> Any:
     return chat if "role" in chat[0] else cell
 
 
-def _refuse_decimal_commas(source: Source, dialect: dict[str, Any], name: str, place: int) -> None:
-    for line, cells in _records(source, dialect):
-        if has_decimal_comma(cells[place]):
-            cause = f"{name!r} is {cells[place]!r}, which may be text or a number with a decimal comma."
-            fix = "Write numbers with a point; for text, save the file with commas between its cells."
-            raise source.error(line, f"{cause} {fix}")
+def _first_cell(
+    source: Source, dialect: dict[str, Any], place: int, test: Callable[[str], bool]
+) -> tuple[int, str]:
+    rows = itertools.islice(_records(source, dialect), 1, None)
+    return next((line, cells[place]) for line, cells in rows if test(cells[place]))

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -28,6 +28,7 @@ class Source:
     name: str
     unit: str  # what the reader's numbers count: "line" or "row"
     text_columns: tuple[str, ...]  # those that hold text or chats, such as "prompt"
+    notes: list[str] = field(default_factory=list)  # the reader's doubts, for the user
 
     def where(self, number: int) -> str:
         return f"{self.name}, {self.unit} {number}"

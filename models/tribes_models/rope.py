@@ -1,6 +1,7 @@
 """RoPE's frequencies under each kind of scaling, and its settings in a config.json."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -43,7 +44,8 @@ def _interpolated_share(shape: Shape, plain: np.ndarray) -> np.ndarray:
 
 
 def rope_type(rope: Json) -> str:
-    return rope.get("rope_type", rope.get("type", UNSCALED))
+    found: Any = rope.get("rope_type", rope.get("type", UNSCALED))
+    return found
 
 
 def read_scaling(rope: Json, config: Json) -> Json:

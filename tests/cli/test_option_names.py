@@ -12,15 +12,17 @@ from tribes_jax.cli.main import main
 from tribes_jax.config.option_names import translations
 from tribes_jax.config.presets import load_config
 from tribes_jax.config.schema import flag
+from tribes_jax.config.values import options
 
 
 def test_every_flag_in_the_table_is_real(capsys):
-    with contextlib.suppress(SystemExit):
-        main(["train", "--help", "all"])
+    for world in ("tribes", "dataset"):
+        with contextlib.suppress(SystemExit):
+            main(["train", "--env.name", world, "--help", "all"])
     real = set(re.findall(r"^  (--[\w.-]+)", capsys.readouterr().out, re.MULTILINE)) | {"--help"}
     for row in translations():
         assert row.ours or row.note, row
-        assert row.ours in ("", *real, *load_config().flat()), row
+        assert row.ours in ("", *real, *load_config().flat(), *options("dataset")), row
         assert set(re.findall(r"--[\w.-]*\w", row.note)) <= real, row
 
 

@@ -59,7 +59,13 @@ def random_hint(generator, depth=0):
 
 def test_any_function_has_transformers_schema_key_for_key():
     generator = random.Random(0)
-    words = ["A word.", "Two\n        lines.", "With: a colon", "Deep\n        note: too", 'Pick (Choices: [1, "a"])']
+    words = [
+        "A word.",
+        "Two\n        lines.",
+        "With: a colon",
+        "Deep\n        note: too",
+        'Pick (Choices: [1, "a"])',
+    ]
     for _ in range(300):
 
         def tool(a, b, c=None):
@@ -68,7 +74,9 @@ def test_any_function_has_transformers_schema_key_for_key():
         names = ["a", "b", "c", "return"][: generator.randint(3, 4)]
         tool.__annotations__ = {name: random_hint(generator) for name in names}
         lines = [f"    {name}{generator.choice(['', ' (int)'])}: {generator.choice(words)}" for name in "cab"]
-        ending = generator.choice(["", "\n\nReturns:\n    It.", "\nRaises:\n    Error: never", "\nReturns: it"])
+        ending = generator.choice(
+            ["", "\n\nReturns:\n    It.", "\nRaises:\n    Error: never", "\nReturns: it"]
+        )
         tool.__doc__ = "Do it.\n\nArgs:\n" + generator.choice(["\n", "\n\n"]).join(lines) + ending
         assert json.dumps(tool_schema(tool)) == json.dumps(get_json_schema(tool)), tool.__doc__
 

@@ -25,7 +25,16 @@ CUT_DOWN = {
     "babyai-smol": _WRITER | {"eval.episodes": 2},
     "diplomacy-smol": _WRITER | {"eval.episodes": 1, "agent.max_reply_tokens": 64},
 }
+# These follow a command that names SmolLM2 and no preset.
+CUT_DOWN_FLAGS = "--updates 2 --rollout.worlds 2 --rollout.group-size 2 --agent.max-reply-tokens 4"
+CUT_DOWN_FLAGS += " --filter.zero-advantage false --eval.episodes 2"
+DATA = {
+    "train.jsonl": [{"prompt": f"What is {n} + 1?", "answer": n + 1} for n in range(20)],
+    "test.jsonl": [{"prompt": [{"role": "user", "content": f"{n} + 2?"}], "answer": n + 2} for n in range(2)],
+    "chats.jsonl": [{"prompt": f"What is {n} + 3?", "completion": str(n + 3)} for n in range(2)],
+}
 DOES_NOT_FIT = {
+    r"^tribes train.*--model\.base Qwen/": "it needs Qwen's weights",
     r"^(?!tribes (plan|presets)|python eval\.py).*(-0\.8b|-9b|runs/rl)": "it needs GPUs",
     r"tribes-smol": "it takes most of an hour",
     r"CUDA_|--coordinator|^srun|^export ": "it needs several GPUs, hosts or a paid endpoint",
@@ -65,6 +74,8 @@ def run(page):
     presets.preset_files = lambda: real | {name: folder.absolute() / f"{name}.toml" for name in CUT_DOWN}
     Path("examples").symlink_to(ROOT / "examples")
     Path("mine.toml").write_text('extends = "tribes-tiny"\nupdates = 2\n')
+    for name, rows in DATA.items():
+        Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
     sys.path.append(str(Path.cwd()))
 
     def provide(text):
@@ -85,7 +96,8 @@ def run(page):
             print(f"$ {line}", flush=True)
             provide(line)
             if own := arguments(line):
-                assert not main(own), line
+                on_smol = re.search(r"^tribes train --env\.name .*SmolLM2", line)
+                assert not main(own + (CUT_DOWN_FLAGS.split() if on_smol else [])), line
             else:
                 assert line.startswith("python examples/"), f"This check cannot run: {line}"
                 subprocess.run([sys.executable, *shlex.split(line)[1:]], check=True)

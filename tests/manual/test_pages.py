@@ -53,6 +53,10 @@ def test_every_command_names_flags_and_presets_that_exist(capsys):
         with contextlib.suppress(SystemExit):
             main([command, "--help", "all"])
         flags[command] = set(re.findall(r"--[\w.-]*\w", capsys.readouterr().out))
+    for world in ("dataset", "reasoning-gym", "textarena"):
+        with contextlib.suppress(SystemExit):
+            main(["train", "--env.name", world, "--help", "env"])
+        flags["train"] |= set(re.findall(r"--[\w.-]*\w", capsys.readouterr().out))
     written = [line for page in PAGES for kind, text in blocks(page) if kind == "sh" for line in lines(text)]
     commands = list(filter(None, map(arguments, written)))
     assert len(commands) > 60

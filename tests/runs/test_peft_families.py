@@ -1,5 +1,8 @@
 """Each family's export, loaded as a user would load it, gives our logits."""
 
+import json
+import re
+
 import pytest
 
 import tribes_models
@@ -14,7 +17,10 @@ from tribes_models.base import find_base
 from tribes_models.lora import Lora
 
 TOKENS = reference.random_tokens(2, 40)
-EXPERTS_APART = {"lora.targets": ["up_proj", "gate", "lm_head"], "lora.share_experts": False}
+EXPERTS_APART = {
+    "lora.targets": ["up_proj", "gate", "shared_expert_gate", "lm_head"],
+    "lora.share_experts": False,
+}
 
 
 def slow(*values):
@@ -45,6 +51,10 @@ def test_peft_and_our_own_readers_get_the_adapter_that_was_trained(tmp_path, nam
     banks = make_run(tmp_path / "run", settings | {"model.base": str(folder)})
     out = quick_export(tmp_path / "run", tmp_path / "out", form, with_base=True)
     assert same(read_banks(out).banks, banks)
+    if form == "vllm":
+        stored = json.loads((out / "adapters/faction_0/adapter_config.json").read_text())
+        allowed = re.search(r"--max-lora-rank (\d+)", (out / "README.md").read_text())[1]
+        assert int(allowed) >= max([stored["r"], *stored.get("rank_pattern", {}).values()])
 
     model = find_base(str(folder), random_weights="model.random_weights" in settings).load("float32")
     factors = {path: {side: own[side][0] for side in "ab"} for path, own in banks["lora"].items()}

@@ -20,7 +20,8 @@ LORA_TARGETS = (
     "in_proj_b",
     "out_proj",
 )
-OTHER_TARGETS = ("lm_head", "gate")  # the output head, and the router of a mixture of experts
+# The output head, and in a mixture of experts the router and the shared expert's gate.
+OTHER_TARGETS = ("lm_head", "gate", "shared_expert_gate")
 LOWEST_TEMPERATURE = 0.01
 TRUNCATIONS = ("top_k", "top_p", "min_p")  # in the order in which they apply
 

@@ -32,7 +32,9 @@ def code_names(values: Mapping[str, Any]) -> list[str]:
 def _code(values: Mapping[str, Any]) -> dict[str, list[str]]:
     # A user's world may have arguments with those names, which are not code.
     names = CODE if is_import_path(values.get("env.name")) else (*CODE, *_LISTS_OF_CODE)
-    listed = {name: own if isinstance(own := values.get(name), list | tuple) else [own] for name in names}
+    listed: dict[str, Any] = {
+        name: own if isinstance(own := values.get(name), list | tuple) else [own] for name in names
+    }
     return {name: found for name, texts in listed.items() if (found := list(filter(is_import_path, texts)))}
 
 

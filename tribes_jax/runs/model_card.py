@@ -172,7 +172,9 @@ def _vllm(origin: Origin, *, with_base: bool) -> str:
     """By default vLLM refuses a rank above 16, and leaves out an adapter's `lm_head`."""
     base, lora = origin.provenance["base"], origin.lora
     model = ["base"] if with_base else [base["id"], "--revision", base["revision"]]
-    rank = next(rank for rank in _VLLM_RANKS if rank >= lora.rank)
+    fused = find_family(origin.shape.family).fused_expert_adapters  # gate and up, at twice the rank
+    needed = lora.rank * (1 + fused)
+    rank = next((rank for rank in _VLLM_RANKS if rank >= needed), needed)
     lines = (
         ["vllm", "serve", *model],
         ["--enable-lora", "--max-lora-rank", str(rank)]

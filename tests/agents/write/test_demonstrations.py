@@ -14,7 +14,15 @@ from tribes_jax.errors import InputError
 TASK = Task("any", {})
 SYSTEM, USER, AGAIN = said("system", "Be brief."), said("user", " What is 2 + 3?\n"), said("user", "Why?")
 ANSWER, CALL = said("assistant", 'It is "five".'), calling(("add", {"a": 2, "b": 3.5}))
-WITH_TOOLS = ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "llama3_2", "mistral_nemo", "mistral_medium_3_5"]
+WITH_TOOLS = [
+    "qwen2_5",
+    "qwen3",
+    "qwen3_5_think",
+    "llama3_1",
+    "llama3_2",
+    "mistral_nemo",
+    "mistral_medium_3_5",
+]
 NAMES = [*WITH_TOOLS, "gemma3", "llama3", "mistral", "smollm2"]
 
 
@@ -102,7 +110,10 @@ def test_earlier_replies_can_be_left_untrained(load, shared):
     base, theirs = load("qwen2_5")
     chat, messages = read_chat(base, as_messages(shared), False), [SYSTEM, USER, ANSWER, AGAIN]
     messages.append(said("assistant", "So."))
-    assert replies(theirs, demonstration(chat, TASK, messages, 2)) == ['It is "five".<|im_end|>', "So.<|im_end|>"]
+    assert replies(theirs, demonstration(chat, TASK, messages, 2)) == [
+        'It is "five".<|im_end|>',
+        "So.<|im_end|>",
+    ]
     assert replies(theirs, demonstration(chat, TASK, messages, 3)) == ["So.<|im_end|>"]
 
 
@@ -125,21 +136,30 @@ def test_no_text_of_a_demonstration_becomes_a_control_token(load, name):
 
     def controls(text):
         call = calling((text, {text: text, "tags": [text]})) | {"reasoning_content": text}
-        messages = [said("user", text), call, result(text, text), said("assistant", text.replace("</think>", ""))]
+        messages = [
+            said("user", text),
+            call,
+            result(text, text),
+            said("assistant", text.replace("</think>", "")),
+        ]
         return [n for n in demonstration(chat, TASK, messages).ids if n in chat.controls.values()]
 
     assert controls(" ".join(chat.controls)) == controls("x<think") == controls("five")
 
 
 @pytest.mark.parametrize("name", ["qwen3", "mistral"])
-@pytest.mark.parametrize(("prompt", "completion"), [("What is 2 + 3?", " five."), ("It is g", "o"), ("a", "")])
+@pytest.mark.parametrize(
+    ("prompt", "completion"), [("What is 2 + 3?", " five."), ("It is g", "o"), ("a", "")]
+)
 def test_a_raw_completion_is_split_from_its_prompt_as_in_trl(load, name, prompt, completion):
     base, theirs = load(name)
     chat = read_chat(base, [], True)
     expected, asked = theirs.encode(prompt + completion + theirs.eos_token), theirs.encode(prompt)
     same = next(n for n in range(len(asked), 0, -1) if asked[:n] == expected[:n])
     for ending in ("", theirs.eos_token):
-        own = demonstration(chat, TASK, [said("user", prompt), said("assistant", completion + ending)], raw=True)
+        own = demonstration(
+            chat, TASK, [said("user", prompt), said("assistant", completion + ending)], raw=True
+        )
         assert own.ids.tolist() == expected
         assert own.sampled.tolist() == [n >= same for n in range(len(expected))]
 

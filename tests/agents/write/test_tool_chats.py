@@ -39,7 +39,7 @@ WITH_TOOLS = ["qwen2_5", *THINKING, "qwen3_coder", *ONE_CALL, *MOVING, "mistral_
 WITHOUT = ["gemma3", "llama3", "mistral", "mistral_v2", "qwen2", "smollm2"]
 SYSTEM, USER, AGAIN = said("system", "Be brief."), said("user", " What is 2 + 3?\n"), said("user", "Why?")
 ANSWER, ADD = said("assistant", 'It is "five".'), ("add", {"a": 2, "b": 3.5})
-PARTS = ["Be brief.", "five", " ", "\n", "\n\n", '"', "\\", "é", "🙂", "{{ 7 }}", "}", "\t", "\ue0000\"\ue001"]
+PARTS = ["Be brief.", "five", " ", "\n", "\n\n", '"', "\\", "é", "🙂", "{{ 7 }}", "}", "\t", '\ue0000"\ue001']
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +115,9 @@ def test_rounds_of_calls_and_results_have_transformers_ids(load, name):
         ids, messages = [*ids, *reply, *piece.ids], messages + results
         assert ids == oracle(theirs, messages, TOOLS, thinking=True), results
         for own, span in zip(results, piece.spans, strict=True):
-            content = json.dumps(own["content"], ensure_ascii=False)[1:-1] if name in ONE_CALL else own["content"]
+            content = (
+                json.dumps(own["content"], ensure_ascii=False)[1:-1] if name in ONE_CALL else own["content"]
+            )
             assert content.strip() in theirs.decode(piece.ids[slice(*span)])
 
 
@@ -255,7 +257,17 @@ def value(generator, parts, depth=0):
 def test_a_call_that_the_template_writes_is_read_back(load, name):
     (base, theirs), generator = load(name), random.Random(3)
     chat = read_chat(base, [], True, TOOLS)
-    parts = [*PARTS, "12", "null", "True", "<tool_call>", "</tool_call>", "</think>", "<think>", "[TOOL_CALLS]"]
+    parts = [
+        *PARTS,
+        "12",
+        "null",
+        "True",
+        "<tool_call>",
+        "</tool_call>",
+        "</think>",
+        "<think>",
+        "[TOOL_CALLS]",
+    ]
     for _ in range(30):
         note = {
             "text": text(generator, parts),
@@ -334,7 +346,18 @@ def test_a_call_after_a_malformed_one_is_read(load):
 def test_any_reply_is_read_in_linear_time(load, name):
     chat, generator = read_chat(load(name)[0], [], False, TOOLS), random.Random(4)
     parts = [HERMES, XML, BARE, XML[:40], BARE[:10], "[TOOL_CALLS]", "<tool_call>", "</tool_call>", "[ARGS]"]
-    parts += ["<think>", "</think>", "</parameter>", "[", "{", " ", '"', "9", "\ud800", XML[:40] + "</tool_call>"]
+    parts += [
+        "<think>",
+        "</think>",
+        "</parameter>",
+        "[",
+        "{",
+        " ",
+        '"',
+        "9",
+        "\ud800",
+        XML[:40] + "</tool_call>",
+    ]
     for _ in range(300):
         beside, calls = chat.read_calls(text(generator, parts) + text(generator, parts))
         assert isinstance(beside, str) and all(call.error or call.name == "add" for call in calls)

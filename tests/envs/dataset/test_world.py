@@ -47,6 +47,12 @@ def test_each_epoch_has_each_training_row_once_and_no_test_row(seed):
     assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(set(range(20)) - test)
 
 
+def test_a_column_that_is_text_in_only_one_file_is_reported():
+    (note,) = config(test=[{"prompt": "Add 50 and 1.", "answer": "51"}]).env.text_world().check()
+    assert "'answer' has 1 in" in note and "but '51' in" in note
+    assert not config(test=[{"prompt": "Add 50 and 1.", "answer": 51.0}]).env.text_world().check()
+
+
 def test_a_test_prompt_in_the_training_rows_is_reported_and_not_trained_on():
     world = config(test=ROWS[3:5]).env.text_world()
     assert "2 training rows have a test prompt" in world.check()[0]

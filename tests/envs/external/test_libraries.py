@@ -35,6 +35,25 @@ def test_the_right_answer_scores_and_a_wrong_one_does_not(name):
     assert [own.reward for own in play(settings, lambda episode: "<answer>none</answer>")] == [0] * 4
 
 
+RUN_ANSWERS = ["string_insertion", "spiral_matrix", "binary_matrix", "n_queens", "countdown", "puzzle24"]
+RUN_ANSWERS += ["simple_integration", "intermediate_integration", "polynomial_multiplication"]
+
+
+@pytest.mark.parametrize("name", RUN_ANSWERS)
+def test_an_answer_is_never_run_as_code_and_a_right_one_still_scores(name, tmp_path):
+    world, trace = config("reasoning-gym", task=name, test_size=20).env.text_world(), tmp_path / "ran"
+    tasks = [world.held_out_task(0, number) for number in range(world.benchmark_tasks)]
+    code = f"__import__('os').mkdir({str(trace)!r})"
+    for answer in (code, f" {code}\n", f"{code} + 3!", f"sin({code!r})", repr(code), "exit()"):
+        assert world._score(tasks[0], f"<answer>{answer}</answer>") < 1 and not trace.exists()
+    for task in tasks:
+        found, generator = world._entry_of(task), world._generator(task.data["seed"])
+        expected = generator.score_answer(found["answer"], found)
+        assert world._score(task, f"<answer>{found['answer']}</answer>") == expected
+    generator.score_answer(code, found)
+    assert trace.exists(), "this scorer no longer runs answers"
+
+
 def test_questions_are_the_packages_own_and_partial_credit_is_asked_for():
     def padded(episode):
         found = entry(episode.task, "leg_counting", max_animals=4)

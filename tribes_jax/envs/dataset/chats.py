@@ -80,7 +80,8 @@ def fingerprint(prompt: Prompt) -> tuple[bytes, int]:
     if isinstance(prompt, str):
         size, hashed = len(_utf8(prompt)), b"user\xff" + _normal(prompt)
     else:
-        size, parts = 0, []
+        size = 0
+        parts: list[bytes] = []
         for message in prompt:
             size += len(_utf8(message["content"]))
             parts += (message["role"].encode(), _normal(message["content"]))

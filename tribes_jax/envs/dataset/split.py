@@ -72,7 +72,9 @@ def _hold_out(rows: Rows, share: float) -> Split:
             room -= count
             if not room:
                 break
-    is_held = np.isin(rows.keys, keys[chosen or [counts.argmin()]])  # each may be repeated too often to fit
+    is_held = np.isin(
+        rows.keys, keys[chosen or [int(counts.argmin())]]
+    )  # each may be repeated too often to fit
     held = np.flatnonzero(is_held)
     notes = list(rows.notes)
     if len(held) > MOST_HELD_OUT:

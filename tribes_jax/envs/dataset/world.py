@@ -84,7 +84,7 @@ class DatasetWorld(TextWorld):
 
     def check(self) -> list[str]:
         self._rewards  # noqa: B018 (it imports them, and checks their arguments)
-        return self._split.notes if self.settings.test else []
+        return self._split.notes + _unlike_columns(self._train, self._split.test_rows)
 
     def describe(self) -> str:
         return f"{len(self._split.train):,} training rows and {len(self._split.test):,} held out"
@@ -190,3 +190,14 @@ class DatasetWorld(TextWorld):
         if isinstance(prompt, str):
             return (Message(self.prompt_role, prompt),)
         return tuple(Message(own["role"], own["content"]) for own in prompt)
+
+
+def _unlike_columns(train: Rows, test: Rows) -> list[str]:
+    """A reward function that compares with "42" in training would never match 42 in evaluation."""
+    one, other = train[0], test[0]
+    return [
+        f"The column {name!r} has {one[name]!r:.40} in {train.name}, but {other[name]!r:.40} in {test.name}. "
+        "Reward functions get text from one and numbers from the other."
+        for name in one
+        if {type(one[name]), type(other.get(name))} in ({str, int}, {str, float})
+    ]

@@ -8,10 +8,11 @@ from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from tribes_jax.envs.dataset.chats import fingerprint
+from tribes_jax.envs.external.inert_answers import is_inert
 from tribes_jax.envs.external.settings import ReasoningGymSettings
 from tribes_jax.envs.text.global_random import GlobalRandom
 from tribes_jax.envs.text.task_settings import read_options
-from tribes_jax.envs.text.user_code import Hung, call_here, describe
+from tribes_jax.envs.text.user_code import call_here, describe
 from tribes_jax.envs.text_protocol import (
     LEARNER,
     Message,
@@ -28,6 +29,7 @@ from tribes_jax.extras import require
 INSTRUCTIONS = "Solve the problem. End with the final answer alone, between <answer> and </answer>."
 _BLOCK = 1000  # questions from one generator, which may be slow to build
 _MOST_DRAWS = 200  # for a training question that is no test question
+_SCORING_SECONDS = 30
 _NUMBER = re.compile(r"(?:(?<![\w.])-)?\d+(?:,\d{3})*(?:\.\d+)?")
 
 
@@ -135,12 +137,14 @@ class ReasoningGymWorld(TextWorld):
 
     def _score(self, task: Task, reply: str) -> float:
         entry, generator = self._entry_of(task), self._generator(task.data["seed"])
-        scoring = partial(generator.score_answer, final_answer(reply, entry["answer"]), entry)
+        answer = final_answer(reply, entry["answer"])
+        if answer != entry["answer"] and not is_inert(answer, type(generator)):
+            return 0.0
+        seconds = min(self.settings.call_timeout, _SCORING_SECONDS)
         try:
-            return float(self._call("scorer", task.data["seed"], scoring))
-        except Hung:
-            raise
-        except Exception:  # some scorers parse the answer with no guard
+            with GlobalRandom(task.data["seed"]).active():
+                return float(call_here("The scorer", partial(generator.score_answer, answer, entry), seconds))
+        except Exception:  # some scorers parse the answer with no guard, or work out 9**9**9
             return 0.0
 
     def _entry_of(self, task: Task) -> dict[str, Any]:
@@ -148,7 +152,7 @@ class ReasoningGymWorld(TextWorld):
 
     def _generate(self, seed: int, index: int) -> dict[str, Any]:
         generator = self._generator(seed)
-        return self._call("generator", seed + index, lambda: generator[index])
+        return self._call(seed + index, lambda: generator[index])
 
     def _new_generator(self, seed: int) -> Any:
         require("reasoning-gym", "reasoning_gym", purpose="--env.name reasoning-gym")
@@ -163,15 +167,13 @@ class ReasoningGymWorld(TextWorld):
         if wrong := next((key for key in options if key not in known), None):
             raise InputError(f"{name} has no option {wrong!r}. {suggest(wrong, known)}")
         try:
-            return self._call(
-                "generator", seed, partial(create_dataset, name, seed=seed, size=_BLOCK, **options)
-            )
-        except (AssertionError, TypeError, ValueError) as refusal:
+            return self._call(seed, partial(create_dataset, name, seed=seed, size=_BLOCK, **options))
+        except (AssertionError, AttributeError, TypeError, ValueError) as refusal:
             raise InputError(f"{name} refuses its options: {describe(refusal)}") from None
 
-    def _call(self, what: str, seed: int, function: Any) -> Any:
+    def _call(self, seed: int, function: Any) -> Any:
         with GlobalRandom(seed).active():
-            return call_here(f"The {what} of {self.settings.task}", function, self.settings.call_timeout)
+            return call_here(f"The generator of {self.settings.task}", function, self.settings.call_timeout)
 
 
 def _task(stream: str, number: int) -> Task:

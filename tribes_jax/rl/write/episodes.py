@@ -51,7 +51,7 @@ class RolloutWorker:
     def _scored(self, tries: list[list[Transcript]]) -> list[list[Transcript]]:
         if finished := [own for own in tries if not own[-1].outcome.error]:
             episodes = [own[-1] for own in finished]
-            ids = [
+            ids: list[list[int]] = [
                 own.ids[own.turns[0].start : own.turns[-1].stop].tolist() if own.turns else []
                 for own in episodes
             ]

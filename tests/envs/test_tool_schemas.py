@@ -116,5 +116,6 @@ def test_a_function_that_cannot_be_described_is_refused(tool, reason):
 
 
 def test_a_schema_needs_neither_transformers_nor_torch():
-    code = "import sys, tribes_jax.envs.text.tool_schemas; sys.exit(bool({'torch', 'transformers'} & {*sys.modules}))"
+    code = "import sys, tribes_jax.envs.text.tool_schemas\n"
+    code += "sys.exit(bool({'torch', 'transformers'} & {*sys.modules}))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -56,7 +56,9 @@ def _fingerprint(value: Any) -> str:
     if isinstance(value, functools.partial):
         return f"{_fingerprint(value.func)} {value.args!r} {value.keywords!r}"
     if not inspect.isfunction(value):
-        return f"{value!r} {id(getattr(value, '__self__', value))}"
+        owner = getattr(value, "__self__", value)
+        state = vars(owner) if hasattr(owner, "__dict__") else id(owner)
+        return f"{type(owner)!r} {getattr(value, '__name__', '')} {state!r}"
     code, cells = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
     return repr(
         (code.co_code, code.co_consts, code.co_names, cells, value.__defaults__, value.__kwdefaults__)

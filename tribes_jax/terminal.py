@@ -61,10 +61,12 @@ def cut_counts(episodes: float, replies: float) -> str:
 
 
 def cut_note(evaluation: Mapping[str, Any]) -> str:
-    """What follows a text policy's score if any of its episodes or replies were truncated."""
-    episodes = evaluation.get("stops", {}).get("max_total_tokens", 0)
-    cuts = cut_counts(episodes, evaluation.get("cut_replies", 0))
-    return cuts and f"  [{cuts}]"
+    """What follows a text policy's score if any of its episodes were truncated, or have no score."""
+    stops = evaluation.get("stops", {})
+    notes = [cut_counts(stops.get("max_total_tokens", 0), evaluation.get("cut_replies", 0))]
+    for stop, why in (("error", "the world failed at every retry"), ("unscored", "no reward applies")):
+        notes += [f"{stops[stop]:,} episodes left out, since {why}"] if stop in stops else []
+    return f"  [{'; '.join(filter(None, notes))}]" if any(notes) else ""
 
 
 def aligned(rows: Iterable[Sequence[Any]], indent: str = "") -> list[str]:

@@ -17,6 +17,7 @@ def world(tasks):
         spec=EnvSpec("BabyAI", {"progress": SHARE}),
         scores=("progress", "reward"),
         measures=(),
+        kind_of=lambda task: task.name if tasks else task.data["level"],
         prompts=lambda tasks: None,
         benchmark_tasks=tasks,
         held_out_task=lambda seed, number: Task(f"level {number % 2}", {"seed": seed, "number": number}),

@@ -61,7 +61,7 @@ def test_examples_are_accepted_by_their_command(command, shown, monkeypatch):
 
 def test_the_sections_that_train_names_hold_every_setting(shown):
     first = shown("train --help")
-    sections = re.findall(r"\w+", first.partition("lists the rest:")[2])[:-2]
+    sections = re.findall(r"[\w-]+", first.partition("lists the rest:")[2])[:-2]
     found = listed(first).union(*(listed(shown(f"train --help {section}")) for section in sections))
     assert {flag(name) for world in envs.SETTINGS for name in options(world)} | {"--coordinator"} <= found
     assert listed(shown("train --help all")) == found

@@ -93,7 +93,7 @@ def test_a_written_episode_sums_its_rewards_and_stops_at_its_turns():
     (episode,) = world.start([world.training_task(0, 0)])
     while episode.requests:
         world.advance([episode], [[Reply(0, "<think>blue?</think>\nred")]])
-    assert episode.outcome() == ({"game": 1.5}, {"success": 0.0}, "max_turns", None)
+    assert episode.outcome()[:4] == ({"game": 1.5}, {"success": 0.0}, "max_turns", None)
     assert world.players == ("insider", "random") and world.scores == ("reward", "success")
 
 
@@ -201,7 +201,7 @@ def test_a_factorys_arguments_are_flags_and_survive_being_stored(own):
         (["mine.world:make", "--env.sise", "3"], "Did you mean --env.size?"),
         (["mine.world:make", "--env.size", "9"], "colours must be from 2 to 6"),
         (["mine.world:make", "--agent.kind", "write"], "Give --agent.kind choose"),
-        (["examples.signalling:Listening"], "Give --agent.kind write"),
+        (["examples.signalling:Listening", "--agent.kind", "choose"], "Give --agent.kind write"),
         (["mine.world:Unfinished"], "lacks advance, observe, start, wording"),
     ],
 )

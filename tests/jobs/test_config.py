@@ -133,7 +133,8 @@ def test_every_setting_has_help_and_limits_that_hold(world):
     assert set(options(world)) == set(config.flat())
     for name, option in options(world).items():
         assert option.help.endswith("."), name
-        assert override(config, {name: show(option.default)}) == config
+        own = config.flat()[name] if name == "agent.kind" else option.default  # a world may imply its kind
+        assert override(config, {name: show(own)}) == config
         if option.kind in (int, float):
             for value in (option.low - 1, option.high + 1):
                 with pytest.raises(InputError, match="it must be"):

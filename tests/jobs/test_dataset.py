@@ -20,6 +20,10 @@ def letters(completions, **kwargs):
 async def even(answer, **kwargs):
     return [None if own % 2 else 1 for own in answer]
 
+def few(completions, answer, **kwargs):
+    assert len(completions) <= 4
+    return [len(text) if own % 3 == 0 else None for text, own in zip(completions, answer)]
+
 def breaks(completions, trainer_state, **kwargs):
     return [1 / (2 - trainer_state.global_step) for _ in completions]
 """
@@ -124,6 +128,27 @@ def test_a_function_that_raises_is_named_and_the_run_is_saved(capsys):
     flags = ("--env.rewards", "own_rewards:letters", "own_rewards:breaks", "--checkpoint.every", 0)
     line = refusal(capsys, *FLAGS, *flags, "--out", "broken", status=1)
     assert "breaks raised ZeroDivisionError" in line and open_run("broken").update == 2
+
+
+def test_rows_that_were_trained_on_are_never_scored_as_held_out(run, home, capsys):
+    fresh = [{"prompt": f"New {n}.", "answer": n} for n in range(2)]
+    write_rows(home / "other.jsonl", [ROWS[trained_rows(run)[0]], *fresh])
+    result = tribes_jax.evaluate(run, env={"test": "other.jsonl"})
+    assert [own["messages"][0]["content"] for own in result["replies"]] == ["New 0.", "New 1."]
+    assert "1 of the 3 test rows were training rows" in capsys.readouterr().out
+    for start in ("--resume", "--warm-start"):
+        line = refusal(capsys, start, run, "--env.test-share", 0.5, "--out", "leaky")
+        assert "2 of the 6 test rows were training rows" in line
+
+
+def test_a_batch_that_no_function_applies_to_is_passed_over(home):
+    flags = ("--env.rewards", "own_rewards:few", "--rollout.worlds", 4, "--env.test-share", 0.5)
+    assert train(*FLAGS, *flags, "--updates", 4, "--out", "few") == 0
+    records = metrics(home / "few")
+    assert sum(own["dropped/unscored"] for own in records) >= 4 and not any(
+        own["dropped/error"] for own in records
+    )
+    assert "episodes left out, since no reward applies" in (home / "few" / LOG).read_text()
 
 
 def test_an_overlong_prompt_is_named_before_a_run_is_made(home, capsys):

@@ -156,7 +156,7 @@ def test_opening_and_rewinding_a_run(grows_evenly):
 def test_the_statistics_of_many_episodes(grows_evenly):
     def prepare(_, episodes):
         generator = np.random.default_rng(0)
-        world = SimpleNamespace(scores=("reward",), benchmark_tasks=None, name="toy")
+        world = SimpleNamespace(scores=("reward",), benchmark_tasks=None, kind_of=lambda task: "toy")
         vars(world).update(
             spec=EnvSpec("Toy"), measures=(), prompts=lambda tasks: [task.name for task in tasks]
         )

@@ -123,6 +123,7 @@ class Parser(argparse.ArgumentParser):
 
     def _section(self, name: str, preset: str | None, world: str | None) -> str:
         sections = self._sections()
+        name = next((own for own in sections if normal_name(own) == name), name)
         if name == "all":  # without repeats: env is also one of the worlds
             texts = dict.fromkeys(self._section(section, preset, world) for section in sections)
             return "\n\n".join([self.format_help(), *texts])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from tribes_jax.envs.spec import EnvSpec
 
 LEARNER = 0  # the speaker that is trained
+UNSCORED = "unscored"  # the `stop` of an episode that no reward applies to; its `error` says so
 RAW = "raw"  # the role of a prompt that the model continues as it is, with no chat template
 
 
@@ -85,7 +86,7 @@ def without_thought(reply: str) -> str:
 class Outcome(NamedTuple):
     rewards: Mapping[str, float]  # the parts of the learner's return, which is their sum
     metrics: Mapping[str, float]  # the same names for every episode of a world
-    stop: str  # "game_done", "max_turns", "max_total_tokens" or "error"
+    stop: str  # "game_done", "max_turns", "max_total_tokens", "error" or UNSCORED
     error: str | None = None  # the world itself failed: the episode is counted, dropped and played again
     completion: Any = None  # what `TextWorld.score` needs of the episode
     extra: Mapping[str, Any] = {}  # plain JSON, which is stored with the trajectory
@@ -167,6 +168,10 @@ class TextWorld(ABC):
     def held_out_prompt_keys(self) -> Sequence[int]:
         """The hashes of `envs.dataset.rows`, of prompts that supervised warm-up must leave out."""
         return ()
+
+    def leave_out_trained(self, earlier: Mapping[str, Any]) -> str | None:
+        """Drop the held-out tasks that a run with this `env` section trained on. Says so, if any were."""
+        return None
 
     def kind_of(self, task: Task) -> str:
         """What an evaluation lists the task under. Generated tasks are each played once, so by level."""

@@ -37,8 +37,6 @@ def evaluate_snapshots(request: EvalRequest, out: Path | None, devices: int | No
 def _scores(result: Mapping[str, Any]) -> list[str]:
     mark = random_mark(result["random_weights"])
     lines = [f"Held-out scores over {result['episodes']} episodes, with 95% intervals:{mark}"]
-    if failed := result.get("stops", {}).get("error"):
-        lines.append(f"  {failed} of them ended in the world's error at every retry, and are left out.")
     lines += filter(None, [cut_note(result)])
     rows = {"all": result["metrics"]}
     if result["seats"][1:]:

@@ -89,6 +89,10 @@ class Training(ABC):
     size: str  # the batch size in words, such as "16 episodes in each update"
     evaluates: bool
 
+    def check_held_out(self, source: str) -> None:
+        """Refuse held-out tasks that `source`, which the weights come from, trained on."""
+        return
+
     @abstractmethod
     def load(self) -> Trainer: ...
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tribes_jax.agents.write.transcript import Transcript
-from tribes_jax.envs.text_protocol import Outcome
+from tribes_jax.envs.text_protocol import UNSCORED, Outcome
 from tribes_jax.files import to_json, write_bytes, writing
 from tribes_jax.runs.folder import BEHAVIOUR, TRACES, TRAINING_METRICS, rollouts_path
 from tribes_jax.runs.markdown import block, code, table
@@ -144,7 +144,8 @@ def _row(update: int, episodes: Sequence[Transcript]) -> dict[str, Any]:
         row |= _rewards(played) | _turns(played) | _costs(played)
         # Sampling is on-policy: it uses the weights that the update begins with.
         row |= {"policy_version_mean": update - 1, "policy_version_max": update - 1}
-    return row | {"error_rate": 1 - len(played) / len(episodes) if episodes else None}
+    working = len(played) + sum(episode.outcome.stop == UNSCORED for episode in episodes)
+    return row | {"error_rate": 1 - working / len(episodes) if episodes else None}
 
 
 def _rewards(episodes: Sequence[Transcript]) -> dict[str, float]:

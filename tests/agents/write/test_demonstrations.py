@@ -92,6 +92,7 @@ def test_the_mask_is_transformers_on_trls_training_templates(load, name):
         for turn in own.turns:
             if theirs.decode(own.ids[turn.stop : turn.stop + 1]) == "\n":
                 mask[turn.stop] = False
+            mask[turn.start] |= theirs.decode(own.ids[turn.start]) == "\n\n"  # half of it is the prompt's
         assert theirs.decode(own.ids[own.sampled]) == theirs.decode(own.ids[mask])
         assert (own.sampled == mask).all()
 

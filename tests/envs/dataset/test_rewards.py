@@ -93,6 +93,16 @@ def test_closures_are_named_by_their_code_and_values():
         return lambda completions: [by] * len(completions)
 
     assert name_of(scaled(1)) == name_of(scaled(1)) != name_of(scaled(2))
+
+    class Scaled:
+        def __init__(self, scale):
+            self.scale = scale
+
+        def __call__(self, completions):
+            return [self.scale] * len(completions)
+
+    same, equal, other = Scaled(1), Scaled(1), Scaled(2)
+    assert name_of(same) == name_of(equal) != name_of(other)
     assert score(scaled(1), scaled(2))[0][0].total == 3
     assert function_names(["a:f", "b:f", "a:g"]) == ["a.f", "b.f", "g"]
 

@@ -85,7 +85,7 @@ def test_a_raw_prompt_has_no_template():
 
 def test_a_reply_that_no_function_applies_to_is_left_out():
     episodes = play(config(rewards=lambda answer: [None, 1, 1, 1]), lambda episode: "7", retries=2)
-    assert [own.outcome.error is None for own in episodes] == [False, True, True, True]
+    assert [own.outcome.stop for own in episodes] == ["unscored", *["game_done"] * 3]
 
 
 def test_a_prompt_with_no_room_is_named():
@@ -141,6 +141,12 @@ def test_tools_are_called_and_their_results_are_masked():
     assert len(spans) == 4 and all(
         stop > start and not episode.sampled[start:stop].any() for start, stop in spans
     )
+
+
+def test_a_tools_result_is_never_taken_for_the_answer():
+    seen, episodes = seen_by_rewards(lambda episode: call("add", a=2, b=3), tools=add, max_tool_rounds=999)
+    assert episodes[0].outcome.stop == "max_total_tokens"
+    assert seen["completions"][0][-1] == {"role": "assistant", "content": ""}
 
 
 def test_rounds_of_calls_are_limited():

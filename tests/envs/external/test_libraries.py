@@ -7,7 +7,8 @@ import pytest
 from tests.envs.scripted import play, shown
 from tribes_jax.cli.flags import Parser, parse_with_config
 from tribes_jax.config.presets import load_config
-from tribes_jax.envs.external.reasoning_gym import final_answer
+from tribes_jax.envs.dataset.chats import fingerprint
+from tribes_jax.envs.external.reasoning_gym import INSTRUCTIONS, final_answer
 from tribes_jax.errors import InputError
 
 reasoning_gym, textarena = pytest.importorskip("reasoning_gym"), pytest.importorskip("textarena")
@@ -91,6 +92,14 @@ def test_no_test_question_is_trained_on_even_where_there_are_few():
 )
 def test_one_answer_is_taken(reply, expected, found):
     assert final_answer(reply, expected) == found
+
+
+def test_a_warm_up_chat_has_a_test_question_with_or_without_the_instructions():
+    world = config("reasoning-gym", test_size=3).env.text_world()
+    (question,) = world.prompts([world.held_out_task(0, 1)])
+    instructed = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": question}]
+    for prompt in (question, instructed):
+        assert int.from_bytes(fingerprint(prompt)[0], "little") in world.held_out_prompt_keys()
 
 
 def test_options_from_flags():

@@ -72,6 +72,19 @@ def test_a_group_shares_its_draws_even_with_no_seed_argument():
     assert (episodes[0].reward, episodes[0].outcome.stop) == (1, "max_turns")
 
 
+class OwnGenerator(Unseeded):
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def reset(self):
+        return str(self.generator.random())
+
+
+def test_an_environment_that_always_starts_alike_is_reported():
+    assert "all start alike" in config(OwnGenerator).env.text_world().check()[0]
+    assert config(Unseeded).env.text_world().check() == config(Draws).env.text_world().check() == []
+
+
 def test_held_out_seeds_are_never_training_seeds():
     world = config(Draws).env.text_world()
     draw = (world.training_task, world.held_out_task)

@@ -4,6 +4,7 @@ The data and the reward functions are read on first use, so an export or a loade
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,9 +17,20 @@ from tribes_jax.envs.dataset.split import Split, epoch_index, split_rows
 from tribes_jax.envs.dataset.tools import Tools
 from tribes_jax.envs.spec import REWARD_FUNCTION
 from tribes_jax.envs.text.user_code import Caller
-from tribes_jax.envs.text_protocol import LEARNER, RAW, Message, Outcome, Reply, Task, TextWorld, TurnRequest
+from tribes_jax.envs.text_protocol import (
+    LEARNER,
+    RAW,
+    UNSCORED,
+    Message,
+    Outcome,
+    Reply,
+    Task,
+    TextWorld,
+    TurnRequest,
+)
 from tribes_jax.errors import InputError
 
+_OF_THE_SPLIT = ("train", "train_sha256", "test", "test_sha256", "test_share")
 _CHECKED_AT_START = 2000  # prompts of each file, the longest in bytes; the others are checked when drawn
 
 
@@ -60,6 +72,8 @@ class RowEpisode:
                 f"The prompt of {self._where} leaves no room for a whole reply. Raise "
                 "--agent.max-episode-tokens, or remove the row."
             )
+        # Or else the last message would be a tool's result, and be taken for the answer.
+        self._completion.append({"role": "assistant", "content": ""})
         self.requests, self._stop = (), "max_total_tokens"
 
     def outcome(self) -> Outcome:
@@ -98,6 +112,29 @@ class DatasetWorld(TextWorld):
 
     def held_out_prompt_keys(self) -> Sequence[int]:
         return self._split.test_rows.keys[self._split.test].tolist()
+
+    def leave_out_trained(self, earlier: Mapping[str, Any]) -> str | None:
+        if earlier.get("name") != self.name:
+            return None
+        settings = replace(self.settings, **{key: earlier[key] for key in _OF_THE_SPLIT})
+        if settings == self.settings:
+            return None
+        before, split = DatasetWorld(settings), self._split
+        try:
+            trained = before._train.keys[before._split.train]
+        except InputError:  # the file was edited in place, and was too large to keep a copy of
+            note = f"{settings.train} has changed, so it is unknown whether the test rows were trained on."
+            self._split = replace(split, notes=[*split.notes, note])
+            return None
+        seen = np.isin(split.test_rows.keys[split.test], trained)
+        if not seen.any():
+            return None
+        first = split.test_rows.where(int(split.test[seen.argmax()]))
+        found = f"{seen.sum():,} of the {len(seen):,} test rows were training rows. The first is {first}."
+        if seen.all():
+            raise InputError(f"{found} Give other rows as {self.settings.flag('test')}.")
+        self._split = replace(split, test=split.test[~seen], notes=split.test_rows.notes)
+        return found
 
     def training_task(self, seed: int, position: int) -> Task:
         used = self._split.train
@@ -140,7 +177,7 @@ class DatasetWorld(TextWorld):
         ):
             if not scored.rewards:  # as in TRL, it is left out of its group's baseline
                 error = f"No reward function applies to a reply to {self._where(task)}"
-                found.append(Outcome({}, {}, "error", error, extra=scored.extra))
+                found.append(Outcome({}, {}, UNSCORED, error, extra=scored.extra))
                 continue
             metrics = {REWARD_FUNCTION + name: value for name, value in scored.rewards.items()}
             metrics |= {name: outcome.metrics[name] for name in self.measures}

@@ -91,7 +91,12 @@ class ReasoningGymWorld(TextWorld):
             yield f"{self.settings.task}'s question {task.name}", (Message("user", question),)
 
     def held_out_prompt_keys(self) -> Sequence[int]:
-        return [int.from_bytes(fingerprint(question)[0], "little") for question in self._test]
+        prompts = [
+            [message._asdict() for message in (*prefix, Message("user", question))]
+            for question in self._test
+            for prefix in ((), self.shared_prefix)  # a warm-up chat may repeat the instructions
+        ]
+        return [int.from_bytes(fingerprint(prompt)[0], "little") for prompt in prompts]
 
     def training_task(self, seed: int, position: int) -> Task:
         for draw in range(_MOST_DRAWS):

@@ -43,6 +43,7 @@ class StepEpisode:
         self.requests: Sequence[TurnRequest] = ()
         self._reward, self._steps, self._stop = 0.0, 0, ""
         self._error: str | None = None
+        self.seeded = False  # its start may depend on the task
         self._random = GlobalRandom(task.data["seed"], world.modules)
         self._caller = Caller(world.settings.call_timeout)
         self._take(self._reset)
@@ -69,9 +70,11 @@ class StepEpisode:
     def _reset(self) -> Step:
         self.state = self._call("its constructor", self._world.make)
         takes = inspect.signature(self.state.reset).parameters.values()
-        seeded = any(own.name == "seed" or own.kind is own.VAR_KEYWORD for own in takes)
-        reset = partial(self.state.reset, **({"seed": self.task.data["seed"]} if seeded else {}))
-        return read_reset(self._call("reset", reset), self._world.title)
+        takes_seed = any(own.name == "seed" or own.kind is own.VAR_KEYWORD for own in takes)
+        reset = partial(self.state.reset, **({"seed": self.task.data["seed"]} if takes_seed else {}))
+        first = read_reset(self._call("reset", reset), self._world.title)
+        self.seeded = takes_seed or self._random.used
+        return first
 
     def _take(self, step: Callable[[], Step]) -> None:
         try:
@@ -124,11 +127,20 @@ class StepWorld(TextWorld):
         return {}
 
     def check(self) -> list[str]:
-        (episode,) = self.start([self.held_out_task(0, 0)])
-        if not episode.requests:
-            raise InputError(episode.outcome().error or f"{self.title} ends before its first step.")
-        episode.overflow(LEARNER)
-        return []
+        starts = []
+        for number in range(2):
+            (episode,) = self.start([self.held_out_task(0, number)])
+            if not episode.requests:
+                raise InputError(episode.outcome().error or f"{self.title} ends before its first step.")
+            starts.append(episode.requests)
+            seeded = episode.seeded
+            episode.overflow(LEARNER)
+            if seeded:
+                return []
+        return [
+            f"Episodes of {self.title} all start alike, so the held-out ones may be those of training. Each "
+            "has an instance of its own: to vary them, let `reset` take a `seed`."
+        ] * (starts[0] == starts[1])
 
     def training_task(self, seed: int, position: int) -> Task:
         return Task(f"training-{seed}-{position}", {"seed": 2 * _hashed(seed, position)})

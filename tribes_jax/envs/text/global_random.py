@@ -18,8 +18,10 @@ _current: ContextVar["GlobalRandom | None"] = ContextVar("global_random", defaul
 
 def _dispatcher(original: Callable, name: str, generator: str) -> Callable:
     def dispatch(*arguments: Any, **keywords: Any) -> Any:
-        own = _current.get()
-        return (getattr(getattr(own, generator), name) if own else original)(*arguments, **keywords)
+        if (own := _current.get()) is None:
+            return original(*arguments, **keywords)
+        own.used = True
+        return getattr(getattr(own, generator), name)(*arguments, **keywords)
 
     return dispatch
 
@@ -69,6 +71,7 @@ class GlobalRandom:
     def __init__(self, seed: int, modules: Iterable[Any] = ()) -> None:
         self.python, self.numpy = random.Random(seed), np.random.RandomState(seed % 2**32)
         self._modules = (random, np.random, *modules)
+        self.used = False
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

@@ -9,7 +9,12 @@ from tribes_jax.terminal import cell, cut_note, duration, random_mark, say
 from tribes_models.progress import postpone
 
 # Shown on an update's line where they are not 0, since they change what the scores mean.
-_WARNINGS = {"overflowed_episodes": "cut episodes", "cut_replies": "cut replies", "dropped/error": "failed"}
+_WARNINGS = {
+    "overflowed_episodes": "cut episodes",
+    "cut_replies": "cut replies",
+    "dropped/error": "failed",
+    "dropped/unscored": "unscored",
+}
 
 
 class Display:

@@ -144,6 +144,8 @@ class Setup:
         with self.config.env.counting_calls(folder):
             training: Training = method_of(self.config).prepare(self.config, self._display.warn)
         config = self.config = training.config
+        if earlier := self._options.resume or self._options.warm_start:
+            training.check_held_out(earlier)
         for warning in config.without_effect():
             self._display.warn(warning)
         world, base = training.world, training.base

@@ -87,7 +87,7 @@ def build_worker(
     placed = jax.device_put(opponent_adapters, replicated(mesh))
     speakers = [placed[source] for source in world.opponent_adapters]
     sampler = Sampler(agent, model, mesh, slots=config.rollout.max_in_flight, opponent_adapters=speakers)
-    return RolloutWorker(world, sampler, config.rollout.retries)
+    return RolloutWorker(world, sampler, config.rollout.retries, config.rollout.worlds)
 
 
 class LoadedPolicy(NamedTuple):

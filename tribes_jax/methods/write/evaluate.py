@@ -16,7 +16,7 @@ from tribes_jax.envs.viewer import Viewer
 from tribes_jax.errors import InputError, RunError
 from tribes_jax.files import read_json, write_json
 from tribes_jax.methods.interface import EvalRequest
-from tribes_jax.methods.seats import count_episodes, seat_name
+from tribes_jax.methods.seats import count_episodes, seat_name, stored_settings
 from tribes_jax.methods.write.build import BARE_BASE, LoadedPolicy, seat_policy
 from tribes_jax.outputs import check_writable
 from tribes_jax.rl.mesh import replicated
@@ -32,7 +32,10 @@ _DECODING = ("temperature", "menu", "thinking", "max_reply_tokens", "max_episode
 def evaluate(request: EvalRequest) -> dict[str, Any]:
     """The one seat is a run, an export, a PEFT folder, `base`, or a scripted player's name."""
     config, world = request.config, request.config.env.text_world()
-    seat, held_out = name_seat(world, request.seats), _asked_for(request, world)
+    seat = name_seat(world, request.seats)
+    if seat not in (*world.players, BARE_BASE):
+        _leave_out_trained(world, seat)
+    held_out = _asked_for(request, world)
     if seat in world.players and not world.opponent_adapters:
         return _score_scripted(config, world, held_out, seat) | {"seats": [{"player": seat}]}
     for warning in world.check():
@@ -55,6 +58,7 @@ def evaluate_snapshots(request: EvalRequest, out: Path | None) -> dict[int, dict
     paths = {update: evaluation_path(out or folder, update) for update in snapshots}
     check_writable(paths[min(paths)], "--out")
     world = config.env.text_world()
+    _leave_out_trained(world, run)
     held_out = _asked_for(request, world)
     stamp = {"random_weights": config.model.random_weights, "env": config.stored_env()}
     same = stamp | {"episodes": held_out.episodes, "seed": request.seed, "decoding": _decoding(config)}
@@ -193,6 +197,11 @@ def name_seat(world: TextWorld, seats: str | Sequence[str]) -> str:
             f"--seats names {len(seats)} players; give one. Opponents are settings of the world."
         )
     return seat_name(seats[0], (*world.players, BARE_BASE))
+
+
+def _leave_out_trained(world: TextWorld, source: str) -> None:
+    if found := world.leave_out_trained((stored_settings(source) or {}).get("env", {})):
+        print(f"warning: {found} They are not scored.")
 
 
 def _asked_for(request: EvalRequest, world: TextWorld) -> HeldOutSet:

@@ -16,7 +16,7 @@ from tribes_jax.errors import InputError
 from tribes_jax.methods import plan
 from tribes_jax.methods.base_model import load_model, pin_base
 from tribes_jax.methods.interface import Training
-from tribes_jax.methods.seats import player_name
+from tribes_jax.methods.seats import player_name, stored_settings
 from tribes_jax.methods.write.build import Adapters, build_worker, check_prompts
 from tribes_jax.methods.write.evaluate import score_policy
 from tribes_jax.methods.write.warm_up import WarmUp
@@ -80,6 +80,12 @@ class WriteTraining(Training):
             filter(None, [world.describe(), f"{config.rollout.worlds} episodes in each update"])
         )
         self.evaluates = config.eval_episodes > 0
+        if config.eval.episodes and world.benchmark_tasks:
+            warn(f"--eval.episodes has no effect: the {world.benchmark_tasks:,} held-out tasks are fixed.")
+
+    def check_held_out(self, source: str) -> None:
+        if found := self.world.leave_out_trained((stored_settings(source) or {}).get("env", {})):
+            raise InputError(f"In {source}, {found} Keep its test rows, or give new ones as --env.test.")
 
     def load(self) -> WriteTrainer:
         config, mesh = self.config, self._mesh

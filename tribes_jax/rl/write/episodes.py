@@ -24,6 +24,7 @@ class RolloutWorker:
     world: TextWorld
     sampler: Sampler
     retries: int
+    batch: int | None = None  # the most episodes that the world scores at once; by default all
 
     def play(
         self,
@@ -49,7 +50,8 @@ class RolloutWorker:
         return self._scored(tries)
 
     def _scored(self, tries: list[list[Transcript]]) -> list[list[Transcript]]:
-        if finished := [own for own in tries if not own[-1].outcome.error]:
+        played, size = [own for own in tries if not own[-1].outcome.error], self.batch or len(tries) or 1
+        for finished in (played[first : first + size] for first in range(0, len(played), size)):
             episodes = [own[-1] for own in finished]
             ids: list[list[int]] = [
                 own.ids[own.turns[0].start : own.turns[-1].stop].tolist() if own.turns else []

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from tribes_jax.agents.write.transcript import Transcript
+from tribes_jax.envs.text_protocol import UNSCORED
 from tribes_jax.errors import RunError
 from tribes_jax.rl.advantages import ADVANTAGES, Estimator, compiled, standardise
 from tribes_jax.rl.settings import FilterSettings, LossSettings
@@ -20,6 +21,7 @@ from tribes_jax.terminal import cut_counts
 # Why a trajectory is not trained on, and the advice if that happens to all.
 DROPS = {
     "error": "Fix what makes the world fail.",
+    UNSCORED: "Give a reward function that applies to them.",
     "empty": "They hold no token to learn from: raise --agent.max-episode-tokens, or see --loss.echo-roles.",
     "gibberish": "Lower --agent.temperature or --optim.lr, or turn --filter.gibberish off.",
     "repetition": "Raise --filter.repetition-window, or turn --filter.repetition off.",
@@ -71,7 +73,9 @@ class AdvantageFilter:
         found = []
         for number, (group, episodes) in enumerate(zip(groups, valid, strict=True), start=first):
             found += [
-                Trajectory(episode, number, None, "error") for episode in group if episode.outcome.error
+                Trajectory(episode, number, None, UNSCORED if episode.outcome.stop == UNSCORED else "error")
+                for episode in group
+                if episode.outcome.error
             ]
             bonuses = [self.phase.intrinsic * own for own in _filled_in([next(signals) for _ in episodes])]
             rewards = [episode.reward + bonus for episode, bonus in zip(episodes, bonuses, strict=True)]
@@ -189,7 +193,9 @@ def fill_batch(
 
 
 def _drops(trajectories: Sequence[Trajectory]) -> list[tuple[str, int]]:
-    return Counter(str(trajectory.dropped) for trajectory in trajectories).most_common()
+    """The commonest first. Episodes with no reward are no fault while others have one."""
+    counts = Counter(str(trajectory.dropped) for trajectory in trajectories).most_common()
+    return sorted(counts, key=lambda item: item[0] == UNSCORED)
 
 
 def _why_nothing(trajectories: Sequence[Trajectory]) -> str:
@@ -197,7 +203,7 @@ def _why_nothing(trajectories: Sequence[Trajectory]) -> str:
     listed = ", ".join(f"{name} {count:,}" for name, count in counts)
     episodes = [trajectory.transcript for trajectory in trajectories]
     errors = [own.outcome.error for own in episodes if own.outcome.error]
-    if counts[0][0] == "error":
+    if counts[0][0] in ("error", UNSCORED):
         seen = f"The last error was: {errors[-1]}."
     else:
         rewards = [own.reward for own in episodes if not own.outcome.error]

@@ -30,7 +30,7 @@ def _mean(scores: Iterable[float | None]) -> float:
 
 def episode_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float]:
     """Means over all trajectories but the errors: those that the filters keep are a biased sample."""
-    valid = [trajectory for trajectory in trajectories if trajectory.dropped != "error"]
+    valid = [trajectory for trajectory in trajectories if not trajectory.transcript.outcome.error]
     rows = [episode_scores(trajectory.transcript.outcome) for trajectory in valid]
     names = dict.fromkeys(name for row in rows for name in row)
     drops = [trajectory.dropped for trajectory in trajectories]

@@ -8,9 +8,11 @@ import pytest
 
 import tribes_jax
 from tests.jobs.running import metrics, read, refusal, state, train
+from tests.models import reference
 from tribes_jax import trust
 from tribes_jax.cli.main import main
 from tribes_jax.runs.folder import LOG, evaluation_path, open_run
+from tribes_models.base import find_base
 
 ROWS = [{"prompt": f"Say secret{n}.", "answer": n} for n in range(12)]
 REWARDS = """
@@ -180,3 +182,15 @@ def test_the_warm_up_is_one_epoch_by_default(home, capsys):
     assert "takes 2 updates" in refusal(capsys, *flags, "--updates", 2, "--out", "none")
     assert train(*flags, "--updates", 3, "--out", "epoch") == 0
     assert ["reward" in own for own in metrics(home / "epoch")] == [False, False, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen2", "llama3", "mistral", "gemma3_text", "qwen3_5_moe"])
+def test_each_family_trains_on_a_mesh_and_its_export_verifies(home, name):
+    model = reference.torch_base(name, vocab_size=find_base("tiny").shape.vocabulary)
+    flags = ("--model.base", reference.save_base(model, home / f"{name}-base"), "--mesh.model", 2)
+    assert train(*FLAGS, *flags, "--updates", 1, "--eval.episodes", 0, "--out", name) == 0
+    (record,) = metrics(home / name)
+    assert record["grad_norm"] > 0 and record["sampler_drift"] < 1e-4
+    assert main(["export", name, "--out", f"{name}-export", "--format", "peft"]) == 0
+    assert main(["verify", f"{name}-export"]) == 0

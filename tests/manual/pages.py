@@ -19,6 +19,7 @@ CUT_DOWN = {
     "tribes-tiny": _TRIBES,
     "tribes-tiny-long": _TRIBES | {"updates": 2, "rollout.worlds": 16},
     "tribes-tiny-social": _TRIBES | {"updates": 2, "optim.minibatches": 2},
+    "tribes-smol": _TRIBES | {"updates": 2, "schedule.imitate_updates": 1, "optim.minibatches": 2},
     "babyai-tiny": {"updates": 1},
     "diplomacy-tiny": {"updates": 1},
     "babygrid-v0": {"learner.seeds": 8},

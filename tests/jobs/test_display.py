@@ -30,6 +30,12 @@ def test_a_closed_pipe_loses_nothing_from_the_log(display, monkeypatch, tmp_path
     assert "update 1/5  loss +0.2500  lifetime 0.500  30.0 s" in (tmp_path / "train.log").read_text()
 
 
+@pytest.mark.parametrize(("rate", "shown"), [(1234.0, "1,234"), (9.97, "10"), (2.34, "2.3"), (0.213, "0.21")])
+def test_a_slow_update_is_not_shown_as_no_speed(display, capsys, rate, shown):
+    display.update(RECORD | {"decisions_per_s": rate}, 5)
+    assert f"  {shown} decisions/s" in capsys.readouterr().out
+
+
 def test_durations():
     assert [duration(n) for n in (0.04, 59.99, 3599.6, 90_000)] == [
         "0.0 s",

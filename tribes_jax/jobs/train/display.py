@@ -39,7 +39,8 @@ class Display:
         seconds = record["seconds"]
         self._pace = seconds if self._pace is None else 0.8 * self._pace + 0.2 * seconds
         left = duration(self._pace * (total - record["update"]))
-        speed = f"{record['decisions_per_s']:,.0f} decisions/s  {left} left"
+        rate = record["decisions_per_s"]
+        speed = f"{rate:{',.0f' if rate >= 10 else '.2g'}} decisions/s  {left} left"
         scores = "".join(
             f"  {name} {record[name]:.3f}" for name in (*self.spec.shown(record), "entropy") if name in record
         )

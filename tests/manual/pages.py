@@ -37,7 +37,6 @@ DATA = {
 DOES_NOT_FIT = {
     r"^tribes train.*--model\.base Qwen/": "it needs Qwen's weights",
     r"^(?!tribes (plan|presets)|python eval\.py).*(-0\.8b|-9b|runs/rl)": "it needs GPUs",
-    r"tribes-smol": "it takes most of an hour",
     r"CUDA_|--coordinator|^srun|^export ": "it needs several GPUs, hosts or a paid endpoint",
     r"^(pip|source|make (?!train))": "it sets this machine up, or runs the tests",
     r"^(tribes bench|python -m benchmarks|python scripts/)": "it measures for minutes",

@@ -149,9 +149,7 @@ def torch_run(config: Config, start: Path, microbatches: Sequence[int], compiled
         trajectories, groups = fill_batch(play, config.rollout.worlds, size, config.filter)
         policy.unmerge_adapter()
         acting, position, tried = time.perf_counter() - began, position + groups, {}
-        examples = [
-            advantage_filter.example(own.transcript, own.advantage) for own in trajectories if not own.dropped
-        ]
+        examples = [advantage_filter.example(own) for own in trajectories if not own.dropped]
         for microbatch in microbatches:
             began = time.perf_counter()
             loss = learner.backward(examples, microbatch)

@@ -32,6 +32,8 @@ class TextPolicy:
             sys.exit("Only one format has the names that PEFT looks for. Export with --format peft.")
         if "messages" not in self.prompt:
             sys.exit("This agent chooses among options. Play it with play_in_pytorch.py.")
+        if "seats" in self.prompt:
+            sys.exit("This world has several speakers, and this script plays one. See docs/teams.md.")
         adapter = export / "adapters/policy"
         config = json.loads((adapter / "adapter_config.json").read_bytes())
         source = export / "base" if (export / "base").is_dir() else config["base_model_name_or_path"]

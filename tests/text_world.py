@@ -33,14 +33,14 @@ class GuessingEpisode:
         else:
             self._request(f"It is not {guess}." + " Guess again." * (self.task.data["number"] % 4))
 
-    def scripted_reply(self, player):
+    def scripted_reply(self, player, speaker=LEARNER):
         return self.task.data["word"] if player == "oracle" else WORDS[self.turns % len(WORDS)]
 
     def overflow(self, speaker):
         self.requests = [request for request in self.requests if LEARNER != speaker != request.speaker]
         self.stop = "max_total_tokens" if speaker == LEARNER else None
 
-    def outcome(self):
+    def outcome(self, speaker=LEARNER):
         metrics = {"success": float(self.found), "turns": float(self.turns)}
         return Outcome({"found": self.found / max(1, self.turns)}, metrics, self.stop)
 
@@ -51,7 +51,6 @@ class Guessing(TextWorld):
     name = "guessing"
     spec = EnvSpec("Guessing", {"success": SHARE})
     version = 1
-    teams = ("policy",)
     scores = ("reward", "success")
     players = ("oracle", "in_order")
     shared_prefix = (Message("system", "Guess the word."),)

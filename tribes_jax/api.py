@@ -90,7 +90,11 @@ def load_policy(source: Source, *, config: Source | None = None, **sections: Sec
 def load_world(source: Source, **sections: Section) -> Any:
     """The world that a run or an export learned in, as its agent plays it. No endpoint is called."""
     settings = _trained_config([_seat(Path(source))], None, sections, offline=True)[0]
-    return settings.env.text_world() if settings.agent.traits.generates else settings.env.world()
+    if not settings.agent.traits.generates:
+        return settings.env.world()
+    from tribes_jax.methods.write.seating import seated
+
+    return seated(settings)
 
 
 def _trained_config(

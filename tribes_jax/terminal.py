@@ -60,6 +60,11 @@ def cut_counts(episodes: float, replies: float) -> str:
     return " and ".join(f"{count:,.0f} {what}" for what, count in counts.items() if count)
 
 
+def against(evaluation: Mapping[str, Any]) -> str:
+    """Names the opponent among whom each team played alone, if there was one."""
+    return f" against {evaluation['opponent']}" if evaluation.get("opponent") else ""
+
+
 def cut_note(evaluation: Mapping[str, Any]) -> str:
     """What follows a text policy's score if any of its episodes were truncated, or have no score."""
     stops = evaluation.get("stops", {})

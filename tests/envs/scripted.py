@@ -23,14 +23,15 @@ def play(config, reply, tasks=None, count=4, retries=0):
     def scripted(own_tasks):
         episodes = start(own_tasks)
         for episode in episodes:
-            episode.scripted_reply = lambda player, episode=episode: reply(episode)
+            episode.scripted_reply = lambda player, speaker, episode=episode: reply(episode)
         return episodes
 
     world.start = scripted
     agent = build_agent(_base(), world.shared_prefix, config.agent, config.lora, world.tools)
     worker = RolloutWorker(world, Sampler(agent, None, make_mesh(config.mesh)), retries)
     tasks = tasks(world) if tasks else [world.training_task(0, n) for n in range(count)]
-    return [tries[-1] for tries in worker.play(tasks, [(n,) for n in range(len(tasks))], None, "script")]
+    keys, adapters = [(n,) for n in range(len(tasks))], dict.fromkeys(world.lineup)
+    return [tries[-1][0] for tries in worker.play(tasks, keys, adapters, teacher="script")]
 
 
 def shown(episode):

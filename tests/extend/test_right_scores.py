@@ -290,8 +290,8 @@ def test_each_team_may_have_its_own_individual_weight():
             wrap_rules(changed(Signalling, individual_weight=bad), "")
 
 
-@pytest.mark.parametrize("stated", [{"teams": ("a", "b")}, {"team_size": 2}, {"individual_weight": 0.5}])
-def test_a_write_world_with_teams_is_refused(stated):
+@pytest.mark.parametrize("stated", [{"team_size": 2}, {"individual_weight": 0.5}])
+def test_a_write_world_with_units_is_refused(stated):
     with pytest.raises(InputError, match=f"sets {next(iter(stated))}"):
         wrap_rules(changed(Listening, **stated), "")
 

@@ -44,7 +44,7 @@ def test_a_native_export_has_the_files_of_the_contract_and_lists_them_truly(run,
         name: {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()} for name, data in files.items()
     }
     assert all(
-        read(path)["format_version"] == (3 if path.stem == "config" else 1) for path in out.glob("*.json")
+        read(path)["format_version"] == (4 if path.stem == "config" else 1) for path in out.glob("*.json")
     )
     assert load_config(out / "config.json") == load_config(run / "config.json")
     card = (out / "README.md").read_text()

@@ -41,7 +41,7 @@ def compile_once():
     def shared_evaluator(world, *more):
         return evaluators.setdefault(id(world), make_evaluator(world, *more))
 
-    def only_random(world, episodes, play=evaluate.scripted_scores):
+    def only_random(world, episodes, opponent, play=evaluate.scripted_scores):
         world = copy.copy(world)  # the jobs share it
         world.players = {"random": world.players["random"]}
         return play(world, episodes)
@@ -80,7 +80,7 @@ def test_the_run_folder_follows_the_contract(unbroken):
     assert provenance["packages"]["jax"] == jax.__version__
     assert (provenance["world"]["name"], provenance["devices"]["count"]) == ("tribes", 4)
     assert all(
-        read(path)["format_version"] == (3 if path.stem == "config" else 1) for path in folder.glob("*.json")
+        read(path)["format_version"] == (4 if path.stem == "config" else 1) for path in folder.glob("*.json")
     )
     assert "update 6/6" in (folder / "logs/train.log").read_text()
 

@@ -22,6 +22,8 @@ CUT_DOWN = {
     "tribes-smol": _TRIBES | {"updates": 2, "schedule.imitate_updates": 1, "optim.minibatches": 2},
     "babyai-tiny": {"updates": 1},
     "diplomacy-tiny": {"updates": 1},
+    "diplomacy-tiny-league": {"updates": 1, "env.phases": 1, "eval.episodes": 2},
+    "kuhn-smol": _WRITER | {"eval.episodes": 1},
     "babygrid-v0": {"learner.seeds": 8},
     "babyai-smol": _WRITER | {"eval.episodes": 2},
     "diplomacy-smol": _WRITER | {"eval.episodes": 1, "agent.max_reply_tokens": 64},

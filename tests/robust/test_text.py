@@ -13,6 +13,7 @@ from tests.jobs.written import write_run
 from tests.robust.awkward import ALL, CONTROL, TEXTS, as_name, blocks, elements, pasted, sheet
 from tests.runs.made_up import WRITER
 from tests.runs.traces import trace
+from tribes_jax.analysis.study_plots import render
 from tribes_jax.cli.main import main
 from tribes_jax.config.presets import load_config
 from tribes_jax.envs.diplomacy.viewer import DiplomacyViewer
@@ -20,9 +21,9 @@ from tribes_jax.envs.viewer import Viewer
 from tribes_jax.files import write_json
 from tribes_jax.jobs.replay import encode
 from tribes_jax.jobs.report import job as report
+from tribes_jax.jobs.study import to_csv
 from tribes_jax.jobs.sweep import job as sweep
 from tribes_jax.recipes.tribes.studies import plots as study_plots
-from tribes_jax.recipes.tribes.studies.study import to_csv
 from tribes_jax.runs import folder as layout
 from tribes_jax.runs.folder import append_metrics
 from tribes_jax.runs.model_card import model_card
@@ -205,4 +206,4 @@ def test_a_studys_table_and_picture():
     pairs = [{"player": a, "partner": b, "lifetime": lifetime} for a in TEXTS for b in TEXTS]
     Path("a.csv").write_bytes(to_csv(pairs))
     assert len({row["player"] for row in sheet(Path("a.csv"))}) == len(TEXTS)
-    assert study_plots.render(study_plots.draw_cross_play, {"pairs": pairs}, ALL).startswith(b"\x89PNG")
+    assert render(study_plots.draw_cross_play, {"pairs": pairs}, ALL).startswith(b"\x89PNG")

@@ -14,7 +14,15 @@ from tribes_jax.agents.choose.agent import ChooseAgent
 from tribes_jax.analysis.scores import Played, summarise
 from tribes_jax.envs.protocol import World, without_faults
 from tribes_jax.rl.choose.microbatches import default_microbatch
-from tribes_jax.rl.choose.rollout import Decisions, Policy, Tick, model_policy, run_episodes, scripted_policy
+from tribes_jax.rl.choose.rollout import (
+    Decisions,
+    Policy,
+    Tick,
+    in_seats,
+    model_policy,
+    run_episodes,
+    scripted_policy,
+)
 from tribes_jax.rl.keys import EpisodeKeys, held_out_keys
 from tribes_jax.rl.mesh import BY_WORLD, DATA_AXIS, WHOLE, make_mesh, replicated
 from tribes_jax.rl.settings import MeshSettings
@@ -39,6 +47,9 @@ class ModelPlayer(NamedTuple):
 
     def with_weights(self, weights: tuple[LanguageModel, Bank]) -> "ModelPlayer":
         return self._replace(model=weights[0], banks=weights[1])
+
+    def policy(self, world: World) -> Policy:
+        return model_policy(world, self.agent, self.model, self.banks, self.max_in_flight)
 
     def prefixes(self) -> Any:
         """Each team's shared prefix."""
@@ -135,9 +146,22 @@ class Evaluator:
         played: Played = self._held_out.run(self._seating(seats, condition), seed, self._tasks)
         return played._replace(scores=without_faults(self.world, played.scores))
 
-    def evaluate(self, seats: Sequence[Player], seed: int = 0) -> dict[str, Any]:
-        """What an evaluation file holds."""
-        return summarise(self.world, self.play(seats, seed)) | {"seed": seed}
+    def play_alone(self, seats: Sequence[Player], opponent: Player, seed: int = 0) -> Played:
+        """Each team's results come from episodes in which `opponent` has all the other seats."""
+        teams = range(len(seats))
+        each = [self.play([seats[n] if n == team else opponent for n in teams], seed) for team in teams]
+        scores, measures, answers, messages = jax.tree.map(
+            lambda *leaves: np.stack([leaf[:, team] for team, leaf in enumerate(leaves)], axis=1),
+            *((own.scores, own.measures, own.answers, own.messages) for own in each),
+        )
+        return Played(scores, measures, answers, each[0].tasks, None, None, messages)
+
+    def evaluate(self, seats: Sequence[Player], seed: int = 0, opponent: str | None = None) -> dict[str, Any]:
+        """What an evaluation file holds. With an `opponent`, each team plays alone among it."""
+        if opponent is None:
+            return summarise(self.world, self.play(seats, seed)) | {"seed": seed}
+        played = self.play_alone(seats, opponent, seed)
+        return summarise(self.world, played) | {"seed": seed, "opponent": opponent}
 
     def _seating(self, seats: Sequence[Player], condition: Any) -> tuple:
         seated = [self.players[seat] if isinstance(seat, str) else seat for seat in seats]
@@ -150,7 +174,10 @@ class Evaluator:
 
     def _banks(self, player: ModelPlayer, seated: Sequence[Any]) -> Any:
         """Bank n of the player in seat n. Seats of other programs get a placeholder, which is never read."""
-        sources = [(own if _program(own) == _program(player) else player).banks for own in seated]
+        own_seats = [own for own in seated if _program(own) == _program(player)]
+        sources = [
+            (own if _program(own) == _program(player) else [*own_seats, player][0]).banks for own in seated
+        ]
         if all(banks is sources[0] for banks in sources):
             return sources[0]
         banks = jax.tree.map(
@@ -164,7 +191,7 @@ class Evaluator:
         policies = [
             scripted_policy(world, player)
             if isinstance(player, str)
-            else _in_seats(world, player.with_weights(own), teams)
+            else in_seats(world, player.with_weights(own).policy(world), teams)
             for player, own, teams in zip(self._programs.values(), weights, seats.T, strict=True)
         ]
         seated = partial(_mixed, world, policies, seating) if policies[1:] else policies[0]
@@ -193,12 +220,6 @@ class Evaluator:
         return (measures, answers, messages, added), kept
 
 
-def _in_seats(world: World, player: ModelPlayer, teams: jax.Array) -> Policy:
-    """A model skips dead units, so the units outside its `teams` are marked dead for it."""
-    policy = model_policy(world, player.agent, player.model, player.banks, player.max_in_flight)
-    return lambda keys, obs: policy(keys, obs._replace(alive=obs.alive & jnp.repeat(teams, world.team_size)))
-
-
 def _mixed(
     world: World, policies: Sequence[Policy], seating: jax.Array, keys: jax.Array, obs: Any
 ) -> Decisions:
@@ -221,12 +242,12 @@ def _program(player: Player) -> Any:
     return id(player.agent), id(player.model), player.max_in_flight, structure, *(own.shape for own in leaves)
 
 
-def scripted_scores(world: World, episodes: int) -> dict[str, dict[str, Any]]:
+def scripted_scores(world: World, episodes: int, opponent: str | None = None) -> dict[str, dict[str, Any]]:
     """Each scripted player in all the seats, on the worlds that a run is evaluated on."""
     mesh = make_mesh(MeshSettings(), jax.local_devices()[:1])
     evaluator = Evaluator(world, {name: name for name in world.players}, mesh, episodes)
     return {
-        name: evaluator.evaluate([name] * len(world.teams))
+        name: evaluator.evaluate([name] * len(world.teams), opponent=opponent)
         for name in track(world.players, "Scripted baselines", "players")
     }
 

@@ -5,6 +5,7 @@ A task is one sample in every interval: episodes of the same task are not indepe
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from tribes_jax.errors import InputError, RunError
 from tribes_jax.rl.write.metrics import episode_scores, score_of
 from tribes_jax.runs.folder import EVALUATION_VERSION
 from tribes_jax.terminal import cell, cut_note
+
+OPPONENT_FIELDS = ("opponent", "fixed_seats")  # of an evaluation
 
 
 class HeldOutSet(NamedTuple):
@@ -75,6 +78,31 @@ def summarise(world: TextWorld, held_out: HeldOutSet, outcomes: Sequence[Outcome
     }
 
 
+def summarise_seats(
+    world: TextWorld, held_out: HeldOutSet, outcomes: Mapping[int, Sequence[Outcome]]
+) -> dict[str, Any]:
+    """From each scored speaker's outcomes. An episode's score is their mean, and "teams" has each one's."""
+    parts = {world.speakers[speaker]: summarise(world, held_out, own) for speaker, own in outcomes.items()}
+    if len(parts) == 1:
+        return next(iter(parts.values()))
+    teams = {
+        seat: own["metrics"] | ({"measures": own["measures"]} if world.measures else {})
+        for seat, own in parts.items()
+    }
+    stops = Counter(outcome.stop for own in outcomes.values() for outcome in own)
+    means = [_mean_outcome(own) for own in zip(*outcomes.values(), strict=True)]
+    return summarise(world, held_out, means) | {"teams": teams, "stops": dict(sorted(stops.items()))}
+
+
+def _mean_outcome(outcomes: Sequence[Outcome]) -> Outcome:
+    def mean(tables: Sequence[Mapping[str, float]]) -> dict[str, float]:
+        names = dict.fromkeys(name for own in tables for name in own)
+        return {name: sum(own.get(name, 0.0) for own in tables) / len(tables) for name in names}
+
+    rewards, metrics = mean([own.rewards for own in outcomes]), mean([own.metrics for own in outcomes])
+    return next((own for own in outcomes if own.error), Outcome(rewards, metrics, outcomes[0].stop))
+
+
 def compare(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """For each headline score, `second` minus `first`, with a two-sided paired t-test over the tasks."""
     results = (first, second)
@@ -109,6 +137,12 @@ def show_comparison(first: Mapping[str, Any], second: Mapping[str, Any]) -> None
     for key, what in (("decoding", "decoding"), ("env", "world settings")):
         if key in first and key in second and first[key] != second[key]:
             print(f"  The two differ in their {what}, which may be the cause.")
+    if not same_opponents(first, second):
+        print("  The two played other opponents, which may be the cause.")
+
+
+def same_opponents(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    return all(first.get(key) == second.get(key) for key in OPPONENT_FIELDS)
 
 
 def same_tasks(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:

@@ -19,7 +19,7 @@ def main(argv: Sequence[str]) -> None:
         "--checkpoint runs/first --episodes 512",
         "--seats runs/first talker talker raider --env.size 16",
         "--policy base --config babyai-smol --out before.json",
-        uses=(*PLAYING, "rollout.retries", "eval.episodes", "eval.rollouts_per_task"),
+        uses=(*PLAYING, "rollout.retries", "eval.episodes", "eval.rollouts_per_task", "eval.opponent"),
         first=("env.name", "agent.temperature"),
     )
     add = parser.add_argument

@@ -24,7 +24,7 @@ MAX_DEVICES, MAX_SEED = 512, 2**32 - 1
 _SECTIONS = tuple(section_classes(DEFAULT_WORLD))
 TRAINING = ("updates", "seed", *_SECTIONS)
 ONE_UPDATE = tuple(name for name in TRAINING if name not in ("updates", "checkpoint", "eval", "log"))
-PLAYING = ("env", "model", "agent", "rollout.max_in_flight", "mesh")
+PLAYING = ("env", "model", "agent", "teams", "rollout.max_in_flight", "mesh")
 
 
 class Parser(argparse.ArgumentParser):

@@ -13,7 +13,12 @@ def main(argv: Sequence[str]) -> None:
         "runs/a runs/b --metric reward --out report",
     )
     add = parser.add_argument
-    add("runs", nargs="+", metavar="RUN", help="A run's folder or a sweep's. FOLDER@N stops at update N.")
+    add(
+        "runs",
+        nargs="+",
+        metavar="RUN",
+        help="A run's folder, a sweep's or a cross-play study's. FOLDER@N stops at update N.",
+    )
     parser.add_path("--out", "DIR", "For the page, PNG and CSV. Replaces an earlier report.", required=True)
     add("--metric", metavar="NAME", help="The score to plot and compare (default: the world's main score).")
     add("--no-scripted", action="store_true", help="Leave out the scripted baselines, and so use no device.")

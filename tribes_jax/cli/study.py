@@ -20,11 +20,15 @@ class StudyKind(NamedTuple):
     most: int = MAX_PLAYERS
     usual: tuple[str, ...] = ()  # the default players
     episodes: int = 64
+    any_world: str | None = None  # its code in a world that has none of its own
 
 
 KINDS = {
     "generalisation": StudyKind("Lifetime on other maps and under other rules."),
-    "cross-play": StudyKind("Lifetime of each player when paired with each other one.", fewest=2),
+    "cross-play": StudyKind(
+        "Win rates and ratings of each pair; in Tribes, lifetimes.",
+        any_world="tribes_jax.jobs.cross_play:cross_play",
+    ),
     "cooperation": StudyKind("Giving, raiding, hunting and restraint, by reward sharing."),
     "schelling": StudyKind(
         "Payoffs of cooperating and defecting, by how many cooperate.",
@@ -63,8 +67,10 @@ def main(argv: Sequence[str]) -> None:
         return first_trained_config(None, options.players)
 
     options, config = parse_with_config(_parser(name, kind), argv[1:], stored=trained_settings)
-    if (study := config.env.world_spec.studies.get(name)) is None:
-        raise InputError(f"`tribes study` is for Tribes, not for {config.env.name}. Use `tribes eval`.")
+    if (study := config.env.world_spec.studies.get(name, kind.any_world)) is None:
+        raise InputError(
+            f"`tribes study {name}` is for Tribes, not for {config.env.name}. Use `tribes eval`."
+        )
 
     from tribes_jax.methods.interface import EvalRequest
 
@@ -73,13 +79,19 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _parser(name: str, kind: StudyKind) -> Parser:
-    players = " ".join(kind.usual or ("runs/a", "runs/b")[: kind.fewest])
-    worlds = [world for world, settings in envs.SETTINGS.items() if name in settings.world_spec.studies]
+    players = " ".join(kind.usual or ("runs/a", "runs/b")[: kind.fewest + bool(kind.any_world)])
+    worlds = [
+        world
+        for world, settings in envs.SETTINGS.items()
+        if kind.any_world or name in settings.world_spec.studies
+    ]
     parser = Parser(f"study {name}", kind.summary, f"{players} --out studies/a", uses=PLAYING, worlds=worlds)
     add = parser.add_argument
     player = "A run folder, FOLDER@N, an export, a PEFT folder or a scripted player's name."
     if kind.usual:
         player += f" The cooperator, then the defector; by default {' and '.join(kind.usual)}."
+    if kind.any_world:
+        player += " Outside Tribes, one run alone stands for its snapshots."
     add("players", nargs="*", default=list(kind.usual), metavar="PLAYER", help=player)
     parser.add_path("--out", "DIR", "Write JSON, CSV and a PNG into this folder.")
     if name == "generalisation":

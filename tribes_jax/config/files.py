@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tribes_jax import envs
 from tribes_jax.config.reads import automatic
 from tribes_jax.config.schema import CONFIG_VERSION
 from tribes_jax.errors import InputError
@@ -50,6 +51,10 @@ def flatten(tree: Mapping[str, Any], source: str, *, stored: bool = False) -> di
         values = _from_version_1(values)
     if float(version) < 3:
         values = _from_version_2(values)
+    world = envs.SETTINGS.get(str(values.get("env.name")))
+    for added_in, settings in world.world_spec.added_settings.items() if world else ():
+        if float(version) < added_in:
+            values = {f"env.{name}": value for name, value in settings.items()} | values
     # A stored default is unset again, so that it follows a flag for another objective.
     return values | {name: None for name, own in automatic(values).items() if values.get(name, ...) == own}
 

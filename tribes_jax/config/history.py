@@ -1,5 +1,6 @@
 """The settings that a run was really trained with. config.json has only those since its last resume."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -68,4 +69,9 @@ def periods(run: Run, config: Config) -> list[Period]:
 def rules(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The world's settings that must be equal for scores to be comparable."""
     others = [f"env.{name}" for name in envs.settings_class(settings["env.name"]).world_spec.not_rules]
-    return {name: value for name, value in settings.items() if name.startswith("env.") and name not in others}
+    found = {
+        name: value for name, value in settings.items() if name.startswith("env.") and name not in others
+    }
+    # Scores also depend on the fixed opponents, but not on how the trained seats share adapters.
+    fixed = tuple(own for own in settings.get("teams.seats", ()) if not re.search(r"(?i)(^|=)team:", own))
+    return found | {"teams.seats": fixed, "eval.opponent": settings.get("eval.opponent")}

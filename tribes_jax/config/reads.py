@@ -15,13 +15,15 @@ _OF_TRUNCATION = [f"agent.{name}" for name in TRUNCATIONS]
 # The agent kinds that read a setting, or else its section. All kinds read what is not listed.
 READERS = {
     **dict.fromkeys(("model", "lora", "agent", "rollout", "loss", "optim"), _BOTH),
+    **dict.fromkeys(("league", "eval.opponent"), _BOTH),
     **dict.fromkeys(("critic", "agent.layout", "agent.punctuation", "agent.packed"), ("choose",)),
     **dict.fromkeys(("rollout.shared_noise", "rollout.shared_message_noise", "loss.discount"), ("choose",)),
     **dict.fromkeys(("loss.final_entropy", "loss.signalling", "loss.message_cost"), ("choose",)),
     **dict.fromkeys(("optim.head_lr_scale", "optim.whiten_head"), ("choose",)),
     **dict.fromkeys(("schedule.imitation_noise", "schedule.share_imitation"), ("choose",)),
-    **dict.fromkeys(("filter", "schedule", "intrinsic", "rollout.retries"), ("write",)),
+    **dict.fromkeys(("teams", "filter", "schedule", "intrinsic", "rollout.retries"), ("write",)),
     **dict.fromkeys(("agent.thinking", "agent.menu", "loss.echo", "loss.echo_roles"), ("write",)),
+    "loss.turn_discount": ("write",),
     **dict.fromkeys(("agent.max_reply_tokens", "agent.max_episode_tokens", *_OF_TRUNCATION), ("write",)),
     **dict.fromkeys(("log.update_kl", "log.base_kl", "log.traces_every"), ("write",)),
     "schedule.imitate_updates": _BOTH,
@@ -32,12 +34,13 @@ _IN_A_FORMULA = {f"loss.{name}" for objective in OBJECTIVES.values() for name in
 _OF_A_POLICY_GRADIENT = {
     f"loss.{name}"
     for name in ("custom", "advantage", "advantage_scale", "normalisation", "entropy", "base_kl")
-} | {"loss.final_entropy", "loss.signalling", "loss.message_cost"}
+} | {"loss.turn_discount", "loss.final_entropy", "loss.signalling", "loss.message_cost"}
 _OF_ADAM = {"optim.beta2", "optim.eps"}  # which still steps a head under Muon
 _OF_A_CRITIC = {"loss.signalling", "loss.message_cost"}
 # Each of these is read only if the other setting is not 0.
 _NEEDS = {
     "loss.message_cost": "loss.signalling",
+    **dict.fromkeys(("league.every", "league.share"), "league.size"),
     "loss.final_entropy": "optim.decay_updates",
     "rollout.shared_message_noise": "rollout.shared_noise",
     **dict.fromkeys(_OF_TRUNCATION, "agent.temperature"),

@@ -3,11 +3,13 @@
 import dataclasses
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tribes_jax.config.schema import Config, effective, flag
 from tribes_jax.config.values import show
+from tribes_jax.envs.text_protocol import POLICY
 from tribes_jax.errors import InputError
 from tribes_jax.runs.folder import LATEST, STABLE, WARM_START, Run, adapter_snapshots
 from tribes_jax.terminal import shell_path
@@ -17,7 +19,7 @@ LOCKED = (
     *("env.name", "env.factions", "model.random_weights"),
     *("lora.rank", "lora.alpha", "lora.targets", "lora.share_experts"),
     *("agent.kind", "agent.layout", "agent.punctuation"),
-    *("critic.enabled", "critic.width", "optim.algorithm", "optim.whiten_head"),
+    *("critic.enabled", "critic.width", "optim.algorithm", "optim.whiten_head", "league.size"),
 )
 
 
@@ -103,6 +105,17 @@ def check_provenance(run: Run, base: dict[str, Any] | None, world: dict[str, Any
         old, new = (f"{item['name']} version {item['version']}" for item in (stored["world"], world))
         advice = f"Keep its weights with `--warm-start {shell_path(str(run))}`, or install the older release."
         raise _refusal(run, "the world", old, new, advice)
+
+
+def check_teams(run: Run, team_of_seat: Mapping[str, str]) -> None:
+    """Banks are stored by position, and found by their seats. A lone team may move to other seats."""
+    stored = run.provenance().get("seats", {})
+    old, new = (", ".join(dict.fromkeys(own.values())) or POLICY for own in (stored, team_of_seat))
+    if old == new and len(set(stored.values())) > 1:
+        old, new = (" ".join(map("=".join, own.items())) for own in (stored, team_of_seat))
+    if old != new:
+        advice = f"Begin a new run from their weights with `--warm-start {shell_path(str(run))}`."
+        raise _refusal(run, "the trained teams", old, new, advice)
 
 
 def fit_mesh(old: Config, new: Config, devices: int) -> Config:

@@ -21,9 +21,10 @@ from tribes_jax.rl.settings import (
     RolloutSettings,
     ScheduleSettings,
 )
+from tribes_jax.rl.team_settings import LeagueSettings, TeamSettings
 from tribes_jax.settings import MAX_UPDATES, Settings, setting
 
-CONFIG_VERSION = 3
+CONFIG_VERSION = 4
 DEFAULT_WORLD = "tribes"
 
 
@@ -63,6 +64,11 @@ class EvalSettings(Settings):
     rollouts_per_task: int = setting(
         3, "Episodes on each held-out task, where those are a fixed set.", low=1, high=10_000
     )
+    opponent: str | None = setting(
+        None,
+        "Where teams compete, each is scored alone among this player: by default the best scripted one, or "
+        "else `base`. With `self` they play each other.",
+    )
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,8 @@ class Config(Settings):
     model: ModelSettings = field(default_factory=ModelSettings)
     lora: LoraSettings = field(default_factory=LoraSettings)
     agent: AgentSettings = field(default_factory=AgentSettings)
+    teams: TeamSettings = field(default_factory=TeamSettings)
+    league: LeagueSettings = field(default_factory=LeagueSettings)
     rollout: RolloutSettings = field(default_factory=RolloutSettings)
     loss: LossSettings = field(default_factory=LossSettings)
     filter: FilterSettings = field(default_factory=FilterSettings)

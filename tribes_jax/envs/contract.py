@@ -79,7 +79,7 @@ def check_text_world(world: TextWorld) -> None:
             "the same task and replies give another episode. Take all randomness from `rng`, and keep all "
             "that changes in the state",
         )
-        outcomes += [outcome for _, outcome in together]
+        outcomes += [outcome for _, own in together for outcome in own]
     names = outcomes[0].metrics.keys()
     for outcome in outcomes:
         values = (*outcome.rewards.values(), *outcome.metrics.values())
@@ -89,18 +89,19 @@ def check_text_world(world: TextWorld) -> None:
 
 
 def _play_text(world: TextWorld, tasks: list, player: str | None, first: int) -> list[tuple[list, Any]]:
-    """Each episode's requests and outcome. With no `player`, replies are `ODD_REPLIES` from `first` on."""
+    """Each episode's requests and outcomes. With no `player`, replies are `ODD_REPLIES` from `first` on."""
     episodes = world.start(tasks)
     requests: dict[int, list] = {id(episode): [] for episode in episodes}
     for odd in itertools.islice(itertools.cycle(ODD_REPLIES), first, _MOST_TURNS):
         running = [episode for episode in episodes if episode.requests]
         if not running:
-            return [(requests[id(episode)], episode.outcome()) for episode in episodes]
+            speakers = range(len(world.speakers))
+            return [(requests[id(own)], [own.outcome(n) for n in speakers]) for own in episodes]
         replies = []
         for episode in running:
             requests[id(episode)] += episode.requests
-            text = episode.scripted_reply(player) if player else odd
-            replies.append([Reply(request.speaker, text) for request in episode.requests])
+            due = [request.speaker for request in episode.requests]
+            replies.append([Reply(n, episode.scripted_reply(player, n) if player else odd) for n in due])
         world.advance(running, replies)
     raise BrokenContract(f"An episode is not over after {_MOST_TURNS:,} turns.")
 

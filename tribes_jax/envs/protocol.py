@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -85,7 +86,11 @@ class World(ABC):
     teams: tuple[str, ...]
     team_size: int
     individual_weights: tuple[float, ...]  # [teams] the weight of a unit's own return against the team's
-    players: Mapping[str, Player]  # scripted
+    players: Mapping[str, Player]  # scripted; in a competitive world the best first
+    competitive: bool = False  # playing each other does not show how good its teams are
+    team_of_seat: Mapping[str, str] = MappingProxyType({})  # if settings choose which seats are trained
+    # One action may take this many ticks, as with submenus. They all get the advantage of the first.
+    ticks_per_action: int = 1
     task_names: tuple[str, ...] = ()  # kinds of episode, which an evaluation reports separately
     benchmark_tasks: int | None = None  # how many held-out tasks there are, if they are a fixed set
     faults: tuple[str, ...] = ()  # see FAULT

@@ -38,6 +38,8 @@ class EnvSpec:
     importers: Mapping[str, str] = field(default_factory=dict)  # of other programs' config files, by program
     has_punctuation: bool = False  # `--agent.punctuation` changes its prompts
     not_rules: tuple[str, ...] = ()  # settings in which runs may differ and still be compared
+    # By config version: the settings that it added, with the values that say how earlier runs played.
+    added_settings: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
     trial: Mapping[str, int] = field(default_factory=dict)  # upper limits on settings in `tribes doctor`
     # What a report draws the share of: a question's name, and a pattern for the options that count.
     behaviours: Mapping[str, tuple[str, str]] = field(default_factory=dict)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 from tribes_jax.envs.spec import EnvSpec
 
-LEARNER = 0  # the speaker that is trained
+LEARNER = 0  # the speaker of a world that has only one
+POLICY = "policy"  # the team's name, where only one adapter is trained
 UNSCORED = "unscored"  # the `stop` of an episode that no reward applies to; its `error` says so
 RAW = "raw"  # the role of a prompt that the model continues as it is, with no chat template
 
@@ -67,7 +68,7 @@ class TurnRequest(NamedTuple):
     speaker: int
     messages: tuple[Message, ...]  # added to that speaker's chat first
     menu: tuple[str, ...] = ()  # the legal replies, where a world can list them
-    fresh: bool = False  # first reset the chat to the shared prefix; never set for the learner
+    fresh: bool = False  # first reset the chat to the shared prefix; only for `opponent_adapters`
 
 
 class Reply(NamedTuple):
@@ -84,12 +85,33 @@ def without_thought(reply: str) -> str:
 
 
 class Outcome(NamedTuple):
-    rewards: Mapping[str, float]  # the parts of the learner's return, which is their sum
+    rewards: Mapping[str, float]  # the parts of one speaker's return, which is their sum
     metrics: Mapping[str, float]  # the same names for every episode of a world
     stop: str  # "game_done", "max_turns", "max_total_tokens", "error" or UNSCORED
     error: str | None = None  # the world itself failed: the episode is counted, dropped and played again
     completion: Any = None  # what `TextWorld.score` needs of the episode
     extra: Mapping[str, Any] = {}  # plain JSON, which is stored with the trajectory
+    # The return so far at each of the speaker's replies. Without it, all reward follows the last one.
+    earned: Sequence[float] = ()
+
+
+class Player(NamedTuple):
+    """Who writes for a speaker."""
+
+    kind: str  # "team" (in training), "snapshot" (of the league), "adapter", "base", "script" or "endpoint"
+    source: str = ""  # an adapter's folder, a scripted player's name or an endpoint's model
+    team: str = ""  # whose adapter it is, for the first three kinds
+
+    @property
+    def uses_base(self) -> bool:
+        return self.kind not in ("script", "endpoint")
+
+    @property
+    def learns(self) -> bool:
+        return self.kind == "team"
+
+
+Lineup = tuple[Player, ...]  # by speaker
 
 
 class Progress(NamedTuple):
@@ -105,32 +127,47 @@ class Episode(Protocol):
     state: Any  # what a viewer draws
     requests: Sequence[TurnRequest]  # at most one for each speaker; empty once the episode is over
 
-    def scripted_reply(self, player: str) -> str:
-        """What one of the world's `players` would write for the learner's request."""
+    def scripted_reply(self, player: str, speaker: int = LEARNER) -> str:
+        """What one of the world's `players` would write for that speaker's request."""
 
     def overflow(self, speaker: int) -> None:
-        """That speaker's context is full. For the learner it ends the episode, and must not be rewarded."""
+        """That speaker's context is full. It gets no more turns, and must not be rewarded for that."""
 
-    def outcome(self) -> Outcome: ...
+    def outcome(self, speaker: int = LEARNER) -> Outcome: ...
 
 
 class TextWorld(ABC):
     name: str
     spec: EnvSpec
     version: int
-    teams: tuple[str, ...] = ("policy",)  # the one bank's name
+    speakers: tuple[str, ...] = (POLICY,)  # the seats that `--teams.seats` fills, each with a chat of its own
+    lineup: Lineup = (Player("team", team=POLICY),)  # who has them in training; set from those settings
+    competitive: bool = False  # playing each other does not show how good its speakers are
+    endpoint: Any = None  # the `envs.text.endpoint.Endpoint`, once a seat needs one
     scores: tuple[str, ...]  # what an evaluation reports, headline first: "reward" or names of metrics
     measures: tuple[str, ...] = ()  # more metrics, which `tribes eval` prints below the scores
     players: tuple[str, ...]  # scripted players, the best first
     shared_prefix: tuple[Message, ...]  # every chat starts with these, so they are computed once
     prompt_role: str = "user"  # or RAW: what a prompt that is a plain string is sent as
     tools: tuple[Mapping[str, Any], ...] = ()  # JSON schemas, as transformers' chat templates take them
-    opponent_adapters: tuple[str, ...] = ()  # speaker n > 0 is the base under the frozen adapter at n - 1
+    # More speakers, which the world seats itself: the base under a frozen adapter, or "" for none.
+    opponent_adapters: tuple[str, ...] = ()
+    opponent_seats: tuple[str, ...] = ()  # their names, which tell which of a run's adapters is meant
     benchmark_tasks: int | None = None  # how many held-out tasks there are, if they are a fixed set
     ranks_cuts_last: bool = False  # it does not penalise truncated episodes, so the trainer must
     # `start` and `advance` may be slow, and may run at once for different episodes, each in a thread.
     concurrent: bool = False
     progress: Progress = Progress()  # set by the trainer
+
+    @property
+    def team_of_seat(self) -> dict[str, str]:
+        """For the trained speakers."""
+        return {name: own.team for name, own in zip(self.speakers, self.lineup, strict=True) if own.learns}
+
+    @property
+    def teams(self) -> tuple[str, ...]:
+        """Each trains an adapter."""
+        return tuple(dict.fromkeys(self.team_of_seat.values()))
 
     @abstractmethod
     def training_task(self, seed: int, position: int) -> Task:
@@ -179,7 +216,7 @@ class TextWorld(ABC):
 
     def usage(self) -> Mapping[str, float]:
         """Counts since the last call that belong to no one episode, such as calls to an endpoint."""
-        return {}
+        return self.endpoint.meter.since_last() if self.endpoint else {}
 
     def prompts(self, tasks: Sequence[Task]) -> Any:
         """JSON that identifies what is played, if the tasks do not. A paired test compares it."""

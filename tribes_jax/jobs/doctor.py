@@ -100,10 +100,9 @@ class _Doctor:
         return f"The first {metrics['env_steps']:,.0f} steps took {seconds}, with compiling."
 
     def check_endpoint(self) -> str:
-        if self.config.env.offline() == self.config.env:
+        if not method_of(self.config).call_endpoint(self.config):
             raise Skipped("No endpoint plays.")
-        self.config.env.text_world()
-        return "It answered one trial call. In the checks below, a bot takes its seats."
+        return "It answered one trial call. In the checks below, a bot or the base takes its seats."
 
     def check_memory(self) -> str:
         """Of the real run, and before any weights are fetched."""
@@ -156,9 +155,15 @@ class _Doctor:
         if metrics["skipped_steps"] or not np.isfinite(metrics["loss"]):
             raise Failed(f"In {dtype} the gradient is not finite. Check the base's weights, or use float32.")
         before, after = (dict(leaves(state_to_arrays(own.banks["lora"]))) for own in (fresh, self.state))
-        for n, team in enumerate(self.world.teams):
-            if all(np.array_equal(before[name][n], after[name][n]) for name in before):
-                raise Failed(f"The adapter of {team} did not change. Is --optim.lr 0?")
+        teams = self.world.teams
+        same = [
+            team
+            for n, team in enumerate(teams)
+            if all(np.array_equal(before[own][n], after[own][n]) for own in before)
+        ]
+        # In so few episodes, a speaker may get no turn.
+        if len(same) == len(teams) or (same and not self.config.agent.traits.generates):
+            raise Failed(f"The adapter of {same[0]} did not change. Is --optim.lr 0?")
         for leaf in jax.tree.leaves(self.state.banks):
             first = leaf.addressable_data(0)
             if not all(np.array_equal(shard.data, first) for shard in leaf.addressable_shards):
@@ -209,9 +214,11 @@ class _Doctor:
         caps["agent.max_reply_tokens"] = 16
         settings: dict[str, Any] = {name: min(most, config.flat()[name]) for name, most in caps.items()}
         settings |= {"rollout.worlds": 2 * make_mesh(config.mesh).shape[DATA_AXIS], "rollout.group_size": 2}
-        settings |= {"optim.minibatches": 1, "optim.epochs": 1, "agent.row_lengths": 1}
+        settings |= {"optim.minibatches": 1, "optim.epochs": 1, "agent.row_lengths": 1, "league.share": 0}
         if config.agent.traits.generates:  # so few episodes may all tie, and then only ECHO has a gradient
             settings["loss.echo"] = config.loss.echo or 0.1
+            if self.world.speakers[1:]:  # a seat with one turn has no reply for ECHO to predict
+                settings["loss.entropy"] = config.loss.entropy or 0.01
         small = override(config, settings)
         return dataclasses.replace(small, model=dataclasses.replace(config.model, dtype=dtype))
 

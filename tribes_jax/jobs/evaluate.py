@@ -9,7 +9,7 @@ from tribes_jax.jobs.devices import start_devices
 from tribes_jax.methods import method_of
 from tribes_jax.methods.interface import EvalRequest
 from tribes_jax.outputs import check_evaluation_path, write_json_output
-from tribes_jax.terminal import aligned, cell, cut_note, random_mark
+from tribes_jax.terminal import against, aligned, cell, cut_note, random_mark
 from tribes_models.progress import progress
 
 
@@ -36,7 +36,9 @@ def evaluate_snapshots(request: EvalRequest, out: Path | None, devices: int | No
 
 def _scores(result: Mapping[str, Any]) -> list[str]:
     mark = random_mark(result["random_weights"])
-    lines = [f"Held-out scores over {result['episodes']} episodes, with 95% intervals:{mark}"]
+    lines = [
+        f"Held-out scores{against(result)} over {result['episodes']} episodes, with 95% intervals:{mark}"
+    ]
     lines += filter(None, [cut_note(result)])
     rows = {"all": result["metrics"]}
     if result["seats"][1:]:

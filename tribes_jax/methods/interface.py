@@ -55,18 +55,37 @@ class Policy:
         raise self._lacks("act")
 
     def reply(
-        self, chat: str | Sequence[Mapping[str, str]], *, menu: Sequence[str] = (), seed: int = 0
+        self,
+        chat: str | Sequence[Mapping[str, str]],
+        *,
+        menu: Sequence[str] = (),
+        seed: int = 0,
+        seat: str | None = None,
     ) -> str:
         """The next reply after the world's instructions and `chat`: one message, or several with a "role" and
-        a "content". A policy that was trained with `agent.menu` is constrained to `menu`, if one is given."""
+        a "content". A policy that was trained with `agent.menu` is constrained to `menu`, if one is given.
+        In a world with several speakers, `seat` says whose adapter replies."""
         raise self._lacks("reply")
 
-    def play(self, number: int = 0, *, seed: int = 0) -> Any:
-        """The transcript of one held-out episode, with its `messages`, token `ids` and `reward`."""
+    def play(self, number: int = 0, *, seed: int = 0, seat: str | None = None) -> Any:
+        """One seat's transcript of a held-out episode, with its `messages`, token `ids` and `reward`."""
         raise self._lacks("play")
 
     def _lacks(self, what: str) -> InputError:
         return InputError(f"This policy learned to {self.kind}, so it has no {what}. Use {self._acts_by}.")
+
+
+class Arena(Protocol):
+    """Players that can meet in any lineup, on the same held-out episodes."""
+
+    seats: Sequence[str]
+    names: Sequence[str]  # of the players, checked and spelt exactly
+
+    def load(self) -> dict[str, dict[str, Any]]:
+        """Read the weights. Returns what a study records about each player."""
+
+    def play(self, lineup: Sequence[str]) -> Any:
+        """The rewards [episodes, seats], with NaN for an episode that failed."""
 
 
 class Trainer(Protocol):
@@ -98,7 +117,11 @@ class Training(ABC):
 
     def first_state(self, state: "TrainState", *, warm: bool) -> "TrainState":
         """Finish the initial state of a new run. A warm start's weights are the KL's reference policy."""
-        return state._replace(reference=state.banks) if warm else state
+        if not warm:
+            return state
+        from tribes_jax.rl.league import new_league
+
+        return state._replace(reference=state.banks, league=new_league(state.banks, self.config.league.size))
 
     def digests(self) -> dict[str, str | None]:
         """Checksums of the outside files that the run reads at each start, by name."""
@@ -145,6 +168,9 @@ class Method(ABC):
     def evaluate_snapshots(self, request: EvalRequest, out: Path | None) -> dict[int, dict[str, Any]]:
         raise InputError("--all-snapshots is for --agent.kind write. Leave it out.")
 
+    def arena(self, request: EvalRequest, players: Sequence[str]) -> Arena:
+        raise InputError("Cross-play is for agents that choose or write. Use `tribes eval`.")
+
     def summary(self, result: Mapping[str, Any]) -> list[str]:
         """The lines that print an evaluation. If there are none, the default table is printed."""
         return []
@@ -171,6 +197,10 @@ class Method(ABC):
     def figures(self, runs: Mapping[str, Path]) -> Iterator[tuple[str, Any]]:
         """(name, Matplotlib figure) pairs that a report shows in place of the evaluation curves."""
         return iter(())
+
+    def call_endpoint(self, config: Config) -> bool:
+        """Make the trial calls to any endpoint that would play. False if none would."""
+        return False
 
     def trial(self, config: Config) -> Config:
         """Settings for a test update: RL from the start, no filtering of episodes, and no endpoint."""
@@ -217,6 +247,7 @@ class LanguageModelMethod(Method):
             "a critic": used.get("critic.enabled"),
             "shared noise": used.get("rollout.shared_noise"),
             "a signalling reward": used.get("loss.signalling"),
+            "a league": used.get("league.size"),
         }
         if named := [name for name, on in parts.items() if on]:
             algorithm += f" with {' and '.join(filter(None, [', '.join(named[:-1]), named[-1]]))}"

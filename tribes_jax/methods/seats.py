@@ -20,6 +20,7 @@ from tribes_jax.runs.learners import learners_config
 from tribes_jax.runs.weights import is_foreign, read_banks
 
 DEFAULT_EPISODES = 64  # for a run that trained with evaluation off
+TOGETHER = "self"  # as `eval.opponent`
 
 
 def first_trained_config(checkpoint: str | None, seats: Sequence[str]) -> Config | None:
@@ -55,6 +56,23 @@ def player_name(name: str, players: Collection[str], flag: str) -> str:
             f"{flag} is {name!r}, which is no scripted player of this world. {_known(spelt, players)}"
         )
     return spelt
+
+
+def evaluation_opponent(config: Config, world: Any, default: str | None) -> str | None:
+    """Among whom each team is scored alone. None if the teams are scored together."""
+    given = config.eval.opponent
+    if given and given.lower() == TOGETHER:
+        return None
+    if given and not world.competitive:
+        raise InputError(f"No teams compete in {world.name} with these settings. Leave --eval.opponent out.")
+    return (given or default) if world.competitive else None
+
+
+def check_league(config: Config, trained_seats: int) -> None:
+    if config.league.size and trained_seats < 2:
+        raise InputError(
+            "A league needs two trained seats or more, so that a snapshot can take one. Give --league.size 0."
+        )
 
 
 def _known(name: str, players: Collection[str]) -> str:

@@ -93,6 +93,13 @@ class LossSettings(Settings):
         high=1000,
     )
     discount: float = setting(0.7, "`choose`: the discount factor gamma, per tick.", low=0, high=1)
+    turn_discount: float | None = setting(
+        None,
+        "`write`: credit each reply with only the rewards that follow it, discounted by this per turn. By "
+        "default all replies get the episode's return.",
+        low=0,
+        high=1,
+    )
     entropy: float | None = setting(
         None, "Entropy bonus coefficient; by default 0.005 with `choose` and 0 with `write`.", low=0, high=10
     )

@@ -8,6 +8,7 @@ import optax
 from tribes_jax.agents.banks import Bank
 from tribes_jax.rl.choose.critic import CriticState
 from tribes_jax.rl.choose.whitening import Whitening
+from tribes_jax.rl.league import League
 
 
 class TrainState(NamedTuple):
@@ -21,3 +22,4 @@ class TrainState(NamedTuple):
     position: jax.Array | None = None  # training tasks used so far, where updates differ in how many they use
     whitening: Whitening | None = None  # never changes
     reference: Bank | None = None  # the KL's reference policy after a warm start; None is the base
+    league: League | None = None

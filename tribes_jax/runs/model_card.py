@@ -115,10 +115,12 @@ def _provenance(origin: Origin, verification: dict[str, Any]) -> dict[str, str]:
 
 def _files(origin: Origin, form: str, records: dict[str, Any], licence: bool | None) -> dict[str, str]:
     if form == "native":
-        holds = "The adapter." if origin.writes else "Every team's adapter and pointer head."
+        adapters = "Every team's adapter." if origin.teams[1:] else "The adapter."
+        holds = adapters if origin.writes else "Every team's adapter and pointer head."
         files = {"adapters.safetensors": holds}
     elif origin.writes:
-        files = {f"adapters/{origin.teams[0]}/": "A PEFT adapter, and `origin.json`, which names its run."}
+        holds = "A PEFT adapter, and `origin.json`, which names its run."
+        files = {f"adapters/{team}/": holds for team in origin.teams}
     else:
         folders = f"For {', '.join(map(code, origin.teams))}: a PEFT adapter, and `pointer_head.safetensors`."
         files = {"adapters/TEAM/": folders}
@@ -190,6 +192,10 @@ def _scores(evaluation: dict[str, Any] | None, teams: int) -> str:
 
     scores = {code(name): cell(score) for name, score in evaluation["metrics"].items()}
     seats = ", with these agents playing every team" * (teams > 1)
+    if "opponent" in evaluation:
+        seats = f", with each trained seat alone against {code(evaluation['opponent'])}"
+    elif fixed := evaluation.get("fixed_seats"):
+        seats = ", with " + " and ".join(f"{code(player)} as {code(seat)}" for seat, player in fixed.items())
     over = f"Over {evaluation['episodes']} held-out episodes{seats}{cut_note(evaluation)}"
     return f"{over}:\n\n" + table(("Score", "Mean (95% interval)"), scores)
 

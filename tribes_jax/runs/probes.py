@@ -3,6 +3,7 @@
 With them another program can load an export, and check that it gets the same policy.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -142,16 +143,19 @@ def probe_chat(agent: WriteAgent) -> list[int]:
 
 
 def describe_chat_probes(
-    team: str, agent: WriteAgent, model: LanguageModel, banks: Bank, dtype: str
+    teams: Sequence[str], agent: WriteAgent, model: LanguageModel, banks: Bank, dtype: str
 ) -> dict[str, Any]:
     """Each token's log-probability after those before it, at temperature 1."""
 
     @jax.jit
-    def score(model: LanguageModel, banks: Bank, tokens: jax.Array) -> jax.Array:
-        lora = agent.adapter(jax.tree.map(lambda leaf: leaf[0], banks))
+    def score(model: LanguageModel, banks: Bank, team: int, tokens: jax.Array) -> jax.Array:
+        lora = agent.adapter(jax.tree.map(lambda leaf: leaf[team], banks))
         hidden, following = model.hidden(tokens[:, :-1], lora=lora)[0], tokens[:, 1:]
         return score_tokens(model, lora, hidden, following, following >= 0, 1.0).logprobs[0]
 
     tokens = probe_chat(agent)
-    row = {"tokens": tokens, "log_probabilities": score(model, banks, np.array([tokens])).tolist()}
-    return {"format_version": EXPORT_VERSION, "dtype": dtype, "teams": {team: [row]}}
+    rows = {
+        team: [{"tokens": tokens, "log_probabilities": score(model, banks, n, np.array([tokens])).tolist()}]
+        for n, team in enumerate(teams)
+    }
+    return {"format_version": EXPORT_VERSION, "dtype": dtype, "teams": rows}

@@ -27,6 +27,7 @@ class Trace(NamedTuple):
     observed: np.ndarray  # [tokens] bool: the world wrote it, and ECHO predicts it
     advantage: float | None = None  # None outside training, and after an error
     dropped: str | None = None  # why it was not trained on: a filter's name, "error" or "surplus"
+    more: Mapping[str, Any] = {}  # further fields of its record, such as its "seat"
 
 
 def write_traces(path: Path, update: int, traces: Iterable[Trace]) -> None:
@@ -44,6 +45,7 @@ def _record(update: int, number: int, trace: Trace) -> dict[str, Any]:
         "update": update,
         "episode": number,
         "group": int(trace.group),
+        **trace.more,
         "task": {"name": episode.task.name, "data": dict(episode.task.data)},
         "reward": episode.reward,
         "rewards": _floats(outcome.rewards),
@@ -106,7 +108,8 @@ def choose_samples(traces: Sequence[Trace]) -> dict[str, int]:
 
 def _page(kind: str, update: int, number: int, trace: Trace) -> str:
     episode, outcome = trace.transcript, trace.transcript.outcome
-    facts = {"Task": code(episode.task.name), "Reward": f"{episode.reward:g}"}
+    seat = {"Seat": code(trace.more["seat"])} if "seat" in trace.more else {}
+    facts = {"Task": code(episode.task.name), **seat, "Reward": f"{episode.reward:g}"}
     facts |= {f"Reward part {code(name)}": f"{value:g}" for name, value in outcome.rewards.items()}
     facts |= {code(name): f"{value:g}" for name, value in outcome.metrics.items()}
     facts |= {

@@ -1,7 +1,7 @@
-"""Stored banks, and converting them to another LoRA rank, alpha or set of target modules."""
+"""Stored banks, and fitting them to other seats, or another LoRA rank, alpha or set of target modules."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from tribes_jax.agents.banks import bank_shapes
 from tribes_jax.agents.pointer import init_head
 from tribes_jax.agents.settings import LoraSettings
+from tribes_jax.envs.text_protocol import POLICY
 from tribes_jax.errors import InputError
 from tribes_jax.runs.checkpoints import Arrays
 from tribes_models.shape import Shape
@@ -25,6 +26,56 @@ class StoredBanks:
     provenance: dict[str, Any] | None
     update: int | None
     notes: tuple[str, ...] = ()  # warnings for the user
+
+    @property
+    def team_of_seat(self) -> dict[str, str]:
+        """Empty for a world whose seats are always the same."""
+        return dict((self.provenance or {}).get("seats", {}))
+
+    @property
+    def teams(self) -> list[str]:
+        """Their names, in a text world or one that has `team_of_seat`."""
+        return list(dict.fromkeys(self.team_of_seat.values())) or [POLICY]
+
+
+def stored_team(stored: StoredBanks, seat: str) -> str:
+    """The team that trained in this seat. If there is only one adapter, it plays any seat."""
+    if seat in stored.team_of_seat:
+        return stored.team_of_seat[seat]
+    if not _all_alike(stored, stored.teams):
+        raise InputError(
+            f"{stored.source} has no adapter for the seat {seat}, only for {', '.join(stored.team_of_seat)}. "
+            f"To use one, give its folder in a snapshot or a PEFT export, such as {stored.teams[0]}/."
+        )
+    return stored.teams[0]
+
+
+def with_teams(stored: StoredBanks, teams: Sequence[str]) -> StoredBanks:
+    """With only the banks of these stored teams, in this order."""
+    places = np.array([stored.teams.index(team) for team in teams])
+    return replace(stored, banks=jax.tree.map(lambda leaf: leaf[places], stored.banks))
+
+
+def for_seats(stored: StoredBanks, team_of_seat: Mapping[str, str]) -> StoredBanks:
+    """With a bank for each team of a world, from the stored team that had its seats."""
+    if not team_of_seat or len(jax.tree.leaves(stored.banks)[0]) != len(stored.teams):
+        return stored  # its banks are matched by position
+    sources: dict[str, list[str]] = {}
+    for seat, team in team_of_seat.items():
+        sources.setdefault(team, []).append(stored_team(stored, seat))
+    for team, own in sources.items():
+        if not _all_alike(stored, own):
+            raise InputError(
+                f"{stored.source} has separate adapters for the seats of the team {team}. Give the folder of "
+                f"one in a snapshot or a PEFT export, such as {own[0]}/."
+            )
+    return with_teams(stored, [own[0] for own in sources.values()])
+
+
+def _all_alike(stored: StoredBanks, teams: Sequence[str]) -> bool:
+    """One team's folder is read as a copy for every team."""
+    first, *others = {stored.teams.index(team) for team in teams}
+    return all(np.array_equal(leaf[first], leaf[n]) for n in others for leaf in jax.tree.leaves(stored.banks))
 
 
 def fit_banks(

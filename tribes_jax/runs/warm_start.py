@@ -1,6 +1,6 @@
 """Initialising a run from another's weights, and warm-start.json, which records the source."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from tribes_jax.runs.checkpoints import Arrays, digest
 from tribes_jax.runs.folder import RUN_VERSION
 from tribes_jax.runs.peft import check_foreign
 from tribes_jax.runs.provenance import changed_parts
-from tribes_jax.runs.refit import fit_banks
+from tribes_jax.runs.refit import fit_banks, for_seats
 from tribes_models.base import Base
 from tribes_models.shape import Shape
 
@@ -30,9 +30,10 @@ def read_warm_start(
     base_digest: str,
     *,
     head: bool = True,
+    team_of_seat: Mapping[str, str] | None = None,
 ) -> WarmStart:
     stored = weights.read_banks(source, shape, teams, seed=seed, head=head)
-    banks = fit_banks(stored, shape, teams, lora, seed=seed, head=head)
+    banks = fit_banks(for_seats(stored, team_of_seat or {}), shape, teams, lora, seed=seed, head=head)
     notes = list(stored.notes)
     if head != ("head" in stored.banks):
         did, fate = ("wrote text", "starts fresh") if head else ("chose among options", "is left out")

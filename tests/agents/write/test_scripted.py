@@ -111,4 +111,4 @@ def test_an_unknown_player_and_too_few_slots_are_refused(base):
     with pytest.raises(InputError, match="choose from oracle, in_order"):
         play(base, Guessing(), player="nobody")
     with pytest.raises(InputError, match="at least 7"):
-        check_slots(6, opponents=6)
+        check_slots(6, needed=7)

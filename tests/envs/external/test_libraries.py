@@ -146,7 +146,7 @@ def test_a_full_context_costs_what_invalid_moves_do():
         ("reasoning-gym", {"options": {"max_terms": 1}}, "max_terms must be >= min_terms"),
         ("reasoning-gym", {"options": "max_terms=3"}, "--env.options.NAME VALUE"),
         ("textarena", {"game": "GuessTheNumber"}, "nearest is GuessTheNumber-v0"),
-        ("textarena", {"game": "TicTacToe-v0"}, "one player"),
+        ("textarena", {"game": "TicTacToe-v0", "num_players": 1}, "refuses to start"),
         ("textarena", {"game": "TwentyQuestions-v0"}, "paid API"),
         ("textarena", {"options": {"colour": 1}}, "colour"),
     ],

@@ -10,9 +10,9 @@ from tribes_jax.errors import RunError
 from tribes_jax.rl.settings import FilterSettings, LossSettings
 from tribes_jax.rl.write.batches import Example, observed_tokens, padded_lengths
 from tribes_jax.rl.write.groups import AdvantageFilter, fill_batch, first_filter, group_advantages
+from tribes_jax.rl.write.intrinsic import reply_probabilities
 from tribes_jax.rl.write.metrics import episode_metrics, kl_from_sampler, sampled_entropy
 from tribes_jax.rl.write.schedule import Phase
-from tribes_jax.rl.write.trainer import reply_probabilities
 
 quick = settings(max_examples=50, deadline=None, derandomize=True, database=None)
 REINFORCE = Phase("dppo", 0.0)

@@ -22,8 +22,9 @@ from tribes_jax.methods.write.build import build_worker
 from tribes_jax.rl.mesh import make_mesh
 from tribes_jax.rl.settings import IntrinsicSettings, ScheduleSettings
 from tribes_jax.rl.write.batches import Example
+from tribes_jax.rl.write.intrinsic import intrinsic_signal
 from tribes_jax.rl.write.learner import WriteLearner
-from tribes_jax.rl.write.trainer import WriteTrainer, intrinsic_signal
+from tribes_jax.rl.write.trainer import WriteTrainer
 from tribes_jax.runs.checkpoints import arrays_to_state, digest, state_to_arrays
 
 ECHO, BASE_KL, TEMPERATURE = 0.5, 0.25, SETTINGS["agent.temperature"]
@@ -78,9 +79,8 @@ def in_world(trainer, world, **changes):
 
 def held_out_reward(trainer, state):
     tasks = [trainer.worker.world.held_out_task(0, number) for number in range(32)]
-    return np.mean(
-        [tries[-1].reward for tries in trainer.worker.play_held_out(tasks, 0, trainer.bank(state))]
-    )
+    played = trainer.worker.play_held_out(tasks, 0, trainer.adapters(state), trainer.worker.world.lineup)
+    return np.mean([tries[-1][0].reward for tries in played])
 
 
 @pytest.mark.slow
@@ -147,7 +147,7 @@ def test_the_samplers_drift_is_reported_and_moves_only_the_ratios_that_correct_f
 ):
     def drifting(*given, play=trainer.worker.play):
         return [
-            [replace(one, logprobs=one.logprobs - 0.01 * one.sampled) for one in tries]
+            [[replace(one, logprobs=one.logprobs - 0.01 * one.sampled)] for (one,) in tries]
             for tries in play(*given)
         ]
 
@@ -261,7 +261,9 @@ class Failing(Guessing):
         for episode in episodes:
             if episode.task.name == "guess-0" and self.failures:
                 self.failures -= 1
-                episode.outcome = lambda: Outcome({"found": 1000.0}, {}, "error", "the opponent is down")
+                episode.outcome = lambda speaker: Outcome(
+                    {"found": 1000.0}, {}, "error", "the opponent is down"
+                )
         return episodes
 
     def usage(self):

@@ -3,10 +3,9 @@
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from itertools import takewhile
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property, partial
+from itertools import count, starmap, takewhile
 from typing import Any
 
 import jax
@@ -14,12 +13,14 @@ from jax.sharding import Mesh
 
 from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.write.agent import WriteAgent
+from tribes_jax.agents.write.live_episode import LiveEpisode
 from tribes_jax.agents.write.passes import Passes
 from tribes_jax.agents.write.programs import Programs, SamplerParams
 from tribes_jax.agents.write.speaker import Speaker
 from tribes_jax.agents.write.stepping import Stepper
+from tribes_jax.agents.write.text_speaker import TextSpeaker
 from tribes_jax.agents.write.transcript import Transcript
-from tribes_jax.envs.text_protocol import LEARNER, Episode, Reply, Task, TextWorld, TurnRequest
+from tribes_jax.envs.text_protocol import Lineup, Player, Task, TextWorld
 from tribes_jax.errors import InputError
 from tribes_models.decoder import LanguageModel
 from tribes_models.lora import Lora
@@ -30,50 +31,14 @@ DEFAULT_SLOTS = 32
 USAGE = ("tokens_computed", "tokens_shared", "padding_tokens", "model_seconds", "world_seconds")
 
 
-@dataclass(eq=False)
-class LiveEpisode:
-    number: int
-    speakers: list[Speaker]
-    episode: Episode = field(init=False)  # once the world has started it
-    requested: set[int] = field(default_factory=set)  # the speakers whose current turn has begun
-
-    def resume(self, started: Episode | None) -> None:
-        """The world has `started` the episode, or answered its replies."""
-        if started is not None:
-            self.episode = started
-        self.requested.clear()
-
-    def take_requests(self, player: str | None) -> None:
-        """Start each reply that is due, and tell the world of each chat that is full."""
-        refused: list[TurnRequest] = []
-        while request := next((own for own in self.episode.requests if self._is_due(own.speaker)), None):
-            speaker = self.speakers[request.speaker]
-            if request.speaker not in self.requested:
-                scripted = player is not None and request.speaker == LEARNER
-                speaker.begin_reply(request, self.episode.scripted_reply(str(player)) if scripted else None)
-                self.requested.add(request.speaker)
-            if speaker.overflowed:
-                if request in refused:
-                    raise RuntimeError(f"The world repeated a turn that does not fit chat {request.speaker}.")
-                refused.append(request)
-                self.requested.remove(request.speaker)
-                self.episode.overflow(request.speaker)
-
-    def replies(self) -> list[Reply]:
-        """One for each request, or none while any is unfinished."""
-        speakers = [self.speakers[request.speaker] for request in self.episode.requests]
-        unfinished = any(own.writing or self._is_due(own.number) for own in speakers)
-        return [] if unfinished else [own.take_reply() for own in speakers]
-
-    def _is_due(self, speaker: int) -> bool:
-        return speaker not in self.requested or self.speakers[speaker].overflowed
+Adapters = Mapping[Player, Lora | None]  # None is the base alone
 
 
 class Sampler:
     """With several processes, each calls it with the same arguments and gets the same transcripts.
 
-    `slots` chats are in flight on each data-parallel device. `opponent_adapters` has an adapter for each
-    opponent, or None for the base alone. Repeat the same object where they share one.
+    `slots` chats are in flight on each data-parallel device. `opponent_adapters` has an adapter or None for
+    each of the world's. Repeat the same object where they share one.
     """
 
     def __init__(
@@ -86,10 +51,10 @@ class Sampler:
     ) -> None:
         self.agent, self.model, self.mesh = agent, model, mesh
         self.slots, self.shards = slots or DEFAULT_SLOTS, mesh.shape[mesh.axis_names[0]]
-        check_slots(self.slots, len(opponent_adapters))
+        check_slots(self.slots, 1 + len(opponent_adapters))
         distinct = {id(lora): lora for lora in opponent_adapters}
         self._frozen = list(distinct.values())
-        self._adapter_ids = [0, *(1 + list(distinct).index(id(own)) for own in opponent_adapters)]
+        self._frozen_ids = [list(distinct).index(id(own)) for own in opponent_adapters]
         self._counts: Counter = Counter()
         self._cache: SlotCache | None = None
 
@@ -103,51 +68,97 @@ class Sampler:
         temperature: float | None = None,
         player: str | None = None,
     ) -> list[Transcript]:
-        """One episode for each task, seeded by its key alone. A scripted `player` replaces the policy."""
-        if len(keys) != len(tasks) or len(world.opponent_adapters) != len(self._adapter_ids) - 1:
+        """`play_lineups` for a world with one speaker."""
+        (learner,) = world.lineup
+        adapters, lineups = {learner: self.agent.adapter(bank)}, [world.lineup] * len(tasks)
+        played = self.play_lineups(world, tasks, keys, lineups, adapters, temperature, player)
+        return [own for (own,) in played]
+
+    def play_lineups(
+        self,
+        world: TextWorld,
+        tasks: Sequence[Task],
+        keys: Sequence[Sequence[int]],
+        lineups: Sequence[Lineup],
+        adapters: Adapters,
+        temperature: float | None = None,
+        teacher: str | None = None,
+    ) -> list[list[Transcript]]:
+        """For each task, a transcript of each of `world.speakers`. An episode is seeded by its key alone.
+
+        All `adapters` decode in one batch, which is compiled for their number and ranks. A scripted `teacher`
+        replies for the teams, within their token limits.
+        """
+        if len(keys) != len(tasks) or len(world.opponent_adapters) != len(self._frozen_ids):
             raise ValueError("Each task needs a key, and each of the world's opponents an adapter or None.")
-        if player is not None and player not in world.players:
+        if teacher is not None and teacher not in world.players:
             known = ", ".join(world.players)
-            raise InputError(f"{world.name} has no player {player!r}; choose from {known}.")
+            raise InputError(f"{world.name} has no player {teacher!r}; choose from {known}.")
+        size = max([1, *(chats(world, lineup) for lineup in set(lineups))])
+        check_slots(self.slots, size)
         temperature = self.agent.settings.temperature if temperature is None else temperature
-        size, passes = len(self._adapter_ids), None
+        passes = cache(partial(self._passes, adapters, temperature))
+
+        def live(number: int, slot: int) -> LiveEpisode:
+            lineup = lineups[number]
+            scripts = {n: own.source for n, own in enumerate(lineup) if own.kind == "script"}
+            scripts |= {n: teacher for n, own in enumerate(lineup) if teacher and own.learns}
+            return LiveEpisode(number, slot, self._speakers(keys[number], slot, lineup, [*adapters]), scripts)
+
+        try:
+            played = self._play(world, tasks, size, live, passes)
+        except BaseException:
+            if world.endpoint:  # other episodes' threads would go on calling it
+                world.endpoint.halt()
+            raise
+        # A GPU frees the KV cache for training. A CPU keeps it, since allocating it is slow.
+        if passes.cache_info().currsize and passes().weights.model.kernels.platform == "cpu":
+            self._cache = passes().cache
+        return played
+
+    def _play(
+        self,
+        world: TextWorld,
+        tasks: Sequence[Task],
+        size: int,
+        live: Callable[[int, int], LiveEpisode],
+        passes: Callable[[], Passes],
+    ) -> list[list[Transcript]]:
+        """An episode takes `size` slots."""
         seats = min(self.slots // size, math.ceil(len(tasks) / self.shards))
         free = [[shard * self.slots + n * size for n in range(seats)] for shard in range(self.shards)]
         waiting, played = deque(range(len(tasks))), {}
         games: list[LiveEpisode] = []
-        stepper = Stepper(concurrent=world.concurrent, lockstep=jax.process_count() > 1)
+        stepper = Stepper(lockstep=jax.process_count() > 1)
         begin = partial(self._timed, "world_seconds", stepper.begin)
         with progress("Sampling", len(tasks), "episodes") as task:
             while waiting or games:
                 if seated := _seat(tasks, waiting, free, seats):
-                    new = [LiveEpisode(n, self._speakers(keys[n], slot)) for n, slot in seated.items()]
-                    begin(new, world.start, [tasks[number] for number in seated])
+                    new = list(starmap(live, seated.items()))
+                    begin(new, world.concurrent, world.start, [tasks[number] for number in seated])
                     games += new
-                for game, started in stepper.finished().items():
-                    game.resume(started)
+                for stepped, result in stepper.finished().items():
+                    stepped.resume(result)
                 active = [game for game in games if game not in stepper.running]
                 for game in active:
-                    self._timed("world_seconds", game.take_requests, player)
-                if over := [game for game in active if not game.episode.requests]:
+                    self._timed("world_seconds", game.take_requests)
+                if remote := [own for game in active for own in game.waiting if own not in stepper.running]:
+                    assert world.endpoint
+                    begin(remote, True, world.endpoint.ask, [own.api_request() for own in remote])
+                if over := [game for game in active if game.over]:
                     for game in over:
-                        learner = game.speakers[LEARNER]
-                        if learner.writing:
-                            learner.close()
-                        played[game.number] = learner.transcript(tasks[game.number], game.episode.outcome())
-                        free[learner.slot // self.slots].append(learner.slot)
+                        played[game.number] = game.transcripts(tasks[game.number], len(world.speakers))
+                        free[game.slot // self.slots].append(game.slot)
                         games.remove(game)
                     task.done = len(played)
                     continue
-                if writing := [own for game in active for own in game.speakers if own.writing]:
-                    passes = passes or self._timed("model_seconds", self._passes, bank, temperature)
-                    self._timed("model_seconds", passes.write, writing)
+                if writing := [own for game in active for own in game.sampling]:
+                    self._timed("model_seconds", self._timed("model_seconds", passes).write, writing)
                 if ready := {game: replies for game in active if (replies := game.replies())}:
-                    begin([*ready], world.advance, [game.episode for game in ready], [*ready.values()])
-                elif not active:
+                    episodes = [game.episode for game in ready]
+                    begin([*ready], world.concurrent, world.advance, episodes, [*ready.values()])
+                elif not writing:
                     self._timed("world_seconds", stepper.wait_for_one)
-        # A GPU frees the KV cache for training. A CPU keeps it, since allocating it is slow.
-        if passes is not None and passes.weights.model.kernels.platform == "cpu":
-            self._cache = passes.cache
         return [played[number] for number in range(len(tasks))]
 
     def usage(self) -> dict[str, float]:
@@ -165,19 +176,28 @@ class Sampler:
     def _frozen_prefixes(self) -> list[Any]:
         return [self._programs.prefix(self.model, lora) for lora in self._frozen]
 
-    def _passes(self, bank: Bank | None, temperature: float) -> Passes:
-        programs, lora = self._programs, self.agent.adapter(bank)
+    def _passes(self, adapters: Adapters, temperature: float) -> Passes:
+        programs = self._programs
         assert self.model is not None
-        lora = jax.device_put(lora, programs.whole)
-        prefix = programs.prefix(self.model, lora)
-        if self._frozen:
-            lora, prefix = programs.join([lora, *self._frozen], [prefix, *self._frozen_prefixes])
-        cache, self._cache = self._cache or programs.empty(), None
-        return Passes(programs, SamplerParams(self.model, lora, prefix), cache, temperature, self._counts)
+        loras = jax.device_put(list(adapters.values()), programs.whole)
+        prefixes = [programs.prefix(self.model, lora) for lora in loras] + self._frozen_prefixes
+        loras += self._frozen
+        lora, prefix = programs.join(loras, prefixes) if loras[1:] else (loras[0], prefixes[0])
+        slots, self._cache = self._cache or programs.empty(), None
+        return Passes(programs, SamplerParams(self.model, lora, prefix), slots, temperature, self._counts)
 
-    def _speakers(self, key: Sequence[int], slot: int) -> list[Speaker]:
-        key = tuple(map(int, key))
-        return [Speaker(self.agent, key, n, index, slot + n) for n, index in enumerate(self._adapter_ids)]
+    def _speakers(
+        self, key: Sequence[int], first_slot: int, lineup: Lineup, adapters: list[Player]
+    ) -> list[Speaker | TextSpeaker]:
+        key, slots = tuple(map(int, key)), count(first_slot)
+        speakers: list[Speaker | TextSpeaker] = [
+            Speaker(self.agent, key, number, adapters.index(player), next(slots))
+            if player.uses_base
+            else TextSpeaker(number, self.agent.chat.messages, player.source)
+            for number, player in enumerate(lineup)
+        ]
+        fixed = enumerate(self._frozen_ids, len(lineup))
+        return speakers + [Speaker(self.agent, key, n, len(adapters) + own, next(slots)) for n, own in fixed]
 
     def _timed(self, name: str, function: Callable, *arguments: Any) -> Any:
         began = time.perf_counter()
@@ -186,11 +206,16 @@ class Sampler:
         return result
 
 
-def check_slots(slots: int | None, opponents: int) -> None:
-    if (slots or DEFAULT_SLOTS) <= opponents:
+def chats(world: TextWorld, lineup: Lineup) -> int:
+    """How many KV cache slots an episode takes."""
+    return sum(player.uses_base for player in lineup) + len(world.opponent_adapters)
+
+
+def check_slots(slots: int | None, needed: int) -> None:
+    if (slots or DEFAULT_SLOTS) < needed:
         raise InputError(
-            f"An episode has {opponents + 1} chats, but --rollout.max-in-flight is {slots or DEFAULT_SLOTS}. "
-            f"Raise it to at least {opponents + 1}."
+            f"An episode has {needed} chats, but --rollout.max-in-flight is {slots or DEFAULT_SLOTS}. "
+            f"Raise it to at least {needed}."
         )
 
 

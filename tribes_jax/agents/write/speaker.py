@@ -119,6 +119,7 @@ class Speaker:
             outcome=outcome,
             seconds=time.perf_counter() - self._began,
             kept=kept if kept.any() else None,
+            speaker=self.number,
         )
 
     def close(self) -> None:

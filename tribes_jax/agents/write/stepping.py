@@ -1,4 +1,4 @@
-"""A world's `start` and `advance` for the sampler: at once, or in threads that it need not wait for."""
+"""A world's steps and an endpoint's calls: at once, or in threads that the sampler need not wait for."""
 
 import threading
 import time
@@ -17,8 +17,8 @@ _SECONDS_PER_STEP, _MOST_SECONDS = 0.01, 1.0
 class Stepper:
     """With `lockstep` it waits for every step, as processes that sample together must."""
 
-    def __init__(self, *, concurrent: bool, lockstep: bool) -> None:
-        self._concurrent, self._lockstep = concurrent, lockstep
+    def __init__(self, *, lockstep: bool) -> None:
+        self._lockstep = lockstep
         self._allowance = _MOST_SECONDS
         self._steps: dict[Any, Future] = {}
 
@@ -26,11 +26,13 @@ class Stepper:
     def running(self) -> Collection[Any]:
         return self._steps.keys()
 
-    def begin(self, keys: Sequence[Hashable], function: Callable, *columns: Sequence[Any]) -> None:
+    def begin(
+        self, keys: Sequence[Hashable], concurrent: bool, function: Callable, *columns: Sequence[Any]
+    ) -> None:
         """`function` takes a list from each column. It returns a list with a result for each key, or None."""
         futures = [Future[Any]() for _ in keys]
         self._steps |= zip(keys, futures, strict=True)
-        if not self._concurrent:
+        if not concurrent:
             for future, result in zip(futures, function(*columns) or [None] * len(keys), strict=True):
                 future.set_result(result)
             return

@@ -1,4 +1,4 @@
-"""One episode's messages, token ids and masks, as the policy saw them. Nothing here needs JAX."""
+"""One speaker's messages, token ids and masks in an episode. Nothing here needs JAX."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tribes_jax.envs.text_protocol import Message, Outcome, Task
+from tribes_jax.envs.text_protocol import LEARNER, Message, Outcome, Task
 
 
 class Turn(NamedTuple):
@@ -38,6 +38,7 @@ class Transcript:
     seconds: float  # from its start to its end. Episodes share the model, so their times overlap
     # [tokens] int32: how many ids top-k, top-p and min-p left to sample from; 0 where none of them applied.
     kept: np.ndarray | None = None  # None if they applied nowhere
+    speaker: int = LEARNER
 
     @property
     def reward(self) -> float:

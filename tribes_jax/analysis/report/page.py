@@ -127,8 +127,9 @@ def page(
     tables: Sequence[str],
     notes: Sequence[str],
     created: str,
+    studies: Mapping[str, tuple[str, Plot]],
 ) -> bytes:
-    """`plots` has, for each section, the file name and the plot of each kind."""
+    """`plots` has each section's file name and plot of each kind, and `studies` those of each folder."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -138,6 +139,7 @@ def page(
         parts=list(zip(sections, plots, strict=True)),
         tables=tables,
         notes=notes,
+        studies=studies,
         created=created,
         colours=COLOURS,
         resamples=RESAMPLES,

@@ -63,7 +63,7 @@ class RowEpisode:
         self._completion += [{"role": "tool", "name": own.name, "content": str(own)} for own in results]
         self.requests = (TurnRequest(LEARNER, tuple(Message("tool", own) for own in results)),)
 
-    def scripted_reply(self, player: str) -> str:
+    def scripted_reply(self, player: str, speaker: int = LEARNER) -> str:
         raise ValueError("A data set has no scripted player.")
 
     def overflow(self, speaker: int) -> None:
@@ -76,7 +76,7 @@ class RowEpisode:
         self._completion.append({"role": "assistant", "content": ""})
         self.requests, self._stop = (), "max_total_tokens"
 
-    def outcome(self) -> Outcome:
+    def outcome(self, speaker: int = LEARNER) -> Outcome:
         counts = {"tool_calls": self._calls, "tool_failures": self._failures}
         return Outcome({}, counts, self._stop, completion=self._completion)
 

@@ -34,48 +34,74 @@ _VERBS = {
 _WORTH = ("no centre", "own centre", "free centre", "foreign centre")
 _HOLDERS = ("", ", friend there", ", enemy there", ", enemy near")
 _NOTES = tuple(f" ({worth}{holder})" for worth in _WORTH for holder in _HOLDERS)
-_ENTRY = (
+_ORDER = (
     ("", *(_VERBS[kind] for kind in Kind)),
     ("", *(f" {name} to" for name in board.PROVINCES)),
     ("", *_NAMES),
-    ("", *_NOTES),
+)
+# A submenu's entry shows its first order. It takes the place of a note.
+_SUBMENU = " and the next orders"
+
+
+# A hint follows the note. Value 0 is for an empty entry.
+_HINTS = ("", "", " one", " two", " three", " enemy")
+_HINT_RULES = (
+    " A number after an order counts the further moves, up to three, to a centre that you lack.",
+    " The word enemy after it means that it helps another power's unit.",
 )
 
 
-def wording(menu_size: int) -> Wording:
+def wording(menu_size: int, *, submenus: bool, hints: bool) -> Wording:
     state = (_PHASES, _ADJUSTMENTS, _UNITS, _NAMES)
-    ends = tuple(len(state) + len(_ENTRY) * (entry + 1) - 1 for entry in range(menu_size))
-    return Wording(RULES, (*state, *_ENTRY * menu_size), (Question("order", "Which order?", (), ends),))
+    entry = (*_ORDER, ("", *_NOTES, *[_SUBMENU] * submenus), *[_HINTS] * hints)
+    ends = tuple(len(state) + len(entry) * (number + 1) - 1 for number in range(menu_size))
+    question = Question("order", "Which order?", (), ends)
+    return Wording(RULES + _HINT_RULES * hints, (*state, *entry * menu_size), (question,))
 
 
-def wanted_centres(state: State, power: int) -> jax.Array:
+def wanted_centres(state: State, power: int | jax.Array) -> jax.Array:
     """[provinces] bool"""
     return board.IS_CENTRE & (state.centre != power)
 
 
-def facts(state: State, power: int, places: jax.Array, orders: jax.Array, counts: jax.Array) -> jax.Array:
-    """[places, facts] uint8, from each place's first legal `orders` [places, entries, 3]."""
+def facts(
+    state: State, power: jax.Array, places: jax.Array, orders: jax.Array, sizes: jax.Array, hints: bool
+) -> jax.Array:
+    """[places, facts] uint8. Entries stand for `sizes` [places, entries] orders, from `orders` on."""
     kind, source, target = jnp.unstack(orders, axis=-1)
     from_elsewhere = (kind == Kind.SUPPORT_MOVE) | (kind == Kind.CONVOY)
-    note = _notes(state, power)[jnp.asarray(PROVINCE_OF)[target]]
-    entries = jnp.stack([kind, jnp.where(from_elsewhere, source, -1), target, note], axis=-1) + 1
-    entries *= (np.arange(orders.shape[1]) < counts[:, None])[..., None]
+    note = jnp.where(sizes > 1, len(_NOTES), _notes(state, power)[jnp.asarray(PROVINCE_OF)[target]])
+    unit = jnp.where(state.is_retreat, state.dislodged_unit, state.unit)[places]
+    hint = [_hints(state, power, unit, orders) * (sizes == 1)] if hints else []
+    entries = jnp.stack([kind, jnp.where(from_elsewhere, source, -1), target, note, *hint], axis=-1) + 1
+    entries *= sizes[..., None] > 0
 
     due = jnp.where(state.is_winter, state.adjustments()[power], 0)
-    retreating = state.is_retreat
     own = jnp.broadcast_arrays(
         state.phase,
         jnp.where(due < 0, 3 + jnp.minimum(-due, 2), jnp.minimum(due, 3)),
-        jnp.where(retreating, state.dislodged_unit, state.unit)[places],
-        jnp.where(retreating, state.dislodged_location, state.location)[places],
+        unit,
+        jnp.where(state.is_retreat, state.dislodged_location, state.location)[places],
     )
     return jnp.column_stack([*own, entries.reshape(len(places), -1)]).astype(jnp.uint8)
 
 
-def _notes(state: State, power: int) -> jax.Array:
+def _notes(state: State, power: int | jax.Array) -> jax.Array:
     """[provinces] indices into `_NOTES`."""
     worth = board.IS_CENTRE * jnp.where(state.centre == power, 1, jnp.where(state.centre == NOBODY, 2, 3))
     enemy = (state.unit != NO_UNIT) & (state.owner != power)
     threatened = (jnp.asarray(board.REACHES)[state.unit, state.location] & enemy[:, None]).any(axis=0)
     holder = jnp.where(enemy, 2, jnp.where(state.owner == power, 1, 3 * threatened))
     return worth * len(_HOLDERS) + holder
+
+
+def _hints(state: State, power: jax.Array, unit: jax.Array, orders: jax.Array) -> jax.Array:
+    """[places, entries] indices into `_HINTS[1:]`, for each place's type of `unit`."""
+    kind, source, target = jnp.unstack(orders, axis=-1)
+    lacks = (state.centre != power)[board.IS_CENTRE]
+    to_centres = board.DISTANCE[..., board.IS_CENTRE].astype(np.int8)  # [unit type, location, centres]
+    moves = jnp.where(lacks, to_centres, board.UNREACHABLE).min(axis=-1)
+    built = jnp.where(kind == Kind.BUILD_FLEET, board.FLEET, board.ARMY)
+    distance = moves[jnp.where(unit[:, None] == NO_UNIT, built, unit[:, None]), target]
+    helps = (kind == Kind.SUPPORT_HOLD) | (kind == Kind.SUPPORT_MOVE) | (kind == Kind.CONVOY)
+    return jnp.where(helps, 4 * (state.owner[source] != power), jnp.minimum(distance, 3))

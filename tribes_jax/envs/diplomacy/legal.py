@@ -77,6 +77,13 @@ FIRST, STRIDE = (
 # [kinds * provinces + 1] where the words of each kind and province begin
 BEGIN = np.searchsorted(FIRST[:, 0] * len(HERE) + PLACE, range(len(Kind) * len(HERE) + 1)).astype(np.int32)
 
+
+def _word_key(kind: Array, place: Array, row: Array, word: Array) -> Array:
+    return ((kind * len(HERE) + place) * len(HERE) + row) * WORDS + word
+
+
+_KEYS = np.concatenate([_word_key(int(kind), *_WORDS[kind][:3]) for kind in Kind]).astype(np.int32)  # sorted
+
 # Only coastal provinces have convoy routes, and they all lie in the first two words of a set.
 _SHORE_ROUTED = _ROUTED[:, SHORES, :2].reshape(len(_ROUTED), -1)
 _SHORE_THROUGH = _THROUGH[:, :, SHORES, :2].reshape(SEAS, len(_ROUTED), -1)
@@ -140,6 +147,16 @@ def order_at(word: Array, bit: Array) -> Array:
     xp = word.__array_namespace__()
     kind, source, target = xp.moveaxis(gather(FIRST, word) + bit[..., None] * gather(STRIDE, word), -1, 0)
     return xp.stack([kind, gather(PROVINCE_OF, source), target], axis=-1)
+
+
+def bit_of(state: State, place: Array, order: Array) -> tuple[Array, Array]:
+    """The word and the bit of a legal `order` [..., 3] in `place`: the inverse of `order_at`."""
+    xp = state.xp
+    kind, source, target = xp.moveaxis(order, -1, 0)
+    supports = kind == Kind.SUPPORT_MOVE
+    row = xp.where(supports, target, xp.where(kind == Kind.CONVOY, source, 0))
+    word, bit = xp.divmod(xp.where(supports, gather(state.location, source), target), 32)
+    return xp.searchsorted(xp.asarray(_KEYS[:-1]), _word_key(kind, place, row, word)), bit
 
 
 def listed(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tribes_jax.envs.diplomacy.board import HERE
-from tribes_jax.envs.diplomacy.legal import BEGIN, legal_mask, order_at
+from tribes_jax.envs.diplomacy.legal import BEGIN, bit_of, legal_mask, order_at
 from tribes_jax.envs.diplomacy.state import Kind, State, all_hold, gather
 
 _BLOCK = 16
@@ -23,6 +23,16 @@ class Menus:
         self._first = bounds[:-1].reshape(len(Kind), -1)  # [kinds, provinces]
         self._sizes = bounds[1:].reshape(len(Kind), -1) - self._first
         self.counts = self._sizes.sum(axis=0, dtype=jnp.int32)  # [provinces]
+
+    def number(self, state: State, place: jax.Array, order: jax.Array) -> jax.Array:
+        """The inverse of `pick`, and -1 for an order that is not legal."""
+        word, bit = bit_of(state, place, order)
+        lower = gather(self._mask, word) & ((jnp.uint32(1) << bit.astype(jnp.uint32)) - 1)
+        rank = gather(self._before, word) + jax.lax.population_count(lower).astype(jnp.int32)
+        kinds_before = (jnp.cumsum(self._sizes, axis=0) - self._sizes)[order[..., 0], place]
+        number = kinds_before + rank - self._first[order[..., 0], place]
+        legal = (number < self.counts[place]) & (self.pick(place, number) == order).all(axis=-1)
+        return jnp.where(legal & (number >= 0), number, -1)
 
     def pick(self, place: jax.Array | np.ndarray, number: jax.Array) -> jax.Array:
         """[..., 3] the order with that `number` in each `place`, or a HOLD if it has no such order."""

@@ -12,6 +12,9 @@ from tribes_jax.errors import InputError
 from tribes_jax.settings import setting
 
 POWER_NAMES = ("austria", "england", "france", "germany", "italy", "russia", "turkey")
+START_CENTERS = (3, 3, 3, 3, 3, 4, 3)
+# Of one unit: a fleet could convoy 33 armies to 41 coasts, and support 34 units in each of 11 neighbours.
+MOST_LEGAL_ORDERS = 2048
 BOTS = ("hold", "random", "greedy", "dumbbot")
 MODELS = ("base", "adapter", "endpoint")
 SCRIPTED_TEXT_PLAYERS = ("full", "terse")
@@ -31,6 +34,9 @@ class _GameSettings(WorldSettings):
     """A base class of its own, so that the help lists these settings before the endpoint's."""
 
     power: str = setting("france", "The power that is trained.", choices=POWER_NAMES)
+    powers: tuple[str, ...] = setting(
+        (), "Several powers that are trained at once, in place of --env.power.", choices=("all", *POWER_NAMES)
+    )
     opponents: tuple[str, ...] = setting(
         (),
         "Who plays the others: hold, random, greedy, dumbbot, base, adapter[:FOLDER] or endpoint[:MODEL], "
@@ -41,7 +47,17 @@ class _GameSettings(WorldSettings):
     phases: int = setting(
         10, "Phases in an episode; movement, retreats and winter each count.", low=1, high=500
     )
-    menu_size: int = setting(16, "Maximum orders in a unit's menu, for `choose`.", low=2, high=255)
+    menu_size: int = setting(16, "Maximum entries in a unit's menu, for `choose`.", low=2, high=255)
+    menu_levels: int | None = setting(
+        None,
+        "Levels of menus and submenus; by default enough to reach every legal order. With 1, `choose` sees "
+        "only the first --env.menu-size.",
+        low=1,
+        high=11,
+    )
+    menu_hints: bool = setting(
+        True, "A menu tells how far each order ends from a centre to take, and if it helps another power."
+    )
 
     turns: int = setting(40, "Maximum replies per power and phase.", low=1, high=1000)
     messages_per_power: int = setting(
@@ -72,7 +88,7 @@ class _GameSettings(WorldSettings):
 
 @dataclass(frozen=True)
 class DiplomacySettings(EndpointSettings, _GameSettings):
-    """Diplomacy on the standard map: one power is trained, against six fixed opponents."""
+    """Diplomacy on the standard map: any set of powers is trained, and fixed opponents play the rest."""
 
     world_spec = EnvSpec(
         "Diplomacy",
@@ -82,6 +98,7 @@ class DiplomacySettings(EndpointSettings, _GameSettings):
         engine="tribes_jax.envs.diplomacy.engine:Diplomacy",
         viewer="tribes_jax.envs.diplomacy.viewer:DiplomacyViewer",
         not_rules=ENDPOINT_LIMITS,
+        added_settings={4: {"menu_levels": 1, "menu_hints": False}},
         trial={"phases": 1, "turns": 2},
         warnings=("opponent_holds",),
     )
@@ -99,22 +116,29 @@ class DiplomacySettings(EndpointSettings, _GameSettings):
         self.seating()
 
     @property
-    def power_index(self) -> int:
-        return POWER_NAMES.index(self.power)
+    def learners(self) -> tuple[int, ...]:
+        """The trained powers, as indices in `POWER_NAMES`."""
+        names = self.powers or (self.power,)
+        return tuple(n for n, name in enumerate(POWER_NAMES) if name in names or "all" in names)
 
     @property
-    def start_centers(self) -> int:
-        return 4 if self.power == "russia" else 3
+    def team_of_seat(self) -> dict[str, str]:
+        names = [POWER_NAMES[power] for power in self.learners]
+        return {name: name if names[1:] else "policy" for name in names}
 
-    def phase_reward(self, before: Any, after: Any) -> dict[str, Any]:
-        """The reward terms of one phase, from the learner's centre counts: numbers or arrays."""
+    @property
+    def levels(self) -> int:
+        return self.menu_levels or next(n for n in range(1, 12) if self.menu_size**n >= MOST_LEGAL_ORDERS)
+
+    def phase_reward(self, start: Any, before: Any, after: Any) -> dict[str, Any]:
+        """The reward terms of one phase, from a power's centre counts: numbers or arrays."""
         return {
             "centers_gained": self.center_reward * (after - before),
-            "centers_held": self.lead_reward * (after - self.start_centers),
+            "centers_held": self.lead_reward * (after - start),
         }
 
     def seating(self) -> dict[int, Opponent]:
-        """Who plays each of the six other powers, by its index in `POWER_NAMES`."""
+        """Who plays each of the other powers, by its index in `POWER_NAMES`."""
         named: dict[str, Opponent] = {}
         for entry in self.opponents:
             match = re.fullmatch(r"(?:([^=:]*)=)?([^:]*)(?::(.*))?", entry.strip(), re.DOTALL)
@@ -122,17 +146,16 @@ class DiplomacySettings(EndpointSettings, _GameSettings):
             power, kind = ((part or "").strip().lower() for part in match.group(1, 2))
             if power and power not in POWER_NAMES:
                 raise self._bad_opponent(entry, f"the powers are {', '.join(POWER_NAMES)}")
-            if power == self.power:
-                raise self._bad_opponent(
-                    entry, f"that is the learner; leave it out or change {self.flag('power')}"
-                )
+            if power in self.team_of_seat:
+                flag = self.flag("powers" if self.powers else "power")
+                raise self._bad_opponent(entry, f"that is the learner; leave it out or change {flag}")
             if power in named:
                 raise self._bad_opponent(entry, "give one kind for all, and POWER=KIND once for each other")
             named[power] = self._opponent(entry, kind, (match[3] or "").strip())
         return {
             i: named.get(name) or named.get("") or self._default_opponent(list(named.values()))
             for i, name in enumerate(POWER_NAMES)
-            if name != self.power
+            if i not in self.learners
         }
 
     def _default_opponent(self, seated: list[Opponent]) -> Opponent:
@@ -146,11 +169,13 @@ class DiplomacySettings(EndpointSettings, _GameSettings):
 
     def _warn_if_unused(self) -> None:
         """Only a warning, since `opponents` may override those of a stored run."""
-        seated = {who.kind for who in self.seating().values()}
+        if self.powers and self.power != _GameSettings.power:
+            tell_once(f"{self.flag('power')} is not used, since {self.flag('powers')} is set.")
+        seated = {who.kind for who in self.seating().values()} or {"the trained powers"}
         for kind, name in _NAMED_BY.items():
             if getattr(self, name) and kind not in seated:
                 tell_once(
-                    f"{self.flag(name)} is not used, since the opponents are {', '.join(sorted(seated))}. "
+                    f"{self.flag(name)} is not used for the opponents, who are {', '.join(sorted(seated))}. "
                     f"To use it, give {self.flag('opponents')} {kind}, or POWER={kind}."
                 )
 
@@ -174,6 +199,13 @@ class DiplomacySettings(EndpointSettings, _GameSettings):
     def outside_service(self) -> str | None:
         seated = any(opponent.kind == "endpoint" for opponent in self.seating().values())
         return self.endpoint_url if seated else None
+
+    def check_seat_for_endpoint(self, flag: str) -> None:
+        if self.outside_service and not any("endpoint" in entry.lower() for entry in self.opponents):
+            raise InputError(
+                f"{flag} seats the endpoint, and by default it would also play every power that is not "
+                f"trained. Say who plays those, as in {self.without_endpoint}."
+            )
 
     def offline(self) -> "DiplomacySettings":
         seating = self.seating()

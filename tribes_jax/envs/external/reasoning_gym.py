@@ -55,13 +55,13 @@ class QuestionEpisode:
         self.requests: Sequence[TurnRequest] = (TurnRequest(LEARNER, (Message("user", question),)),)
         self.result = Outcome({"answer": 0.0}, {"correct": 0.0, "score": 0.0}, "max_total_tokens")
 
-    def scripted_reply(self, player: str) -> str:
+    def scripted_reply(self, player: str, speaker: int = LEARNER) -> str:
         raise ValueError("reasoning-gym has no scripted player.")
 
     def overflow(self, speaker: int) -> None:
         self.requests = ()
 
-    def outcome(self) -> Outcome:
+    def outcome(self, speaker: int = LEARNER) -> Outcome:
         return self.result
 
 

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 from tribes_jax.envs.spec import SHARE, EnvSpec, Score
+from tribes_jax.envs.text.endpoint_settings import ENDPOINT_LIMITS, EndpointSettings
 from tribes_jax.envs.text.task_settings import TASK_DEFAULTS, CallsCode, TakesSteps, read_options
 from tribes_jax.settings import setting
 
+MOST_PLAYERS = 15
 _REASONING_GYM = "tribes_jax.envs.external.reasoning_gym:ReasoningGymWorld"
 _TEXTARENA = "tribes_jax.envs.external.textarena:TextArenaWorld"
 
@@ -39,21 +41,30 @@ class ReasoningGymSettings(CallsCode):
 
 
 @dataclass(frozen=True)
-class TextArenaSettings(TakesSteps):
-    """A game for one player, of the package TextArena."""
+class _GameSettings(TakesSteps):
+    """A base class of its own, so that the help lists these settings before the endpoint's."""
+
+    game: str = setting("GuessTheNumber-v0", "The game's id in TextArena.")
+    options: str | None = setting(None, "The game's own arguments, each as --env.options.NAME VALUE.")
+    num_players: int | None = setting(
+        None, "By default 2, or else the fewest that the game takes.", low=1, high=MOST_PLAYERS
+    )
+
+
+@dataclass(frozen=True)
+class TextArenaSettings(EndpointSettings, _GameSettings):
+    """A game of the package TextArena."""
 
     world_spec = EnvSpec(
         "TextArena",
-        {"reward": Score(), "success": SHARE},
+        {"reward": Score(), "success": SHARE, "win": SHARE, "legal_moves": SHARE},
         text_world=_TEXTARENA,
         engine=_TEXTARENA,
         agent="write",
         defaults=TASK_DEFAULTS,
-        not_rules=("call_timeout",),
+        not_rules=("call_timeout", *ENDPOINT_LIMITS),
     )
     name: str = setting("textarena", "The world.", choices=("textarena",))
-    game: str = setting("GuessTheNumber-v0", "The game's id in TextArena.")
-    options: str | None = setting(None, "The game's own arguments, each as --env.options.NAME VALUE.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

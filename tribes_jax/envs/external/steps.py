@@ -42,6 +42,7 @@ class StepEpisode:
         self.state: Any = None  # the environment
         self.requests: Sequence[TurnRequest] = ()
         self._reward, self._steps, self._stop = 0.0, 0, ""
+        self._earned: list[float] = []
         self._error: str | None = None
         self.seeded = False  # its start may depend on the task
         self._random = GlobalRandom(task.data["seed"], world.modules)
@@ -50,22 +51,21 @@ class StepEpisode:
 
     def play(self, action: str) -> None:
         self._steps += 1
+        self._earned.append(self._reward)
         self._take(lambda: read_step(self._call("step", lambda: self.state.step(action)), self._world.title))
 
-    def scripted_reply(self, player: str) -> str:
+    def scripted_reply(self, player: str, speaker: int = LEARNER) -> str:
         raise ValueError(f"{self._world.title} has no scripted player.")
 
     def overflow(self, speaker: int) -> None:
-        while self._world.forfeits and self.requests:
-            self.play("")
         if self.requests:
             self._close()
         self._stop = "error" if self._error else "max_total_tokens"
 
-    def outcome(self) -> Outcome:
+    def outcome(self, speaker: int = LEARNER) -> Outcome:
         if self._error:
             return Outcome({}, {}, "error", self._error)
-        return Outcome({"game": self._reward}, self._world.metrics(self.state), self._stop)
+        return Outcome({"game": self._reward}, {}, self._stop, earned=self._earned)
 
     def _reset(self) -> Step:
         self.state = self._call("its constructor", self._world.make)
@@ -83,11 +83,15 @@ class StepEpisode:
             self._stop, self._error = "error", str(failure)
         else:
             self._reward += reward
-            truncated = truncated or self._steps >= self._world.settings.max_episode_steps
+            most = self._world.settings.max_episode_steps * len(self._world.speakers)
+            truncated = truncated or self._steps >= most
             self._stop = "game_done" if terminated else "max_turns" if truncated else ""
-            self.requests = (TurnRequest(LEARNER, (Message("user", observation),)),)
+            self.requests = (self._request((Message("user", observation),)),)
         if self._stop:
             self._close()
+
+    def _request(self, messages: tuple[Message, ...]) -> TurnRequest:
+        return TurnRequest(LEARNER, messages)
 
     def _close(self) -> None:
         self.requests = ()
@@ -111,10 +115,10 @@ class _Failed(Exception):
 
 
 class StepWorld(TextWorld):
-    version, players, shared_prefix = 1, (), ()
+    version, shared_prefix = 1, ()
+    players: tuple[str, ...] = ()
     scores: tuple[str, ...] = ("reward",)
     concurrent = ranks_cuts_last = True
-    forfeits = False  # when the context is full, empty actions play the episode out
 
     def __init__(
         self, settings: TakesSteps, make: Callable[[], Any], title: str, modules: Sequence[str] = ()
@@ -122,9 +126,6 @@ class StepWorld(TextWorld):
         self.settings, self.make, self.title = settings, make, title
         self.name, self.spec = settings.name, settings.world_spec
         self.modules = [sys.modules[name] for name in dict.fromkeys(modules) if name in sys.modules]
-
-    def metrics(self, environment: Any) -> dict[str, float]:
-        return {}
 
     def check(self) -> list[str]:
         starts = []
@@ -134,7 +135,8 @@ class StepWorld(TextWorld):
                 raise InputError(episode.outcome().error or f"{self.title} ends before its first step.")
             starts.append(episode.requests)
             seeded = episode.seeded
-            episode.overflow(LEARNER)
+            while episode.requests:
+                episode.overflow(episode.requests[0].speaker)
             if seeded:
                 return []
         return [

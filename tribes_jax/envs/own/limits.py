@@ -1,18 +1,22 @@
 """Validating the attributes of a user's `ChooseWorld` or `WriteWorld`."""
 
+import inspect
 import numbers
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tribes_jax.envs.spec import EnvSpec, Score
+from tribes_jax.envs.text_protocol import POLICY
 from tribes_jax.errors import InputError
+
+MOST_SPEAKERS = 64
 
 # A score is a column of metrics.jsonl, beside these.
 _TAKEN = re.compile(
     r"update|reward|loss|lr|entropy|kl|clipped|echo|seconds|steps|episodes|decisions|tokens|answers"
     r"|env_steps|skipped_steps|grad_norm|random_weights|format_version|off_menu|advantage_spread|sampler_drift"
-    r"|entropy_coefficient"
+    r"|entropy_coefficient|league_reward"
     r"|(policy|echo)_loss|sampled_(kl|entropy|log_ratio)|(update|base)_kl|intrinsic_reward|cut_replies"
     r"|(trained|overflowed)_episodes|step|.*_per_s"
 )
@@ -60,15 +64,28 @@ def privileged_sizes(rules: Any) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def one_team(rules: Any) -> None:
-    teams = getattr(rules, "teams", None)
-    stated = ["teams"] * (isinstance(teams, tuple | list) and tuple(teams) != ("policy",))
-    stated += [name for name in ("team_size", "individual_weight") if getattr(rules, name, 1) != 1]
-    if stated:
+def write_teams(rules: Any) -> tuple[str, ...]:
+    owner = type(rules).__name__
+    if stated := [name for name in ("team_size", "individual_weight") if getattr(rules, name, 1) != 1]:
         raise InputError(
-            f"{type(rules).__name__} sets {stated[0]}, but a WriteWorld trains one model that plays alone. "
-            "Remove or rename it, or make the world a ChooseWorld."
+            f"{owner} sets {stated[0]}, but each team of a WriteWorld is one speaker. Remove or rename it. "
+            "Speakers can share an adapter through --teams.seats."
         )
+    if not isinstance(rules.teams, tuple | list):
+        raise InputError(f"{owner}.teams is {repr(rules.teams)[:100]}; give a tuple of names.")
+    teams = names(rules, "teams", rules.teams)
+    if not 2 <= len(teams) <= MOST_SPEAKERS and teams != (POLICY,):
+        raise InputError(f"{owner}.teams is {repr(teams)[:100]}; name 2 to {MOST_SPEAKERS}, or remove it.")
+    if taken := [team for team in teams if team in ("reward", "rewards", "dropped", "acting", "eval")]:
+        raise InputError(f"{owner}.teams has {taken[0]!r}, which begins other metrics' names. Rename it.")
+    return teams
+
+
+def takes(function: Any, name: str, wanted: Sequence[str], shown: Sequence[str] = ()) -> None:
+    try:
+        inspect.signature(function).bind(*wanted)
+    except TypeError:
+        raise InputError(f"{name} must take ({', '.join([*shown, *wanted])}).") from None
 
 
 def individual_weights(rules: Any, teams: int) -> tuple[float, ...]:

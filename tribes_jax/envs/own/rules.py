@@ -76,11 +76,24 @@ class ChooseWorld(_Rules, ABC):
         return {}
 
 
-class WriteWorld(_Rules, ABC):
-    """Rules for `--agent.kind write`, in plain Python. Take all randomness from `rng`, seeded by group."""
+def stand_in(rng: random.Random, menu: Sequence[str], reply: str | None) -> str:
+    """What is played for a truncated `reply`, or for None once the context is full."""
+    # Only what the model could have replied in full. Under a menu, that excludes an empty reply.
+    held = menu and (reply is None or (reply and any(entry.startswith(reply) for entry in menu)))
+    return rng.choice(menu) if held else ""
 
-    turns: int  # an episode is truncated after this many replies
-    instructions: str = ""  # the system message
+
+class WriteWorld(_Rules, ABC):
+    """Rules for `--agent.kind write`, in plain Python. Take all randomness from `rng`, seeded by group.
+
+    With several `teams`, `observe`, `menu` and the scripted players take the team as one more argument, and
+    `advance` takes a dict of replies by team. A reward or a score is a dict by team, or one number for all.
+    """
+
+    turns: int  # an episode is truncated after this many calls of `advance`
+    instructions: str = ""  # the system message, which every team reads
+    teams: tuple[str, ...] = ("policy",)  # each has a chat of its own
+    cooperative: bool = False  # evaluate the teams together, and not each alone against a fixed opponent
     _agent_kind = "write"
 
     @abstractmethod
@@ -90,6 +103,10 @@ class WriteWorld(_Rules, ABC):
     def start_held_out(self, rng: random.Random) -> Any:
         """The same for evaluation. A world with a fixed list of tasks draws from its test split here."""
         return self.start(rng)
+
+    def active_teams(self, state: Any) -> str | Sequence[str]:
+        """Who writes next: one team, or several at once. By default all."""
+        return self.teams
 
     @abstractmethod
     def observe(self, state: Any) -> str:
@@ -102,13 +119,10 @@ class WriteWorld(_Rules, ABC):
     def advance_cut(self, rng: random.Random, state: Any, reply: str | None) -> tuple[Any, float, bool]:
         """Called in place of `advance` for a truncated `reply`, and with None for each remaining turn once
         the context is full. By default such a turn keeps its penalties, and earns no positive reward."""
-        menu = self.menu(state)
-        # Play only what the model could have replied in full. Under a menu, that excludes an empty reply.
-        held = menu and (reply is None or (reply and any(entry.startswith(reply) for entry in menu)))
-        state, reward, over = self.advance(rng, state, rng.choice(menu) if held else "")
+        state, reward, over = self.advance(rng, state, stand_in(rng, self.menu(state), reply))
         return state, min(reward, 0.0), over
 
-    def menu(self, state: Any) -> Sequence[str]:
+    def menu(self, state: Any, *team: str) -> Sequence[str]:
         """The legal replies, if they can be listed. `--agent.menu` constrains decoding to them."""
         return ()
 

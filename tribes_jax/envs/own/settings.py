@@ -7,14 +7,15 @@ import keyword
 import math
 import re
 import sys
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, cast
 
 from tribes_jax.envs.own import limits
 from tribes_jax.envs.settings import WorldSettings
 from tribes_jax.envs.spec import EnvSpec
+from tribes_jax.envs.text.endpoint_settings import ENDPOINT_LIMITS, EndpointSettings
 from tribes_jax.envs.text.task_settings import TASK_DEFAULTS, TakesSteps
-from tribes_jax.envs.text_protocol import TextWorld
+from tribes_jax.envs.text_protocol import POLICY, TextWorld
 from tribes_jax.errors import InputError
 from tribes_jax.imports import import_callable, import_path, untrusted_code
 from tribes_jax.settings import setting
@@ -80,7 +81,7 @@ def wrap_rules(rules: Any, name: str) -> Any:
 
     if isinstance(rules, StepWorld):
         return rules
-    _check_signatures(rules)
+    _check_signatures(rules, isinstance(rules, WriteWorld) and len(limits.write_teams(rules)) > 1)
     if isinstance(rules, World):  # a subclass of a built-in world
         return rules
     if isinstance(rules, ChooseWorld):
@@ -92,17 +93,15 @@ def wrap_rules(rules: Any, name: str) -> Any:
     raise InputError(f"{name} gives a {type(rules).__name__}, which is no ChooseWorld and no WriteWorld.")
 
 
-def _check_signatures(rules: Any) -> None:
+def _check_signatures(rules: Any, takes_team: bool) -> None:
     base = next((kind for kind in type(rules).__mro__ if kind.__module__.startswith("tribes_jax.")), object)
     for name, method in inspect.getmembers(base, inspect.isfunction):
         if not name.startswith("_") and callable(own := getattr(rules, name)):
-            wanted = list(inspect.signature(method).parameters)[1:]
-            try:
-                inspect.signature(own).bind(*wanted)
-            except TypeError:
-                raise InputError(
-                    f"{type(rules).__name__}.{name}() must take ({', '.join(['self', *wanted])})."
-                ) from None
+            wanted = [key for key in inspect.signature(method).parameters if key not in ("self", "team")]
+            wanted += ["team"] * (takes_team and name in ("observe", "menu"))
+            if takes_team and name == "advance_cut" and getattr(type(rules), name) is not method:
+                raise InputError(f"{type(rules).__name__} has several teams, so it cannot override {name}().")
+            limits.takes(own, f"{type(rules).__name__}.{name}()", wanted, ["self"])
 
 
 def own_instance(values: Mapping[str, Any]) -> OwnSettings:
@@ -137,7 +136,7 @@ def _settings_class(name: str, factory: Any) -> Any:
     takes_steps = bool(_step_classes(factory))
     fields: list[Any] = [("name", str, setting(name, "The world."))]
     inherited = getattr(factory, "settings_class", None)  # a subclass of a world takes that world's first
-    parent = TakesSteps if takes_steps else inherited
+    parent = TakesSteps if takes_steps else EndpointSettings if _has_speakers(factory) else inherited
     for key, parameter in list(inspect.signature(factory).parameters.items())[bool(inherited) :]:
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
@@ -155,6 +154,8 @@ def _settings_class(name: str, factory: Any) -> Any:
     spec = dataclasses.replace(factory.spec, title=name) if inherited else limits.spec(factory, name)
     if takes_steps:
         spec = dataclasses.replace(spec, agent="write", defaults=TASK_DEFAULTS, not_rules=("call_timeout",))
+    if parent is EndpointSettings:
+        spec = dataclasses.replace(spec, not_rules=ENDPOINT_LIMITS)
     arguments = tuple(field[0] for field in fields[1:])
     namespace = {"factory": staticmethod(factory), "world_spec": spec, "_arguments": arguments}
     bases = (OwnSettings, parent) if parent else (OwnSettings,)
@@ -168,6 +169,12 @@ def has_steps(value: Any) -> bool:
 def _neighbours(factory: Any) -> list[Any]:
     home = sys.modules.get(getattr(factory, "__module__", None) or "")
     return [factory] if isinstance(factory, type) or home is None else list(vars(home).values())
+
+
+def _has_speakers(factory: Any) -> bool:
+    """Whether it may make a `WriteWorld` with several teams, one of which could be an endpoint."""
+    classes = (own for own in _neighbours(factory) if isinstance(own, type) and hasattr(own, "active_teams"))
+    return any(own.teams != (POLICY,) for own in cast(Iterable[Any], classes))
 
 
 def _is_ours(value: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tribes_jax.envs.own import limits
 from tribes_jax.envs.own.rules import WriteWorld
+from tribes_jax.envs.own.team_episode import TeamEpisode
 from tribes_jax.envs.spec import EnvSpec, load
 from tribes_jax.envs.text_protocol import (
     LEARNER,
@@ -20,24 +21,30 @@ from tribes_jax.envs.text_protocol import (
 )
 from tribes_jax.errors import InputError
 
-ScriptedPlayer = Callable[[random.Random, Any], str]
+ScriptedPlayer = Callable[..., str]
 _HELD_OUT = "held-out"
 _PLAYED_FOR_PROMPTS = 8  # episodes; the first message alone may be the same in every task
 
 
 class OwnEpisode:
-    def __init__(self, rules: WriteWorld, players: Mapping[str, ScriptedPlayer], task: Task) -> None:
+    def __init__(
+        self, rules: WriteWorld, players: Mapping[str, ScriptedPlayer], task: Task, start: Callable
+    ) -> None:
         self.task, self._rules, self._players = task, rules, players
         self._rng, self._scripted_rng = random.Random(task.name), random.Random(f"{task.name} scripted")
-        self.state = (rules.start_held_out if task.name.startswith(_HELD_OUT) else rules.start)(self._rng)
+        self.state = start(self._rng)
+        self._earned: list[float] = []
         self._turns, self._reward, self._stop = 0, 0.0, ""
         self.requests: Sequence[TurnRequest] = self._next_requests()
 
-    def play(self, reply: str, cut: bool = False) -> None:
-        self._take((self._rules.advance_cut if cut else self._rules.advance)(self._rng, self.state, reply))
+    def play(self, replies: Sequence[Reply]) -> None:
+        (reply,) = replies
+        advance = self._rules.advance_cut if reply.cut else self._rules.advance
+        self._earned.append(self._reward)
+        self._take(advance(self._rng, self.state, without_thought(reply.text)))
         self.requests = () if self._stop else self._next_requests()
 
-    def scripted_reply(self, player: str) -> str:
+    def scripted_reply(self, player: str, speaker: int = LEARNER) -> str:
         return self._players[player](self._scripted_rng, self.state)
 
     def overflow(self, speaker: int) -> None:
@@ -46,9 +53,10 @@ class OwnEpisode:
             self._take(self._rules.advance_cut(self._rng, self.state, None))
         self.requests, self._stop = (), "max_total_tokens"
 
-    def outcome(self) -> Outcome:
+    def outcome(self, speaker: int = LEARNER) -> Outcome:
         metrics = {**self._rules.measures(self.state), **self._rules.scores(self.state)}
-        return Outcome({"game": self._reward}, {name: float(metrics[name]) for name in metrics}, self._stop)
+        metrics = {name: float(value) for name, value in metrics.items()}
+        return Outcome({"game": self._reward}, metrics, self._stop, earned=tuple(self._earned))
 
     def _take(self, result: Any) -> None:
         if type(result) is not tuple or len(result) != 3 or not isinstance(result[1], numbers.Real):
@@ -72,17 +80,22 @@ class OwnTextWorld(TextWorld):
         self.rules, self.name, self.version = rules, name, limits.count(rules, "version", 2**31)
         self.spec = limits.spec(rules, name, lambda: load(EnvSpec.viewer)(rules.render))
         limits.count(rules, "turns", 100_000)
-        limits.one_team(rules)
+        self.speakers = limits.write_teams(rules)
+        self.competitive = len(self.speakers) > 1 and not rules.cooperative
         self.ranks_cuts_last = type(rules).advance_cut is WriteWorld.advance_cut  # unless it overrides that
         self.shared_prefix = (Message("system", rules.instructions),) if rules.instructions else ()
         self._players = {**rules.scripted()}
+        for player, script in self._players.items() if self.speakers[1:] else ():
+            limits.takes(script, f"The scripted player {player}", ("rng", "state", "team"))
         (first,) = self.start([self.held_out_task(0, 0)])
         if first.requests[0].menu:
-            self._players.setdefault("random", lambda rng, state: rng.choice(rules.menu(state) or ("",)))
+            self._players.setdefault("random", lambda rng, *view: rng.choice(rules.menu(*view) or ("",)))
         self.players = limits.names(rules, "scripted", self._players)
         self._play_out(first)  # scores are read from a last state only
         self.scores = ("reward", *limits.names(rules, "scores", rules.scores(first.state)))
         self.measures = limits.names(rules, "measures", rules.measures(first.state))
+        if self.speakers[1:]:
+            first.outcome()  # refuses a score that names no team
         limits.known_scores(self.spec, self.scores[1:])
         self._prompts: dict[tuple[str, ...], list[Any]] = {}
 
@@ -93,11 +106,20 @@ class OwnTextWorld(TextWorld):
         return Task(f"{_HELD_OUT}-{seed}-{number}", {})
 
     def start(self, tasks: Sequence[Task]) -> list[Any]:
-        return [OwnEpisode(self.rules, self._players, task) for task in tasks]
+        kind, rules = TeamEpisode if self.speakers[1:] else OwnEpisode, self.rules
+        return [
+            kind(
+                rules,
+                self._players,
+                task,
+                rules.start_held_out if task.name.startswith(_HELD_OUT) else rules.start,
+            )
+            for task in tasks
+        ]
 
     def advance(self, episodes: Sequence[Any], replies: Sequence[Sequence[Reply]]) -> None:
-        for episode, (reply,) in zip(episodes, replies, strict=True):
-            episode.play(without_thought(reply.text), reply.cut)
+        for episode, own in zip(episodes, replies, strict=True):
+            episode.play(own)
 
     def prompts(self, tasks: Sequence[Task]) -> list[Any]:
         """A task is only a seed, so this records the messages that the rules generate from it."""
@@ -108,9 +130,10 @@ class OwnTextWorld(TextWorld):
             self._prompts[names] = [self.shared_prefix, firsts, *played]
         return self._prompts[names]
 
-    def _play_out(self, episode: OwnEpisode) -> list[TurnRequest]:
+    def _play_out(self, episode: OwnEpisode | TeamEpisode) -> list[TurnRequest]:
         requests: list[TurnRequest] = []
         while episode.requests:
             requests += episode.requests
-            episode.play(episode.scripted_reply(self.players[0]) if self.players else "")
+            speakers, best = [request.speaker for request in episode.requests], self.players[:1]
+            episode.play([Reply(n, episode.scripted_reply(best[0], n) if best else "") for n in speakers])
         return requests

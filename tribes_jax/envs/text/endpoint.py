@@ -1,6 +1,7 @@
 """A client for OpenAI-compatible APIs, with bounded concurrency, timeouts, retries and spending caps."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import os
 import random
@@ -77,7 +78,8 @@ class Endpoint:
         self._answered = asyncio.Event()
         self._in_flight = 0
         self._stop: str | None = None
-        self._dead_batches = 0
+        self._dead_batches = self._live_batches = 0
+        self._batches: set[concurrent.futures.Future] = set()  # in flight
         self._unpriced = False
         # A private event loop keeps connections open between batches, and works inside a notebook's loop.
         self._loop = asyncio.new_event_loop()
@@ -113,28 +115,41 @@ class Endpoint:
         tell_once(f"{answer}.")
 
     def ask(self, requests: Sequence[Request]) -> list[Completion | Failure]:
-        """A completion or a failure for each request. Raises `RunError` if the run must stop."""
+        """A completion or a failure for each request. Raises `RunError` if the run must stop.
+
+        Several threads may ask at once. Batches that fail side by side count as one round.
+        """
+        rounds, live = self._dead_batches, self._live_batches
         replies = self._run(requests)
+        if not (replies and all(isinstance(reply, Failure) for reply in replies)):
+            self._dead_batches, self._live_batches = 0, self._live_batches + 1
+        elif live == self._live_batches:
+            self._dead_batches = max(self._dead_batches, rounds + 1)
+        if self._dead_batches >= MAX_DEAD_BATCHES and self._stop is None:
+            self._stop = f"Every call to {self.url} has failed for {MAX_DEAD_BATCHES} rounds ({replies[0]})."
         if self._stop is not None:
+            concurrent.futures.wait(list(self._batches))  # other threads' calls are paid for, so count them
+            self.meter.save()
             raise RunError(self._stop)
-        dead = bool(replies) and all(isinstance(reply, Failure) for reply in replies)
-        self._dead_batches = self._dead_batches + 1 if dead else 0
-        if self._dead_batches >= MAX_DEAD_BATCHES:
-            raise RunError(
-                f"Every call to {self.url} has failed for {MAX_DEAD_BATCHES} rounds ({replies[0]})."
-            )
         return [reply for reply in replies if reply is not None]
+
+    def halt(self) -> None:
+        """Send nothing more, from any thread."""
+        self._stop = self._stop or f"The calls to {self.url} were stopped."
+        for batch in list(self._batches):
+            batch.cancel()
 
     def _run(self, requests: Sequence[Request]) -> list[Completion | Failure | None]:
         async def together() -> list[Completion | Failure | None]:
             return await asyncio.gather(*map(self._call_with_retries, requests))
 
-        self._stop = None
         future = asyncio.run_coroutine_threadsafe(together(), self._loop)
+        self._batches.add(future)
         try:
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C nothing more is sent
+            self._batches.discard(future)
             self.meter.save()
 
     async def _call_with_retries(self, request: Request) -> Completion | Failure | None:

@@ -84,6 +84,9 @@ class EndpointSettings(WorldSettings):
     def outside_service(self) -> str | None:
         return self.endpoint_url
 
+    def check_seat_for_endpoint(self, flag: str) -> None:
+        """`flag` seats the endpoint. Refuse that if the URL would then fill other seats unasked."""
+
     @contextlib.contextmanager
     def counting_calls(self, folder: Path) -> Iterator[None]:
         token = USAGE_FILE.set(folder / "usage.json")

@@ -25,6 +25,7 @@ class Card(NamedTuple):
     who: str
     read: str
     did: str
+    team: int
 
 
 class Viewer:
@@ -130,8 +131,9 @@ def cards(record: dict[str, Any]) -> list[list[Card]]:
     for frame in record["frames"]:
         size = len(frame["decisions"]) // len(teams)
         found.append([
-            Card(teams[unit // size]["name"] + f" {unit % size}" * (size > 1), *_words(record, decision))
+            Card(teams[team]["name"] + f" {unit % size}" * (size > 1), *_words(record, decision), team)
             for unit, decision in enumerate(frame["decisions"])
+            for team in [unit // size]
             if decision
         ])  # fmt: skip
     return found
@@ -155,7 +157,7 @@ def _words(record: dict[str, Any], decision: dict[str, Any]) -> tuple[str, str]:
 def _lines(card: Card) -> list[str]:
     read, did = (
         [part for line in visible(text).splitlines() for part in textwrap.wrap(line, _GIF_COLUMNS) or [""]]
-        for text in card[1:]
+        for text in (card.read, card.did)
     )
     return [card.who[:_GIF_COLUMNS], *read[-_GIF_LINES:], *(f"> {line}" for line in did[:_GIF_LINES])]
 

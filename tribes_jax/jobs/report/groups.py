@@ -50,7 +50,8 @@ def make_section(title: str, runs: Sequence[ReportedRun], metric: str | None) ->
     groups = [Group(*labels, part) for labels, part in zip(_labels(parts), parts, strict=True)]
     columns = (name for run in runs for name in (*run.held_out.columns, *run.training.columns))
     teams = dict.fromkeys(name.removesuffix(f"/{metric}") for name in columns if name.endswith(f"/{metric}"))
-    captions = _captions(list(teams), runs) if _has_teams(runs) else {}
+    scored = {name.partition("/")[0] for run in runs for name in run.held_out.columns}
+    captions = _captions([team for team in teams if team in scored or _has_teams(runs)], runs)
     section = Section(title, metric, groups, captions)
     section.objective = _objective(runs)
     section.fork_points, section.paired = fork_points(section), paired_rows(section)
@@ -66,7 +67,7 @@ def _objective(runs: Sequence[ReportedRun]) -> str:
 
 
 def _has_teams(runs: Sequence[ReportedRun]) -> bool:
-    """Only `choose` logs metrics as TEAM/NAME. The other kinds use the slash for other things."""
+    """Only with `choose` is every training metric with a slash a TEAM/NAME."""
     return KINDS[runs[0].settings["agent.kind"]].has_head
 
 

@@ -17,6 +17,7 @@ from tribes_jax.imports import untrusted_code
 from tribes_jax.jobs.devices import start_devices
 from tribes_jax.jobs.report.groups import by_world, make_section
 from tribes_jax.jobs.report.runs import find_runs, first_few, read_runs
+from tribes_jax.jobs.report.studies import draw_studies, is_study
 from tribes_jax.methods import method_of
 from tribes_jax.methods.seats import DEFAULT_EPISODES
 from tribes_jax.outputs import (
@@ -26,6 +27,7 @@ from tribes_jax.outputs import (
     write_json_output,
     write_output,
 )
+from tribes_jax.runs.folder import split_name
 from tribes_jax.terminal import cell, random_mark, say
 from tribes_jax.trust import Untrusted
 from tribes_models.progress import track
@@ -33,7 +35,7 @@ from tribes_models.progress import track
 REPORT_VERSION = 1
 PAGE, INDEX = "report.html", "report.json"
 _OUR_NAMES = re.compile(
-    r"report\.html|(curve|scores|forks|held-out|teams|training|rewards|behaviour|actions|dictionary"
+    r"report\.html|(curve|scores|forks|held-out|teams|training|rewards|behaviour|actions|dictionary|ratings"
     r"|small-[\w-]+)(-\d+)?\.png"
     r"|(runs|held-out|training|behaviour|groups|comparisons|forks|scripted)\.csv",
     re.IGNORECASE,
@@ -41,7 +43,11 @@ _OUR_NAMES = re.compile(
 
 
 def report(names: Sequence[str], out: Path, *, metric: str | None = None, scripted: bool = True) -> None:
-    places, notes = find_runs(names)
+    named_studies = list(filter(is_study, names))
+    if len(named_studies) == len(names):
+        raise InputError(f"{names[0]} is a study. Name a run too.")
+    places, notes = find_runs([name for name in names if name not in named_studies])
+    studies = draw_studies([*(split_name(name)[0] for name in names), *(own.folder for own in places)], notes)
     runs = read_runs(places)
     begun = [run for run in runs if run.update or run.evaluation]
     if not begun:
@@ -70,7 +76,8 @@ def report(names: Sequence[str], out: Path, *, metric: str | None = None, script
             drawn = special | {kind: plot for kind, plot in drawn.items() if kind != "held-out"}
         plots.append({kind: (kind + ending, plot) for kind, plot in drawn.items()})
         files |= {name: plot.png for name, plot in plots[-1].values()}
-    files[PAGE] = page(sections, plots, table_names, notes, created)
+    files |= {name: plot.png for name, plot in studies.values()}
+    files[PAGE] = page(sections, plots, table_names, notes, created, studies)
     index = {"format_version": REPORT_VERSION, "created": created, "runs": list(map(str, places))}
     _write(out, files, earlier, index)
 

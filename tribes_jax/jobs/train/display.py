@@ -5,7 +5,7 @@ from typing import Any
 
 from tribes_jax.envs.spec import EnvSpec, reward_functions
 from tribes_jax.runs.log import RunLog
-from tribes_jax.terminal import cell, cut_note, duration, random_mark, say
+from tribes_jax.terminal import against, cell, cut_note, duration, random_mark, say
 from tribes_models.progress import postpone
 
 # Shown on an update's line where they are not 0, since they change what the scores mean.
@@ -15,6 +15,7 @@ _WARNINGS = {
     "dropped/error": "failed",
     "dropped/unscored": "unscored",
 }
+_MOST_SEATS = 3
 
 
 class Display:
@@ -23,6 +24,7 @@ class Display:
     def __init__(self, log: RunLog, spec: EnvSpec, *, random_weights: bool) -> None:
         self.log, self.spec = log, spec
         self.silent = False
+        self.seats: list[str] = []  # that compete, so that their mean score says little
         self._mark = random_mark(random_weights)
         self._pace: float | None = None  # moving average of the seconds per update
 
@@ -41,9 +43,8 @@ class Display:
         left = duration(self._pace * (total - record["update"]))
         rate = record["decisions_per_s"]
         speed = f"{rate:{',.0f' if rate >= 10 else '.2g'}} decisions/s  {left} left"
-        scores = "".join(
-            f"  {name} {record[name]:.3f}" for name in (*self.spec.shown(record), "entropy") if name in record
-        )
+        names = (*self.spec.shown(record), "league_reward", "entropy")
+        scores = "".join(f"  {name} {self._score(record, name)}" for name in names if name in record)
         for name, label in (
             _WARNINGS | {name: name.replace("_", " ") for name in self.spec.warnings}
         ).items():
@@ -54,18 +55,28 @@ class Display:
             f"{duration(seconds)}  {speed}{self._mark}"
         )
 
+    def _score(self, record: Mapping[str, Any], name: str) -> str:
+        """The headline is shown for each of a few seats, or with its range over many."""
+        by_seat = {seat: record[f"{seat}/{name}"] for seat in self.seats if f"{seat}/{name}" in record}
+        if len(by_seat) < 2 or name != self.spec.headline(record):
+            return f"{record[name]:.3f}"
+        if len(by_seat) <= _MOST_SEATS:
+            return ", ".join(f"{seat} {score:+.3f}" for seat, score in by_seat.items())
+        return f"{record[name]:.3f} ({min(by_seat.values()):.2f} to {max(by_seat.values()):.2f} by seat)"
+
     def evaluation(self, update: int, result: Mapping[str, Any], seconds: float) -> None:
         name = self.spec.headline(result["metrics"])
         names = [name, *reward_functions(result["metrics"])]
         scores = "  ".join(f"{own} {cell(result['metrics'][own])}" for own in names) + cut_note(result)
-        self.say(f"held out at update {update}: {scores}  {duration(seconds)}{self._mark}")
+        self.say(f"held out at update {update}{against(result)}: {scores}  {duration(seconds)}{self._mark}")
 
     def summary(self, episodes: int, agents: Mapping[str, Any], scripted: Mapping[str, Any]) -> None:
         """One table of the agents' and the scripted players' evaluations, best first."""
         name = self.spec.headline(next(iter(agents.values()))["metrics"])
         scores = {label: result["metrics"][name] for label, result in {**scripted, **agents}.items()}
         width = max(map(len, scores))
-        self.say(f"Held-out {name} over {episodes} episodes, with its 95% interval:{self._mark}")
+        among = against(next(iter(agents.values())))
+        self.say(f"Held-out {name}{among} over {episodes} episodes, with its 95% interval:{self._mark}")
         for label, score in sorted(scores.items(), key=lambda item: -item[1]["mean"]):
             mark, cuts = ("*", cut_note(agents[label])) if label in agents else (" ", "")
             self.say(f"  {mark} {label:<{width}}  {cell(score)}{cuts}")

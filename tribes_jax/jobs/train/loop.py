@@ -108,6 +108,8 @@ class Loop:
         self.loggers.log(update, {f"eval/{name}": score["mean"] for name, score in result["metrics"].items()})
 
     def _summarise(self) -> None:
+        from tribes_jax.analysis.write_evaluation import compare, paired_change, same_opponents, same_tasks
+
         config, paths = self.config, evaluations(self.folder)
         results = {update: read_json(paths[update]) for update in (0, config.updates) if update in paths}
         last = results.get(config.updates)
@@ -120,17 +122,16 @@ class Loop:
         agents = {
             f"agents at update {update}": result
             for update, result in results.items()
-            # Before a resume, the world's settings or the number of episodes may have been different.
-            if config.has_env(result) and result.get("episodes") == last["episodes"]
+            # A resume may have changed the world's settings, the opponents or the number of episodes.
+            if config.has_env(result)
+            and result.get("episodes") == last["episodes"]
+            and same_opponents(result, last)
         }
         self.display.summary(last["episodes"], agents, method.scripted_scores(config, last["episodes"]))
-        if len(agents) == 2 and "episode_scores" in last:
-            from tribes_jax.analysis.write_evaluation import compare, paired_change, same_tasks
-
-            if same_tasks(*agents.values()):
-                gains = compare(*agents.values())
-                for name in (self.display.spec.headline(last["metrics"]), *reward_functions(gains)):
-                    self.display.say(paired_change(name, gains[name]))
+        if len(agents) == 2 and "episode_scores" in last and same_tasks(*agents.values()):
+            gains = compare(*agents.values())
+            for name in (self.display.spec.headline(last["metrics"]), *reward_functions(gains)):
+                self.display.say(paired_change(name, gains[name]))
 
     @contextlib.contextmanager
     def _compiling(self, what: str) -> Iterator[None]:

@@ -11,6 +11,7 @@ from tribes_jax.config.presets import DEFAULT_PRESET, describe_source, run_confi
 from tribes_jax.config.schema import Config, flag
 from tribes_jax.config.trust import code_names
 from tribes_jax.config.values import show
+from tribes_jax.envs.text_protocol import POLICY
 from tribes_jax.errors import InputError
 from tribes_jax.files import write_json
 from tribes_jax.jobs.devices import Devices, quickest_cpu_devices, start_devices
@@ -151,9 +152,12 @@ class Setup:
         world, base = training.world, training.base
         self._display.spec = world.spec  # a user's world may state its scores only once it is built
         self._world = {"name": world.name, "version": world.version}
+        self._seats = dict(getattr(world, "team_of_seat", {}))
+        self._display.seats = list(self._seats) if getattr(world, "competitive", False) else []
         self._base: Any = base_facts(base, hosts.decide("digest", base.digest)) if base else None
         if source:
             resume.check_provenance(source, self._base, self._world)
+            resume.check_teams(source, self._seats)
         if source and base:
             check_definition(source.provenance()["base"], base, config.agent.traits, str(source))
         self._digests = training.digests() | code_digests(*code_names(config.flat()))
@@ -164,7 +168,10 @@ class Setup:
                 raise InputError("--warm-start takes adapters, and these learners have none. Use --resume.")
             assert self._base
             wanted = (base.shape, world.teams, config.lora, config.seed, self._base["weight_digest"])
-            self._warm = read_warm_start(self._options.warm_start, *wanted, head=config.agent.traits.has_head)
+            head = config.agent.traits.has_head
+            self._warm = read_warm_start(
+                self._options.warm_start, *wanted, head=head, team_of_seat=self._seats
+            )
             self._warm.record["notes"] += differences(self._warm, base, config.agent.traits)
 
         if base is not None:
@@ -221,6 +228,8 @@ class Setup:
             writer.save_first(0, arrays)
             write_json(writer.folder / WARM_START, self._warm.record)
         provenance |= {"digests": self._digests}
+        if self._seats.keys() - {POLICY} or self._seats.get(POLICY, POLICY) != POLICY:
+            provenance["seats"] = self._seats
         if self._base:  # a run of version 1 gets these at its first resume
             provenance["base"] = {"definition": self._base["definition"]} | provenance["base"]
         self.config.keep_files(writer.folder)

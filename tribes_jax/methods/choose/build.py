@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from tribes_jax.agents.choose.agent import LONGEST_TILE, ChooseAgent
 from tribes_jax.agents.choose.prompts import build_prompt
-from tribes_jax.analysis.evaluate import Evaluator, ModelPlayer
+from tribes_jax.analysis.evaluate import Evaluator, ModelPlayer, Player
 from tribes_jax.analysis.scores import episode_count
 from tribes_jax.config import reads
 from tribes_jax.config.schema import Config
@@ -17,7 +17,7 @@ from tribes_jax.errors import InputError
 from tribes_jax.methods import plan
 from tribes_jax.methods.base_model import WIDE_BASE, load_model, pin_base
 from tribes_jax.methods.interface import Training
-from tribes_jax.methods.seats import player_name
+from tribes_jax.methods.seats import check_league, evaluation_opponent, player_name
 from tribes_jax.rl.choose.trainer import Trainer
 from tribes_jax.rl.mesh import DATA_AXIS, make_mesh
 from tribes_jax.rl.policy_loss import PolicyLoss
@@ -106,7 +106,7 @@ def build_trainer(config: Config, base: Base, mesh: Mesh | None = None) -> Train
 def trainer_on(config: Config, agent: ChooseAgent, model: LanguageModel, mesh: Any) -> Trainer:
     """With an abstract model or mesh, its programs can be lowered but not run."""
     settings = config.rollout, config.loss, config.resolved_optim, config.critic, config.schedule
-    return Trainer(config.env.world(), agent, model, mesh, *settings)
+    return Trainer(config.env.world(), agent, model, mesh, *settings, config.league)
 
 
 def checked_loss(config: Config) -> Config:
@@ -143,11 +143,18 @@ def warn_of_untrained_speech(config: Config, warn: Callable[[str], None]) -> Non
         warn(f"With no signalling reward, speech is not trained. Give {_CREDIT_FOR_SPEECH}.")
 
 
+def scripted_opponent(config: Config, world: Any) -> str | None:
+    opponent = evaluation_opponent(config, world, next(iter(world.players), None))
+    return opponent and player_name(opponent, world.players, "--eval.opponent")
+
+
 class ChooseTraining(Training):
     base: Base
 
     def __init__(self, config: Config, warn: Callable[[str], None]) -> None:
         config = checked_loss(config)
+        check_league(config, len(config.env.world().teams))
+        self._opponent = scripted_opponent(config, config.env.world())
         warn_of_untrained_speech(config, warn)
         plan.check_memory(config, warn)
         (self.config, self.base), self.world = resolve(config), config.env.world()
@@ -169,11 +176,13 @@ class ChooseTraining(Training):
     def compile_evaluation(self, state: TrainState) -> None:
         trainer, shapes = self._trainer, jax.eval_shape(lambda: state.banks)
         self._player = ModelPlayer(trainer.agent, trainer.model, shapes, self.config.rollout.max_in_flight)
-        self._evaluator = Evaluator(trainer.world, {"": self._player}, trainer.mesh, self._episodes)
+        players: dict[str, Player] = {"": self._player}
+        players |= {self._opponent: self._opponent} if self._opponent else {}
+        self._evaluator = Evaluator(trainer.world, players, trainer.mesh, self._episodes)
         self._evaluator.compile(self._seats(state))
 
     def evaluate(self, state: TrainState) -> dict[str, Any]:
-        return self._evaluator.evaluate(self._seats(state))
+        return self._evaluator.evaluate(self._seats(state), opponent=self._opponent)
 
     def _seats(self, state: TrainState) -> list[ModelPlayer]:
         return [self._player._replace(banks=state.banks)] * len(self.world.teams)

@@ -18,6 +18,7 @@ from tribes_jax.envs.spec import load
 from tribes_jax.envs.viewer import Viewer
 from tribes_jax.methods import tokenizer_checks
 from tribes_jax.methods.choose import build
+from tribes_jax.methods.choose.arena import ChooseArena
 from tribes_jax.methods.choose.build import ChooseTraining, checked_loss
 from tribes_jax.methods.choose.seats import ChoosePolicy, PlayerLoader, name_seats
 from tribes_jax.methods.choose.workload import ChooseWorkload
@@ -37,6 +38,7 @@ DECIMALS = 4  # of probabilities and rewards
 class ChooseMethod(LanguageModelMethod):
     prepare = staticmethod(ChooseTraining)
     resolve = staticmethod(build.resolve)
+    arena = staticmethod(ChooseArena)
     load_policy = staticmethod(ChoosePolicy)
 
     def world(self, config: Config) -> Any:
@@ -46,17 +48,26 @@ class ChooseMethod(LanguageModelMethod):
         config, world = request.config, request.config.env.world()
         names, count = name_seats(world, request.seats), count_episodes(request, world)
         mesh = evaluation_mesh(config, request.overrides)
-        players, records = PlayerLoader(config, request.overrides, world, mesh).enter(names)
+        opponent = build.scripted_opponent(config, world) if isinstance(request.seats, str) else None
+        loader = PlayerLoader(config, request.overrides, world, mesh)
+        players, records = loader.enter([*names, *filter(None, [opponent])])
+        seats = {"seats": [records[name] for name in names]}
+        if opponent:
+            return (
+                evaluate.Evaluator(world, players, mesh, count).evaluate(names, request.seed, opponent)
+                | seats
+            )
         measures = load(world.spec.measures)
         hooks: dict[str, Any] = {"on_tick": partial(measures.on_tick, world)} if measures else {}
         played = evaluate.Evaluator(world, players, mesh, count, **hooks).play(names, request.seed)
         result = summarise(world, played)
         if measures:
             measures.describe(world, played, result)
-        return result | {"seats": [records[name] for name in names]}
+        return result | seats
 
     def scripted_scores(self, config: Config, episodes: int) -> dict[str, dict[str, Any]]:
-        return evaluate.scripted_scores(self.world(config), episodes)
+        world = self.world(config)
+        return evaluate.scripted_scores(world, episodes, build.scripted_opponent(config, world))
 
     def check_replay(self, request: EvalRequest, viewer: Viewer) -> None:
         viewer.check_size(world := self.world(request.config))

@@ -21,7 +21,7 @@ from tribes_jax.methods.interface import Policy
 from tribes_jax.methods.seats import one_world_mesh, seat_name
 from tribes_jax.rl.mesh import replicated
 from tribes_jax.runs.objective import departures
-from tribes_jax.runs.refit import fit_banks
+from tribes_jax.runs.refit import fit_banks, for_seats
 from tribes_jax.runs.weights import is_foreign, read_banks
 from tribes_models.base import Base
 from tribes_models.decoder import LanguageModel
@@ -64,7 +64,8 @@ class PlayerLoader:
         """What one team of a loaded source was trained on. A third-party adapter does not say."""
         if source not in self.trained_in:
             return {"individual_weight": None, "objective": []}
-        weight = self.trained_in[source].world().individual_weights[team]
+        weights = self.trained_in[source].world().individual_weights
+        weight = weights[min(team, len(weights) - 1)]  # one adapter may play several seats
         used = reads.used(self._loaded[source][0].flat())
         return {"individual_weight": weight, "objective": departures(used)}
 
@@ -99,7 +100,9 @@ class PlayerLoader:
         notes = check_origin(stored, base, base.digest, self.world)
         if source in self.trained_in and has_new_words(self.world, self.trained_in[source].world()):
             notes.append(f"These settings put words in the prompt that {source} never read in training.")
-        banks = fit_banks(stored, base.shape, self.world.teams, stored.lora)
+        banks = fit_banks(
+            for_seats(stored, self.world.team_of_seat), base.shape, self.world.teams, stored.lora
+        )
         if own.model not in self._models:
             self._models[own.model] = load_model(own, base, self.mesh, announce=announce)
         self._loaded[source] = replace(own, lora=stored.lora), base

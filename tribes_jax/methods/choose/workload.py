@@ -82,17 +82,18 @@ class ChooseWorkload(Workload):
         stored = decisions * (facts + 5 * len(prompt.option_counts) + 5)
         stored += decisions * _CRITIC_BYTES * self.config.critic.enabled
         weights, cache = self.weight_bytes, self.prefix_bytes(len(prompt.prefix))
+        league = self.config.league.size * teams * bank
         together = trainer.learner.microbatches.teams_at_once
         acting = (
             weights,
-            3 * teams * bank,
+            3 * teams * bank + league,
             stored + _WORLD_COPIES * self.own_worlds * state,
             (teams + 1) * cache,
             self._activations(trainer.acting, learning=False),
         )
         learning: tuple[float, ...] = (
             weights,
-            (_STATE_COPIES * teams + _GRADIENT_COPIES * together) * bank,
+            (_STATE_COPIES * teams + _GRADIENT_COPIES * together) * bank + 2 * league,
             stored + _LEARNING_BYTES * decisions,
             CACHE_COPIES * together * cache,
             self._activations(trainer.learner.microbatches, learning=True),

@@ -1,68 +1,90 @@
-"""Loading a text policy: its base, its adapter and the world's opponent adapters."""
+"""Loading the players of a text world: the base, and the adapters of each seat."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh
 
-from tribes_jax.agents.banks import Bank, adapter_of
-from tribes_jax.agents.settings import LoraSettings
+from tribes_jax.agents.banks import adapter_of
 from tribes_jax.agents.write.agent import WriteAgent, build_agent
-from tribes_jax.agents.write.sampler import Sampler, check_slots
+from tribes_jax.agents.write.sampler import Adapters, Sampler, chats, check_slots
 from tribes_jax.config.schema import Config
-from tribes_jax.envs.text_protocol import TextWorld
+from tribes_jax.envs.text_protocol import POLICY, Lineup, Player, TextWorld
 from tribes_jax.errors import InputError
 from tribes_jax.methods.base_model import check_origin, load_model, pin_base
 from tribes_jax.methods.seats import evaluation_mesh
+from tribes_jax.methods.write.seating import BASE, ENDPOINT, Match, connect
 from tribes_jax.rl.mesh import replicated
 from tribes_jax.rl.write.episodes import RolloutWorker
-from tribes_jax.runs.refit import fit_banks
+from tribes_jax.runs.checkpoints import digest
+from tribes_jax.runs.refit import StoredBanks, fit_banks, stored_team, with_teams
 from tribes_jax.runs.tensor_files import agent_kind
 from tribes_jax.runs.weights import read_banks
 from tribes_models.base import Base
 from tribes_models.decoder import LanguageModel
 from tribes_models.lora import Lora
 
-BARE_BASE = "base"  # the player that is the base model with no adapter
 
+class PlayerLoader:
+    """Reads runs, exports and PEFT folders that are meant for one base. Each is read once."""
 
-class Adapter(NamedTuple):
-    """A stored text policy, on the host."""
+    def __init__(self, base: Base, world: TextWorld, say: Callable[[str], None]) -> None:
+        self.base, self.world, self._say = base, world, say
+        self.records: dict[str, dict[str, Any]] = {}  # what an evaluation says about each source
+        self._digest, self._read = functools.cache(base.digest), functools.cache(self._read_source)
+        self._adapter = functools.cache(self._fit)
 
-    bank: Bank  # with no [teams] axis
-    lora: LoraSettings
-    record: dict[str, Any]  # what an evaluation says about it
+    def resolve(self, lineup: Lineup) -> Lineup:
+        """With the stored team that plays each adapter's seat."""
+        return tuple(
+            own._replace(team=stored_team(self._read(own.source), seat)) if own.kind == "adapter" else own
+            for seat, own in zip(self.world.speakers, lineup, strict=True)
+        )
 
+    def frozen(self, lineups: Sequence[Lineup]) -> Adapters:
+        """The adapters of these resolved lineups, on the host, without those of the run in training."""
+        players = (own for lineup in lineups for own in lineup if own.kind in ("adapter", BASE))
+        return {own: None if own.kind == BASE else self._adapter(own.source, own.team) for own in players}
 
-class Adapters:
-    """Reads runs, exports and PEFT folders that are meant for one base."""
+    def opponent_adapters(self) -> list[Lora | None]:
+        """For each of the world's."""
+        seats = self.world.opponent_seats or [POLICY] * len(self.world.opponent_adapters)
+        return [
+            self._adapter(source, stored_team(self._read(source), seat)) if source else None
+            for source, seat in zip(self.world.opponent_adapters, seats, strict=False)
+        ]
 
-    def __init__(self, base: Base, world: TextWorld) -> None:
-        self.base, self.world = base, world
-        self._digest = functools.cache(base.digest)
+    def digests(self) -> dict[str, str | None]:
+        """Of the first team's factors, for each source that has been read."""
+        firsts = {source: self._adapter(source, self._read(source).teams[0]) for source in self.records}
+        return {source: digest(lora.factors) for source, lora in firsts.items()}
 
-    def read(self, source: str) -> Adapter:
-        base, teams = self.base, self.world.teams
-        stored = read_banks(source, base.shape, teams, head=False)
+    def record(self, player: Player) -> dict[str, Any]:
+        found = self.records[player.source] if player.kind == "adapter" else {"player": label(player)}
+        on_base = {"base": self.base.name, "random_weights": self.base.random_weights}
+        return found | on_base if player.uses_base else found
+
+    def _read_source(self, source: str) -> StoredBanks:
+        stored = read_banks(source, self.base.shape, (POLICY,), head=False)
         if stored.config and not agent_kind(stored.config).generates:
             raise InputError(f"{source} learned to choose, not to write. Leave --agent.kind as it was.")
-        notes = check_origin(stored, base, self._digest, self.world)
-        banks = fit_banks(stored, base.shape, teams, stored.lora, head=False)
-        record = {"source": source, "update": stored.update, "notes": notes}
-        return Adapter(jax.tree.map(lambda leaf: leaf[0], banks), stored.lora, record)
+        notes = check_origin(stored, self.base, self._digest, self.world)
+        for note in notes:
+            self._say(note)
+        self.records[source] = {"source": source, "update": stored.update, "notes": notes}
+        return stored
 
-    def opponent_adapters(self, say: Callable[[str], None]) -> dict[str, Lora | None]:
-        """The adapter of each entry of the world's `opponent_adapters`. "" is the base with no adapter."""
-        found: dict[str, Lora | None] = {"": None}
-        for source in self.world.opponent_adapters:
-            if source not in found:
-                bank, lora, record = self.read(source)
-                found[source] = adapter_of(bank, lora)
-                for note in record["notes"]:
-                    say(note)
-        return found
+    def _fit(self, source: str, team: str) -> Lora:
+        stored = self._read(source)
+        banks = fit_banks(with_teams(stored, [team]), self.base.shape, [team], stored.lora, head=False)
+        return adapter_of(jax.tree.map(lambda leaf: leaf[0], banks), stored.lora)
+
+
+def label(player: Player) -> str:
+    """How the user names it."""
+    return f"{ENDPOINT}:{player.source}" if player.kind == ENDPOINT else player.source or player.kind
 
 
 def check_prompts(world: TextWorld, agent: WriteAgent) -> None:
@@ -82,38 +104,50 @@ def build_worker(
     agent: WriteAgent,
     model: LanguageModel | None,
     mesh: Mesh,
-    opponent_adapters: dict[str, Lora | None],
+    frozen: Adapters,
+    opponent_adapters: Sequence[Lora | None] = (),
 ) -> RolloutWorker:
-    placed = jax.device_put(opponent_adapters, replicated(mesh))
-    speakers = [placed[source] for source in world.opponent_adapters]
-    sampler = Sampler(agent, model, mesh, slots=config.rollout.max_in_flight, opponent_adapters=speakers)
-    return RolloutWorker(world, sampler, config.rollout.retries, config.rollout.worlds)
+    placed = {
+        id(own): jax.device_put(own, replicated(mesh)) for own in (*frozen.values(), *opponent_adapters)
+    }
+    sampler = Sampler(
+        agent, model, mesh, config.rollout.max_in_flight, [placed[id(own)] for own in opponent_adapters]
+    )
+    frozen = {player: placed[id(own)] for player, own in frozen.items()}
+    return RolloutWorker(world, sampler, config.rollout.retries, config.rollout.worlds, frozen)
 
 
-class LoadedPolicy(NamedTuple):
+class Seated(NamedTuple):
+    """Stored players, ready to play."""
+
     worker: RolloutWorker
-    adapters: Adapters
-    bank: Bank | None
-    player: str | None  # a scripted player, which then replies in place of the model
-    record: dict[str, Any]
+    loader: PlayerLoader
+    matches: list[Match]  # resolved
+
+    def adapters(self, matches: Sequence[Match]) -> Adapters:
+        return self.loader.frozen([own.lineup for own in matches])
 
 
-def seat_policy(
-    config: Config, world: TextWorld, seat: str, overrides: Mapping[str, Any], *, announce: bool = True
-) -> LoadedPolicy:
+def resolved(loader: PlayerLoader, matches: Sequence[Match]) -> list[Match]:
+    return [own._replace(lineup=loader.resolve(own.lineup)) for own in matches]
+
+
+def seat_players(
+    config: Config,
+    world: TextWorld,
+    matches: Sequence[Match],
+    overrides: Mapping[str, Any],
+    announce: bool = True,
+) -> Seated:
     """Everything is read and checked before the base's weights are."""
-    check_slots(config.rollout.max_in_flight, len(world.opponent_adapters))
+    most = max(chats(world, own.lineup) for own in matches)
+    check_slots(config.rollout.max_in_flight, most)
     mesh = evaluation_mesh(config, overrides)
     config, base = pin_base(config)
-    adapters, player = Adapters(base, world), seat if seat in world.players else None
-    bank, lora, record = None, config.lora, dict[str, Any](player=seat)
-    if not player and seat != BARE_BASE:
-        bank, lora, record = adapters.read(seat)
-    for note in record.get("notes", ()):
-        print(note)
-    agent = build_agent(base, world.shared_prefix, config.agent, lora, world.tools)
-    opponents, needs_model = adapters.opponent_adapters(print), world.opponent_adapters or not player
-    model = load_model(config, base, mesh, announce=announce) if needs_model else None
-    worker = build_worker(config, world, agent, model, mesh, opponents)
-    record |= {"base": base.name, "random_weights": base.random_weights}
-    return LoadedPolicy(worker, adapters, jax.device_put(bank, replicated(mesh)), player, record)
+    loader = PlayerLoader(base, world, print)
+    matches, opponents = resolved(loader, matches), loader.opponent_adapters()
+    loader.frozen([own.lineup for own in matches])
+    agent = build_agent(base, world.shared_prefix, config.agent, config.lora, world.tools)
+    connect(config, world, [own.lineup for own in matches])
+    model = load_model(config, base, mesh, announce=announce) if most else None
+    return Seated(build_worker(config, world, agent, model, mesh, {}, opponents), loader, matches)

@@ -1,25 +1,35 @@
-"""`tribes eval` for the `write` agent: one policy, all of a run's snapshots, or one episode for a replay."""
+"""`tribes eval` for the `write` agent: one lineup, or all of a run's snapshots."""
 
-from collections import defaultdict
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-
-from tribes_jax.agents.banks import Bank
+from tribes_jax.agents.write.sampler import Adapters
 from tribes_jax.agents.write.transcript import Transcript
-from tribes_jax.analysis.write_evaluation import HeldOutSet, held_out_set, show_comparison, summarise
+from tribes_jax.analysis.write_evaluation import (
+    OPPONENT_FIELDS,
+    HeldOutSet,
+    held_out_set,
+    show_comparison,
+    summarise_seats,
+)
 from tribes_jax.config.schema import Config
-from tribes_jax.envs.text_protocol import LEARNER, Message, Progress, Reply, Task, TextWorld
-from tribes_jax.envs.viewer import Viewer
+from tribes_jax.envs.text_protocol import Lineup, Outcome, Player, Progress, TextWorld
 from tribes_jax.errors import InputError, RunError
 from tribes_jax.files import read_json, write_json
 from tribes_jax.methods.interface import EvalRequest
-from tribes_jax.methods.seats import count_episodes, seat_name, stored_settings
-from tribes_jax.methods.write.build import BARE_BASE, LoadedPolicy, seat_policy
+from tribes_jax.methods.seats import count_episodes, stored_settings
+from tribes_jax.methods.write.build import PlayerLoader, label, resolved, seat_players
+from tribes_jax.methods.write.seating import (
+    Match,
+    calls_endpoint,
+    held_out_matches,
+    opponent_of,
+    read_player,
+    seated,
+)
 from tribes_jax.outputs import check_writable
-from tribes_jax.rl.mesh import replicated
 from tribes_jax.rl.write.episodes import RolloutWorker, scripted_outcomes
 from tribes_jax.runs.folder import STABLE, adapter_snapshots, evaluation_path, open_run
 from tribes_jax.runs.records import extra_of
@@ -30,20 +40,26 @@ _DECODING = ("temperature", "menu", "thinking", "max_reply_tokens", "max_episode
 
 
 def evaluate(request: EvalRequest) -> dict[str, Any]:
-    """The one seat is a run, an export, a PEFT folder, `base`, or a scripted player's name."""
-    config, world = request.config, request.config.env.text_world()
-    seat = name_seat(world, request.seats)
-    if seat not in (*world.players, BARE_BASE):
-        _leave_out_trained(world, seat)
-    held_out = _asked_for(request, world)
-    if seat in world.players and not world.opponent_adapters:
-        return _score_scripted(config, world, held_out, seat) | {"seats": [{"player": seat}]}
+    """A seat is a run, an export, a PEFT folder, `base`, an endpoint or a scripted player's name."""
+    config, world = request.config, seated(request.config)
+    players = name_seats(config, world, request.seats)
+    if players[1:]:
+        matches, opponent = [Match(players, tuple(range(len(players))))], {}
+    else:
+        matches, opponent = held_out_matches(config, world, players[0]), opponent_record(config, world)
+    for source in dict.fromkeys(own.source for own in players if own.kind == "adapter"):
+        _leave_out_trained(world, source)
+    held_out, scored = _asked_for(request, world), [own.lineup[n] for own in matches for n in own.scored]
+    if _only_scripts(world, matches):
+        seats = [{"player": own.source} for own in scored]
+        return _score_scripted(config, world, held_out, matches) | opponent | {"seats": seats}
     for warning in world.check():
         print(f"warning: {warning}")
-    policy = seat_policy(config, world, seat, request.overrides)
-    world.progress = Progress(policy.record.get("update") or 0, config.updates)
-    result = score_policy(config, policy.worker, held_out, policy.bank, policy.player)
-    return result | {"seats": [policy.record]}
+    table = seat_players(config, world, matches, request.overrides)
+    records = list(map(table.loader.record, scored))
+    world.progress = Progress(records[0].get("update") or 0, config.updates)
+    result = score_matches(config, table.worker, held_out, table.matches, table.adapters(table.matches))
+    return result | opponent | {"seats": records}
 
 
 def evaluate_snapshots(request: EvalRequest, out: Path | None) -> dict[int, dict[str, Any]]:
@@ -57,27 +73,29 @@ def evaluate_snapshots(request: EvalRequest, out: Path | None) -> dict[int, dict
         )
     paths = {update: evaluation_path(out or folder, update) for update in snapshots}
     check_writable(paths[min(paths)], "--out")
-    world = config.env.text_world()
+    world = seated(config)
     _leave_out_trained(world, run)
     held_out = _asked_for(request, world)
-    stamp = {"random_weights": config.model.random_weights, "env": config.stored_env()}
-    same = stamp | {"episodes": held_out.episodes, "seed": request.seed, "decoding": _decoding(config)}
+    stamp = {"random_weights": config.model.random_weights} | opponent_record(config, world)
+    same = dict.fromkeys(OPPONENT_FIELDS) | stamp | {"episodes": held_out.episodes, "seed": request.seed}
+    same, stamp = same | {"decoding": _decoding(config)}, stamp | {"env": config.stored_env()}
     run_id = open_run(run).provenance()["created"]
     results = {update: read_json(path) for update, path in paths.items() if path.exists()}
     same |= {"run": run_id} if out else {}
     for update, result in results.items():
-        if any(result.get(key) != value for key, value in same.items()):
+        if not config.has_env(result) or any(result.get(key) != value for key, value in same.items()):
             raise InputError(
                 f"{paths[update]} holds another evaluation, which would be lost. Give --out DIR."
             )
 
-    policy = None
+    table = None
     for update, source in track(snapshots.items(), "Evaluating", "snapshots"):
         if update not in results:
-            policy = policy or seat_policy(config, world, str(source), request.overrides)
-            bank, mesh = policy.adapters.read(str(source)).bank, policy.worker.sampler.mesh
-            world.progress = Progress(update, config.updates)
-            found = score_policy(config, policy.worker, held_out, jax.device_put(bank, replicated(mesh)))
+            matches = held_out_matches(config, world, Player("adapter", str(source)))
+            table = table or seat_players(config, world, matches, request.overrides)
+            table = table._replace(loader=PlayerLoader(table.loader.base, world, lambda note: None))
+            world.progress, matches = Progress(update, config.updates), resolved(table.loader, matches)
+            found = score_matches(config, table.worker, held_out, matches, table.adapters(matches))
             results[update] = {"update": update, "run": run_id} | stamp | found
             write_json(paths[update], results[update])
         cells = (f"{name} {cell(score)}" for name, score in results[update]["metrics"].items())
@@ -89,114 +107,71 @@ def evaluate_snapshots(request: EvalRequest, out: Path | None) -> dict[int, dict
     return dict(sorted(results.items()))
 
 
-def play_episode(policy: LoadedPolicy, number: int, seed: int) -> Transcript:
-    """Episode `number` of the evaluation with this seed."""
-    world = policy.worker.world
-    task = world.held_out_task(seed, number % world.benchmark_tasks if world.benchmark_tasks else number)
-    task = task._replace(seeds=(seed, number))
-    return policy.worker.play_held_out([task], seed, policy.bank, policy.player, first=number)[0][-1]
-
-
-def record_episode(request: EvalRequest, viewer: Viewer, number: int) -> tuple[dict[str, Any], Any]:
-    world: Any = _Recording(request.config.env.text_world(), viewer)
-    seat = name_seat(world, request.seats)
-    policy = seat_policy(request.config, world, seat, request.overrides)
-    transcript, episode = play_episode(policy, number, request.seed), world.started[-1]
-    if transcript.outcome.error:
-        raise RunError(
-            f"The episode ended in the world's error each time it was played: {transcript.outcome.error}"
-        )
-    found = {"reward": transcript.reward, **transcript.outcome.metrics}
-    random_weights = request.config.model.random_weights
-    about = {"player": seat} if policy.player else {"source": seat, "random_weights": random_weights}
-    last = {"world": viewer.snapshot(episode.state, None), "decisions": [None]}
-    return {
-        "teams": [{"name": world.teams[0]} | about],
-        "scores": {name: [found[name]] for name in world.scores if name in found},
-        "stops": {transcript.outcome.stop: 1},
-        "cut_replies": transcript.cut_replies,
-        "legend": _joined(world.shared_prefix),
-        "frames": [*world.frames[id(episode)], last],
-    }, episode
-
-
-class _Recording:
-    """Wraps a world, to keep the episodes that it starts and a frame for each of the policy's turns."""
-
-    def __init__(self, world: TextWorld, viewer: Viewer) -> None:
-        self._world, self._viewer = world, viewer
-        self.started: list[Any] = []
-        self.frames: dict[int, list[dict[str, Any]]] = defaultdict(list)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._world, name)
-
-    def start(self, tasks: Sequence[Task]) -> list[Any]:
-        episodes = self._world.start(tasks)
-        self.started += episodes
-        return episodes
-
-    def advance(self, episodes: Sequence[Any], replies: Sequence[Sequence[Reply]]) -> None:
-        for episode, answers in zip(episodes, replies, strict=True):
-            read = [own for turn in episode.requests if turn.speaker == LEARNER for own in turn.messages]
-            said = [{"prompt": _joined(read), "reply": own.text} for own in answers if own.speaker == LEARNER]
-            if said:
-                drawing = self._viewer.snapshot(episode.state, None)
-                self.frames[id(episode)].append({"world": drawing, "decisions": said})
-        self._world.advance(episodes, replies)
-
-
-def _joined(messages: Sequence[Message]) -> str:
-    return "\n\n".join(message.content for message in messages)
-
-
-def score_policy(
-    config: Config, worker: RolloutWorker, held_out: HeldOutSet, bank: Bank | None, player: str | None = None
+def score_matches(
+    config: Config, worker: RolloutWorker, held_out: HeldOutSet, matches: Sequence[Match], adapters: Adapters
 ) -> dict[str, Any]:
-    tries = worker.play_held_out(held_out.episode_tasks, held_out.seed, bank, player)
-    played = [own[-1] for own in tries]
-    if all(episode.overflowed and not episode.played_turns for episode in played):
+    world, played, errors = worker.world, dict[int, list[Transcript]](), 0
+    for lineup, scored in matches:
+        tries = worker.play_held_out(held_out.episode_tasks, held_out.seed, adapters, lineup)
+        played |= {speaker: [own[-1][speaker] for own in tries] for speaker in scored}
+        errors += sum(bool(episode[0].outcome.error) for own in tries for episode in own)
+    every = [episode for own in played.values() for episode in own]
+    if any(own.overflowed for own in every) and not any(own.played_turns for own in every):
         raise RunError(
             f"No episode has room for one whole turn in {config.agent.max_episode_tokens:,} tokens, so there "
             "is nothing to score. Raise --agent.max-episode-tokens."
         )
-    return summarise(worker.world, held_out, [episode.outcome for episode in played]) | {
-        "cut_replies": sum(episode.cut_replies for episode in played),
-        "errors": sum(bool(episode.outcome.error) for own in tries for episode in own),
+    outcomes = {speaker: [episode.outcome for episode in own] for speaker, own in played.items()}
+    return summarise_seats(world, held_out, outcomes) | {
+        "cut_replies": sum(episode.cut_replies for episode in every),
+        "errors": errors,
         "decoding": _decoding(config),
-        "usage": dict(worker.world.usage()),
-        "replies": [_readable(episode, len(worker.world.shared_prefix)) for episode in played],
+        "usage": dict(world.usage()),
+        "replies": [_readable(episode, world) for episode in every],
     }
 
 
-def _readable(episode: Transcript, shared: int) -> dict[str, Any]:
-    outcome, messages = episode.outcome, [message._asdict() for message in episode.messages[shared:]]
+def _readable(episode: Transcript, world: TextWorld) -> dict[str, Any]:
+    outcome, own = episode.outcome, episode.messages[len(world.shared_prefix) :]
     result = {"error": outcome.error} if outcome.error else {"reward": episode.reward}
-    return {"task": episode.task.name, **result, "messages": messages} | extra_of(outcome)
+    seat = {"seat": world.speakers[episode.speaker]} if world.speakers[1:] else {}
+    messages = [message._asdict() for message in own]
+    return {"task": episode.task.name, **seat, **result, "messages": messages} | extra_of(outcome)
+
+
+def opponent_record(config: Config, world: TextWorld) -> dict[str, Any]:
+    """Whom the trained seats play against."""
+    opponent, seats = opponent_of(config, world), zip(world.speakers, world.lineup, strict=True)
+    fixed = {seat: label(own) for seat, own in seats if not own.learns}
+    return ({"opponent": label(opponent[1])} if opponent else {}) | ({"fixed_seats": fixed} if fixed else {})
 
 
 def scripted_scores(config: Config, episodes: int) -> dict[str, dict[str, Any]]:
     """Each scripted player on a run's held-out episodes. Skipped if the opponents are language models."""
-    if config.env.outside_service:
+    if calls_endpoint(config):
         return {}
-    world = config.env.text_world()
-    if world.opponent_adapters:
+    world = seated(config)
+    matches = {name: held_out_matches(config, world, Player("script", name)) for name in world.players}
+    if not all(_only_scripts(world, own) for own in matches.values()):
         return {}
     held_out = held_out_set(world, episodes, max(1, episodes // (world.benchmark_tasks or episodes)))
     return {
-        player: _score_scripted(config, world, held_out, player)
-        for player in track(world.players, "Scripted baselines", "players")
+        name: _score_scripted(config, world, held_out, matches[name])
+        for name in track(world.players, "Scripted baselines", "players")
     }
 
 
-def name_seat(world: TextWorld, seats: str | Sequence[str]) -> str:
-    """A scripted player's exact name, `base`, or else where weights are stored."""
-    seats = [seats] if isinstance(seats, str) else seats
-    if len(seats) != 1:
-        raise InputError(
-            f"--seats names {len(seats)} players; give one. Opponents are settings of the world."
+def name_seats(config: Config, world: TextWorld, seats: str | Sequence[str]) -> Lineup:
+    """One player for all the trained seats, or one for each speaker."""
+    seats, count = [seats] if isinstance(seats, str) else seats, len(world.speakers)
+    if len(seats) not in (1, count):
+        cure = (
+            f", or {count} for {', '.join(world.speakers)}."
+            if count > 1
+            else ". Opponents are settings of the world."
         )
-    return seat_name(seats[0], (*world.players, BARE_BASE))
+        raise InputError(f"--seats names {len(seats)} players; give one{cure}")
+    return tuple(read_player(config, world, seat, "--seats") for seat in seats)
 
 
 def _leave_out_trained(world: TextWorld, source: str) -> None:
@@ -209,9 +184,20 @@ def _asked_for(request: EvalRequest, world: TextWorld) -> HeldOutSet:
     return held_out_set(world, count_episodes(request, world), rollouts, request.seed)
 
 
-def _score_scripted(config: Config, world: TextWorld, held_out: HeldOutSet, player: str) -> dict[str, Any]:
-    outcomes = scripted_outcomes(world, held_out.episode_tasks, player, config.rollout.retries)
-    return summarise(world, held_out, outcomes) | {"usage": dict(world.usage())}
+def _only_scripts(world: TextWorld, matches: Sequence[Match]) -> bool:
+    return not world.opponent_adapters and all(own.kind == "script" for one in matches for own in one.lineup)
+
+
+def _score_scripted(
+    config: Config, world: TextWorld, held_out: HeldOutSet, matches: Sequence[Match]
+) -> dict[str, Any]:
+    @functools.cache
+    def play(lineup: Lineup) -> list[list[Outcome]]:
+        names = [own.source for own in lineup]
+        return scripted_outcomes(world, held_out.episode_tasks, names, config.rollout.retries)
+
+    outcomes = {n: [own[n] for own in play(lineup)] for lineup, scored in matches for n in scored}
+    return summarise_seats(world, held_out, outcomes) | {"usage": dict(world.usage())}
 
 
 def _decoding(config: Config) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from tribes_jax.agents.write.agent import build_agent
-from tribes_jax.agents.write.sampler import check_slots
+from tribes_jax.agents.write.sampler import chats, check_slots
 from tribes_jax.analysis.write_evaluation import held_out_set
 from tribes_jax.config.schema import Config, due
 from tribes_jax.envs.text_protocol import TextWorld
@@ -16,9 +16,16 @@ from tribes_jax.errors import InputError
 from tribes_jax.methods import plan
 from tribes_jax.methods.base_model import load_model, pin_base
 from tribes_jax.methods.interface import Training
-from tribes_jax.methods.seats import player_name, stored_settings
-from tribes_jax.methods.write.build import Adapters, build_worker, check_prompts
-from tribes_jax.methods.write.evaluate import score_policy
+from tribes_jax.methods.seats import check_league, player_name, stored_settings
+from tribes_jax.methods.write.build import PlayerLoader, build_worker, check_prompts, label, resolved
+from tribes_jax.methods.write.evaluate import opponent_record, score_matches
+from tribes_jax.methods.write.seating import (
+    calls_endpoint,
+    connect,
+    held_out_matches,
+    most_trajectories,
+    seated,
+)
 from tribes_jax.methods.write.warm_up import WarmUp
 from tribes_jax.rl.mesh import make_mesh
 from tribes_jax.rl.policy_loss import PolicyLoss
@@ -28,7 +35,6 @@ from tribes_jax.rl.write.groups import Trajectory
 from tribes_jax.rl.write.learner import WriteLearner
 from tribes_jax.rl.write.schedule import phases
 from tribes_jax.rl.write.trainer import WriteTrainer
-from tribes_jax.runs.checkpoints import digest
 from tribes_jax.runs.records import Trace, write_records
 from tribes_models.base import Base
 from tribes_models.targets import targeted
@@ -38,7 +44,7 @@ def prepare(config: Config, warn: Callable[[str], None]) -> "WriteTraining":
     check_settings(config)
     PolicyLoss(config.loss, "write")
     plan.check_memory(config, warn)
-    return WriteTraining(config, config.env.text_world(), warn)
+    return WriteTraining(config, seated(config), warn)
 
 
 def check_settings(config: Config) -> None:
@@ -52,7 +58,7 @@ def check_settings(config: Config) -> None:
         raise InputError(f"At {greedy} a group's episodes are all alike. Give a value that samples.")
     if config.critic.enabled:
         raise InputError("--agent.kind write takes its baseline from the group. Leave --critic.enabled out.")
-    if config.env.outside_service and jax.process_count() > 1:
+    if calls_endpoint(config) and jax.process_count() > 1:
         raise InputError(
             "Every process plays every episode, and an endpoint would answer each differently. "
             "Train in one process, or against opponents that need no endpoint."
@@ -63,7 +69,12 @@ class WriteTraining(Training):
     base: Base
 
     def __init__(self, config: Config, world: TextWorld, warn: Callable[[str], None]) -> None:
-        check_slots(config.rollout.max_in_flight, len(world.opponent_adapters))
+        matches = held_out_matches(config, world) if config.eval_episodes else []
+        lineups = [world.lineup, *(own.lineup for own in matches)]
+        check_slots(config.rollout.max_in_flight, max(chats(world, own) for own in lineups))
+        check_league(config, len(world.team_of_seat))
+        if config.teams.shared and len(world.team_of_seat) < 2:
+            warn("--teams.shared has no effect with one trained seat.")
         self._mesh = make_mesh(config.mesh)
         for warning in world.check():
             warn(warning)
@@ -75,10 +86,14 @@ class WriteTraining(Training):
         self._warm_up = WarmUp(self.config, world, self._agent, warn) if config.schedule.sft_data else None
         if self._warm_up:
             self.config = self._warm_up.config
-        self._opponent_adapters = Adapters(self.base, world).opponent_adapters(warn)
-        self.size = ", ".join(
-            filter(None, [world.describe(), f"{config.rollout.worlds} episodes in each update"])
-        )
+        self._loader = loader = PlayerLoader(self.base, world, warn)
+        self._matches, self._opponent_adapters = resolved(loader, matches), loader.opponent_adapters()
+        if world.speakers[1:]:
+            world.lineup = loader.resolve(world.lineup)
+        self._frozen = loader.frozen([world.lineup, *(own.lineup for own in self._matches)])
+        connect(config, world, lineups)
+        parts = world.describe(), _describe_seats(world), f"{config.rollout.worlds} episodes in each update"
+        self.size = ", ".join(filter(None, parts))
         self.evaluates = config.eval_episodes > 0
         if config.eval.episodes and world.benchmark_tasks:
             warn(f"--eval.episodes has no effect: the {world.benchmark_tasks:,} held-out tasks are fixed.")
@@ -90,9 +105,10 @@ class WriteTraining(Training):
     def load(self) -> WriteTrainer:
         config, mesh = self.config, self._mesh
         model = load_model(config, self.base, mesh)
+        most = most_trajectories(config, self.world)
         self._trainer = WriteTrainer(
-            build_worker(config, self.world, self._agent, model, mesh, self._opponent_adapters),
-            WriteLearner(self._agent, model, mesh, config.loss, config.resolved_optim, config.rollout.worlds),
+            build_worker(config, self.world, self._agent, model, mesh, self._frozen, self._opponent_adapters),
+            WriteLearner(self._agent, model, mesh, config.loss, config.resolved_optim, most),
             config.rollout,
             config.filter,
             config.schedule,
@@ -101,13 +117,13 @@ class WriteTraining(Training):
             config.log.base_kl,
             config.updates,
             self._warm_up.chats if self._warm_up else None,
+            config.league,
         )
         return self._trainer
 
     def digests(self) -> dict[str, str | None]:
         """An opponent's run may have trained further since the last start."""
-        adapters = self._opponent_adapters
-        return {source: digest(lora.factors) for source, lora in adapters.items() if lora is not None}
+        return self._loader.digests()
 
     def compile_evaluation(self, state: TrainState) -> None:
         """Evaluation uses the training sampler, which compiles on first use."""
@@ -116,10 +132,12 @@ class WriteTraining(Training):
 
     def evaluate(self, state: TrainState) -> dict[str, Any]:
         self._trainer.tell_progress(state)
-        return score_policy(self.config, self._trainer.worker, self._held_out, self._trainer.bank(state))
+        worker, adapters = self._trainer.worker, self._trainer.adapters(state)
+        result = score_matches(self.config, worker, self._held_out, self._matches, adapters)
+        return result | opponent_record(self.config, self.world)
 
     def write_records(self, folder: Path, update: int) -> None:
-        traces = [_trace(trajectory, self.config) for trajectory in self._trainer.trajectories]
+        traces = [_trace(trajectory, self.config, self.world) for trajectory in self._trainer.trajectories]
         episodes = bool(traces) and due(update, self.config.log.traces_every)
         write_records(folder, update, traces, self._trainer.metrics, episodes=episodes)
 
@@ -139,10 +157,25 @@ def _with_exact_players(config: Config, world: TextWorld) -> Config:
     return replace(config, loss=loss, schedule=schedule)
 
 
-def _trace(trajectory: Trajectory, config: Config) -> Trace:
+def _describe_seats(world: TextWorld) -> str:
+    if not world.speakers[1:]:
+        return ""
+    teams, fixed = world.teams, zip(world.speakers, world.lineup, strict=True)
+    others = "".join(f", {seat} played by {label(own)}" for seat, own in fixed if not own.learns)
+    shared = f" in {len(world.team_of_seat)} seats" * (len(world.team_of_seat) > len(teams))
+    return f"{len(teams)} adapter{'s' * (len(teams) > 1)} ({', '.join(teams)}){shared}{others}"
+
+
+def _trace(trajectory: Trajectory, config: Config, world: TextWorld) -> Trace:
     episode = trajectory.transcript
     if config.intrinsic.signal != "none":
         metrics = {**episode.outcome.metrics, "intrinsic_reward": trajectory.intrinsic}
         episode = replace(episode, outcome=episode.outcome._replace(metrics=metrics))
     observed = observed_tokens(episode, config.loss.echo_roles)
-    return Trace(episode, trajectory.group, observed, trajectory.advantage, trajectory.dropped)
+    more: dict[str, Any] = (
+        {"turn_advantages": trajectory.turn_advantages} if trajectory.turn_advantages else {}
+    )
+    if world.speakers[1:]:
+        seat, team = world.speakers[episode.speaker], world.lineup[episode.speaker].team
+        more |= {"member": trajectory.episode, "seat": seat, "team": team}
+    return Trace(episode, trajectory.group, observed, trajectory.advantage, trajectory.dropped, more)

@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 
 from tribes_jax.agents.write.agent import WriteAgent
 from tribes_jax.agents.write.passes import pass_sizes
-from tribes_jax.agents.write.sampler import DEFAULT_SLOTS
+from tribes_jax.agents.write.sampler import DEFAULT_SLOTS, chats
 from tribes_jax.config.presets import override
+from tribes_jax.envs.text_protocol import TextWorld
 from tribes_jax.methods.workload import (
     ACTING_COPIES,
     CACHE_COPIES,
@@ -20,6 +21,7 @@ from tribes_jax.methods.workload import (
     Workload,
     bank_bytes,
 )
+from tribes_jax.methods.write.seating import most_trajectories
 from tribes_jax.rl.write.learner import WriteLearner
 from tribes_models.shape import ATTENTION
 from tribes_models.slot_cache import slot_length
@@ -41,14 +43,14 @@ class WriteWorkload(Workload):
         "activations": "one pass, with one slice of the logits",
     }
     agent: WriteAgent  # its settings may be older than `config`
-    opponent_adapters: tuple[str, ...]  # the world's
+    world: TextWorld  # seated
 
     @functools.cached_property
     def learner(self) -> WriteLearner:
         """With no weights and no devices. Its programs can be lowered, but not run."""
         config = self.config
         agent = WriteAgent(self.agent.chat, config.agent, config.lora)
-        settings = (config.loss, config.optim, config.rollout.worlds)
+        settings = (config.loss, config.optim, most_trajectories(config, self.world))
         return WriteLearner(agent, self.model, self.mesh, *settings)
 
     @property
@@ -76,14 +78,24 @@ class WriteWorkload(Workload):
     def stages(self) -> dict[str, tuple[float, ...]]:
         config, on_cpu = self.config, self.platform == "cpu"
         weights, bank = self.weight_bytes, bank_bytes(self.shape, config.lora, head=False)
-        prefix, opponents = self.prefix_bytes(self.prefix_length), len(set(self.opponent_adapters))
-        frozen = len(set(self.opponent_adapters) - {""})  # assumed to be as large as the trained adapter
-        held = (_HELD_COPIES + frozen) * bank
-        episodes = config.rollout.worlds * (config.filter.max_batches if config.filter.refill else 1)
+        world, teams, pool = self.world, len(self.world.teams), config.league.size
+        fixed = {
+            *world.opponent_adapters,
+            *(own.source for own in world.lineup if own.kind in ("base", "adapter")),
+        }
+        drawn = teams * bool(pool)  # the league's snapshots in play
+        prefix, opponents = self.prefix_bytes(self.prefix_length), len(fixed) + teams - 1 + drawn
+        frozen = len(fixed - {""}) + drawn  # assumed to be as large as a trained adapter
+        held = ((_HELD_COPIES + 2 * pool) * teams + frozen) * bank
+        episodes = (
+            config.rollout.worlds
+            * len(world.speakers)
+            * (config.filter.max_batches if config.filter.refill else 1)
+        )
         # Only on a CPU do the episodes share the device's memory, and is the KV cache kept during training.
         stored = on_cpu * episodes * config.agent.max_episode_tokens * _TRANSCRIPT_BYTES / self.mesh.size
         resting = on_cpu * self.slot_bytes + opponents * prefix
-        joined = (1 + frozen) * bank + (1 + opponents) * prefix if opponents else 0
+        joined = (teams + frozen) * bank + (1 + opponents) * prefix if opponents else 0
         sampling = self.slot_bytes + (1 + opponents) * prefix + joined
         training = resting + CACHE_COPIES * prefix
         return {
@@ -98,7 +110,7 @@ class WriteWorkload(Workload):
         while fewest < math.inf:
             stages, rows = work.stages(), work.learner.microbatch
             stage = max(stages, key=lambda name: sum(stages[name]))
-            fewer = {"rollout.max_in_flight": max(work.slots // 2, len(self.opponent_adapters) + 1)}
+            fewer = {"rollout.max_in_flight": max(work.slots // 2, chats(self.world, self.world.lineup))}
             can_spare = fewest <= fewer["rollout.max_in_flight"] < work.slots
             if stage == "learning" and rows > 1:
                 change: dict[str, Any] = {"optim.microbatch": rows // 2}
@@ -134,7 +146,7 @@ class WriteWorkload(Workload):
 
     def pass_counts(self) -> tuple[float, float, float]:
         """One device's prefill passes, decoding steps and gradient microbatches, if all are full."""
-        episodes = self.config.rollout.worlds / (self.config.mesh.data or 1)
+        episodes = self.config.rollout.worlds * len(self.world.team_of_seat) / (self.config.mesh.data or 1)
         tokens = episodes * (self.config.agent.max_episode_tokens - self.prefix_length)
         gradients = self.config.optim.epochs * episodes / self.learner.microbatch
         return tokens * (1 - WRITTEN_SHARE) / self.widest_pass, tokens * WRITTEN_SHARE / self.slots, gradients

@@ -40,6 +40,14 @@ class Rollout(NamedTuple):
     privileged_state: jax.Array | None = None  # [..., columns] uint8, for a critic
 
 
+def by_action(rollout: Rollout, ticks: int) -> Rollout:
+    """The first of each action's `ticks`, with the rewards of all of them."""
+    if ticks == 1:
+        return rollout
+    rewards = rollout.rewards.reshape(-1, ticks, *rollout.rewards.shape[1:]).sum(axis=1)
+    return jax.tree.map(lambda leaf: leaf[::ticks], rollout)._replace(rewards=rewards)
+
+
 Policy = Callable[[jax.Array, Any], Decisions]  # ([worlds] keys, observations) -> decisions
 
 
@@ -180,6 +188,24 @@ def model_policy(
         (actions, log_probabilities), _ = jax.lax.scan(answer_group, blank, (banks, prefixes, starts, counts))
         by_unit = (worlds, units, questions)
         return Decisions(actions.reshape(by_unit), facts, log_probabilities.reshape(by_unit))
+
+    return policy
+
+
+def in_seats(world: World, policy: Policy, teams: jax.Array) -> Policy:
+    """A model skips dead units, so those outside `teams`, [teams] or [worlds, teams], are marked dead."""
+    own = jnp.repeat(teams, world.team_size, axis=-1)
+    return lambda keys, obs: policy(keys, obs._replace(alive=obs.alive & own))
+
+
+def with_opponents(world: World, learner: Policy, opponent: Policy, frozen: jax.Array) -> Policy:
+    """The `opponent` plays the `frozen` [worlds, teams]."""
+    learner, opponent = in_seats(world, learner, ~frozen), in_seats(world, opponent, frozen)
+    theirs = jnp.repeat(frozen, world.team_size, axis=1)[..., None]
+
+    def policy(keys: jax.Array, obs: Any) -> Decisions:
+        own = learner(keys, obs)
+        return own._replace(actions=jnp.where(theirs, opponent(keys, obs).actions, own.actions))
 
     return policy
 

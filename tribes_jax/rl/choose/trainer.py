@@ -21,11 +21,20 @@ from tribes_jax.rl.choose.returns import (
     standardise_by_team,
     value_targets,
 )
-from tribes_jax.rl.choose.rollout import Rollout, acting_microbatches, model_policy, play, teacher_policy
+from tribes_jax.rl.choose.rollout import (
+    Rollout,
+    acting_microbatches,
+    by_action,
+    model_policy,
+    play,
+    teacher_policy,
+    with_opponents,
+)
 from tribes_jax.rl.choose.signalling import signalling_advantages
 from tribes_jax.rl.choose.update import Batch, Learner
 from tribes_jax.rl.choose.whitening import Whitening, fit_whitening, head_inputs, sample_facts
 from tribes_jax.rl.keys import EpisodeKeys, numbered_keys, training_keys
+from tribes_jax.rl.league import draw_opponents, new_league, with_snapshot
 from tribes_jax.rl.mesh import BY_TICK_AND_WORLD, BY_WORLD, DATA_AXIS, WHOLE, placed, replicated
 from tribes_jax.rl.policy_loss import PolicyLoss
 from tribes_jax.rl.settings import (
@@ -36,6 +45,7 @@ from tribes_jax.rl.settings import (
     ScheduleSettings,
 )
 from tribes_jax.rl.state import TrainState
+from tribes_jax.rl.team_settings import LeagueSettings
 from tribes_jax.settings import MAX_UPDATES
 from tribes_models.decoder import LanguageModel
 from tribes_models.kernels.choice import compiler_options
@@ -57,16 +67,19 @@ class Trainer:
         optim: OptimSettings,
         critic: CriticSettings | None = None,
         schedule: ScheduleSettings | None = None,
+        league: LeagueSettings | None = None,
     ) -> None:
         """While imitating, the scripted player `loss.teacher` collects the rollouts."""
-        schedule = schedule or ScheduleSettings()
+        schedule, self.league = schedule or ScheduleSettings(), league or LeagueSettings()
         self.world, self.agent, self.model, self.mesh, self.rollout = world, agent, model, mesh, rollout
         self.schedule, devices = schedule, mesh.shape[DATA_AXIS]
         self.acting = acting_microbatches(
             world, agent, model, rollout.max_in_flight, rollout.worlds // devices
         )
         self.max_in_flight = self.acting.decisions
-        most_decisions = rollout.worlds * world.team_size * world.ticks  # of one team
+        most_decisions = (
+            rollout.worlds * world.team_size * world.ticks // world.ticks_per_action
+        )  # of one team
         minibatches = optim.minibatch_count(most_decisions)
         per_device = -(-most_decisions // (minibatches * devices))
         self.loss = PolicyLoss(loss, "choose")
@@ -125,7 +138,8 @@ class Trainer:
         width = self.model.shape.hidden
         whitening = Whitening(jnp.zeros(width), jnp.eye(width)) if self.learner.optim.whiten_head else None
         key = jax.random.key_data(run_key)
-        return TrainState(banks, optimizer, key, jnp.int32(0), critic, whitening=whitening)
+        league = new_league(banks, self.league.size)
+        return TrainState(banks, optimizer, key, jnp.int32(0), critic, whitening=whitening, league=league)
 
     def _fit_whitening(self, model: LanguageModel, banks: Bank, seed: jax.Array) -> Whitening:
         bank_key, _ = jax.random.split(jax.random.key(seed))
@@ -137,13 +151,25 @@ class Trainer:
         world, teacher = self.world, self.loss.settings.teacher or ""
 
         def collect_shard(
-            model: LanguageModel, banks: Bank, imitating: jax.Array | None, keys: EpisodeKeys
+            model: LanguageModel,
+            banks: Bank,
+            snapshots: Bank | None,
+            imitating: jax.Array | None,
+            keys: EpisodeKeys,
+            frozen: jax.Array | None,
         ) -> tuple[Rollout, Scores]:
             play_shard = partial(play, world, keys=keys, with_privileged_state=self.critic is not None)
 
             def by_model() -> tuple[Rollout, Scores]:
-                in_flight, shared = self.rollout.max_in_flight, self.shared_noise()
-                return play_shard(model_policy(world, self.agent, model, banks, in_flight, shared))
+                under = partial(
+                    model_policy, world, self.agent, model, max_in_flight=self.rollout.max_in_flight
+                )
+                learner = under(banks, shared_noise=self.shared_noise())
+                if snapshots is None or frozen is None:
+                    return play_shard(learner)
+                rollout, scores = play_shard(with_opponents(world, learner, under(snapshots), frozen))
+                learning = jnp.repeat(~frozen, world.team_size, axis=1)
+                return rollout._replace(alive=rollout.alive & learning), scores
 
             if imitating is None:
                 return by_model()
@@ -154,19 +180,31 @@ class Trainer:
 
         keys = training_keys(_update_keys(state)[0], self.rollout.worlds, self.rollout.group_size)
         collect = shard_over_data(
-            collect_shard, self.mesh, (WHOLE, WHOLE, WHOLE, BY_WORLD), (BY_TICK_AND_WORLD, BY_WORLD)
+            collect_shard, self.mesh, (*[WHOLE] * 4, BY_WORLD, BY_WORLD), (BY_TICK_AND_WORLD, BY_WORLD)
         )
-        return collect(model, state.banks, self._imitating(state), keys)
+        snapshots, frozen = self._opponents(state)
+        return collect(model, state.banks, snapshots, self._imitating(state), keys, frozen)
+
+    def _opponents(self, state: TrainState) -> tuple[Bank | None, jax.Array | None]:
+        """The league's banks for this update, and [worlds, teams] bool, the seats that they play."""
+        if state.league is None:
+            return None, None
+        size, teams = self.rollout.group_size, len(self.world.teams)
+        groups = self.rollout.worlds // size
+        banks, frozen = draw_opponents(state.league, state.key, state.update, groups, teams, self.league)
+        return banks, jnp.repeat(frozen, size, axis=0)
 
     def _learn(
         self, model: LanguageModel, state: TrainState, rollout: Rollout, scores: Scores
     ) -> tuple[TrainState, Metrics]:
         world, learner = self.world, self.learner
+        actions = by_action(rollout, world.ticks_per_action)
         if state.critic is None:
-            (advantages, std), critic = self._group_advantages(rollout), None
+            (advantages, std), critic = self._group_advantages(actions), None
         else:
             with jax.named_scope("critic"):
-                advantages, std, critic = self._critic_advantages(rollout, state.critic)
+                advantages, std, critic = self._critic_advantages(actions, state.critic)
+        advantages = jnp.repeat(advantages, world.ticks_per_action, axis=0)
 
         rate = learner.optimizer.learning_rate(state.update)
         entropy_coefficient = self.entropy_coefficient(state.update)
@@ -184,11 +222,13 @@ class Trainer:
             keys,
         )
 
-        by_team = {name: score.mean(axis=0) for name, score in scores.items() if name != FAULT}
+        frozen = self._opponents(state)[1]
+        own = None if frozen is None else ~frozen | frozen.all(axis=0)  # a snapshot's score is not the team's
+        by_team = {name: score.mean(axis=0, where=own) for name, score in scores.items() if name != FAULT}
         by_team["advantage_spread"] = std
         metrics = _step_metrics(steps, self._imitating(state)) | {
             "lr": rate,
-            "env_steps": rollout.alive.any(axis=-1).sum(),
+            "env_steps": actions.alive.any(axis=-1).sum(),
         }
         if entropy_coefficient is not None:
             metrics["entropy_coefficient"] = entropy_coefficient
@@ -199,8 +239,10 @@ class Trainer:
         for name, values in by_team.items():
             metrics[name] = values.mean()
             metrics |= {f"{team}/{name}": value for team, value in zip(world.teams, values, strict=True)}
+        update = state.update + 1
+        league = with_snapshot(state.league, banks, update, self.league.every)
         return state._replace(
-            banks=banks, optimizer=optimizer, update=state.update + 1, critic=critic
+            banks=banks, optimizer=optimizer, update=update, critic=critic, league=league
         ), metrics
 
     def shared_noise(self) -> np.ndarray | None:

@@ -19,7 +19,7 @@ class Example(NamedTuple):
     transcript: Transcript
     written: np.ndarray  # bool
     observed: np.ndarray  # bool
-    advantage: float = 0.0
+    advantage: float | np.ndarray = 0.0  # one number, or one for each token
     reference: np.ndarray | None = None  # log-probabilities under the reference policy
 
     @property
@@ -63,7 +63,7 @@ def equal_examples(examples: Sequence[Example]) -> list[list[int]]:
             episode = example.transcript
             arrays = (episode.ids, example.written, example.observed, episode.kept)
             contents = (array.tobytes() for array in arrays if array is not None)
-            key = (*contents, tuple(episode.allowed.items()), example.advantage)
+            key = (*contents, tuple(episode.allowed.items()), np.asarray(example.advantage).tobytes())
             equal.setdefault(key, []).append(number)
     return sorted(equal.values(), key=lambda numbers: -examples[numbers[0]].length)
 
@@ -90,13 +90,20 @@ def padded(
     episodes = [example.transcript for example in examples]
     whole = max([length, *(len(episode.ids) - episode.prefix_length for episode in episodes)])
     rows = jax.tree.map(lambda part: part[:, :length], agent.rows(episodes, count, whole, choices))
-    written, observed, reference = (np.zeros((count, length), kind) for kind in (bool, bool, np.float32))
-    advantage, weight = np.zeros((2, count, 1), np.float32)
+    written, observed = np.zeros((2, count, length), bool)
+    (reference, advantage), weight = (
+        np.zeros((2, count, length), np.float32),
+        np.zeros((count, 1), np.float32),
+    )
     for row, example in enumerate(examples):
         own = slice(example.transcript.prefix_length, example.transcript.prefix_length + example.length)
         written[row, : example.length] = example.written[own]
         observed[row, : example.length] = example.observed[own]
         if example.reference is not None:
             reference[row, : example.length] = example.reference[own]
-        advantage[row], weight[row] = example.advantage, copies[row]
+        if isinstance(example.advantage, np.ndarray):
+            advantage[row, : example.length] = example.advantage[own]
+        else:
+            advantage[row] = example.advantage
+        weight[row] = copies[row]
     return rows, Targets(written, observed, rows.logprobs, reference, advantage, weight)

@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
-from tribes_jax.agents.banks import Bank
-from tribes_jax.agents.write.sampler import Sampler
+from tribes_jax.agents.write.sampler import Adapters, Sampler
 from tribes_jax.agents.write.transcript import Transcript
-from tribes_jax.envs.text_protocol import LEARNER, Outcome, Reply, Task, TextWorld
+from tribes_jax.envs.text_protocol import Episode, Lineup, Outcome, Reply, Task, TextWorld
 from tribes_jax.errors import RunError
 from tribes_models.progress import progress
 
 TRAINING, HELD_OUT = 0, 1  # the first number of an episode's sampling key
 SCRIPTED_AT_ONCE = 256
+
+
+Tries = list[list[Transcript]]  # the attempts at one task, each by speaker
 
 
 @dataclass(frozen=True)
@@ -25,52 +27,64 @@ class RolloutWorker:
     sampler: Sampler
     retries: int
     batch: int | None = None  # the most episodes that the world scores at once; by default all
+    frozen: Adapters = field(default_factory=dict)  # of the players that never change
 
     def play(
         self,
         tasks: Sequence[Task],
         keys: Sequence[tuple[int, ...]],
-        bank: Bank | None,
-        player: str | None = None,
-    ) -> list[list[Transcript]]:
-        """Every attempt at each task. All but the last ended in an error, and so may that one."""
-        tries: list[list[Transcript]] = [[] for _ in tasks]
-        waiting = list(range(len(tasks)))
+        adapters: Adapters,
+        lineups: Sequence[Lineup] | None = None,
+        teacher: str | None = None,
+    ) -> list[Tries]:
+        """All attempts at a task but the last ended in an error, and so may that one."""
+        tries: list[Tries] = [[] for _ in tasks]
+        lineups, waiting = lineups or [self.world.lineup] * len(tasks), list(range(len(tasks)))
         for attempt in range(self.retries + 1):
-            own_keys = [(*keys[number], attempt) for number in waiting]
-            played = self.sampler.play(self.world, [tasks[n] for n in waiting], own_keys, bank, player=player)
+            own = (
+                [tasks[n] for n in waiting],
+                [(*keys[n], attempt) for n in waiting],
+                [lineups[n] for n in waiting],
+            )
+            played = self.sampler.play_lineups(self.world, *own, {**adapters, **self.frozen}, teacher=teacher)
             for number, episode in zip(waiting, played, strict=True):
                 tries[number].append(episode)
-                check_finite(self.world, episode.task, episode.outcome)
-                if not np.isfinite(episode.logprobs).all():
-                    raise RunError("The model's logits are not finite. Check its weights, or use float32.")
-            waiting = [number for number in waiting if tries[number][-1].outcome.error]
+                for transcript in episode:
+                    check_finite(self.world, transcript.task, transcript.outcome)
+                    if not np.isfinite(transcript.logprobs).all():
+                        raise RunError(
+                            "The model's logits are not finite. Check its weights, or use float32."
+                        )
+            waiting = [number for number in waiting if tries[number][-1][0].outcome.error]
             if not waiting:
                 break
         return self._scored(tries)
 
-    def _scored(self, tries: list[list[Transcript]]) -> list[list[Transcript]]:
-        played, size = [own for own in tries if not own[-1].outcome.error], self.batch or len(tries) or 1
+    def _scored(self, tries: list[Tries]) -> list[Tries]:
+        played, size = (
+            [own[-1] for own in tries if not own[-1][0].outcome.error],
+            self.batch or len(tries) or 1,
+        )
         for finished in (played[first : first + size] for first in range(0, len(played), size)):
-            episodes = [own[-1] for own in finished]
+            transcripts = [own for episode in finished for own in episode]
             ids: list[list[int]] = [
                 own.ids[own.turns[0].start : own.turns[-1].stop].tolist() if own.turns else []
-                for own in episodes
+                for own in transcripts
             ]
-            outcomes = self.world.score(
-                [own.task for own in episodes], [own.outcome for own in episodes], ids
-            )
-            for own, outcome in zip(finished, outcomes, strict=True):
-                own[-1] = replace(own[-1], outcome=outcome)
+            tasks, outcomes = [own.task for own in transcripts], [own.outcome for own in transcripts]
+            scored = iter(self.world.score(tasks, outcomes, ids))
+            for episode in finished:
+                episode[:] = [replace(own, outcome=next(scored)) for own in episode]
         if jax.process_count() > 1:
-            _check_same_everywhere(self.world, [own[-1].reward for own in tries])
+            _check_same_everywhere(self.world, [one.reward for own in tries for one in own[-1]])
         return tries
 
     def play_held_out(
-        self, tasks: Sequence[Task], seed: int, bank: Bank | None, player: str | None = None, first: int = 0
-    ) -> list[list[Transcript]]:
+        self, tasks: Sequence[Task], seed: int, adapters: Adapters, lineup: Lineup, first: int = 0
+    ) -> list[Tries]:
         """Sampling depends only on the seed and the episode's index, so evaluations can be paired."""
-        return self.play(tasks, [(HELD_OUT, seed, first + n) for n in range(len(tasks))], bank, player)
+        keys = [(HELD_OUT, seed, first + n) for n in range(len(tasks))]
+        return self.play(tasks, keys, adapters, [lineup] * len(tasks))
 
 
 def _check_same_everywhere(world: TextWorld, rewards: Sequence[float]) -> None:
@@ -93,21 +107,29 @@ def check_finite(world: TextWorld, task: Task, outcome: Outcome) -> Outcome:
     return outcome
 
 
-def scripted_outcomes(world: TextWorld, tasks: Sequence[Task], player: str, retries: int) -> list[Outcome]:
-    """For a world without opponent adapters. It needs no tokenizer, and so applies no token limit."""
-    outcomes: list[Outcome] = []
-    with progress(f"Playing {player}", len(tasks), "episodes") as task:
+def scripted_outcomes(
+    world: TextWorld, tasks: Sequence[Task], players: Sequence[str], retries: int
+) -> list[list[Outcome]]:
+    """By task and speaker, in a world without opponent adapters. It needs no tokenizer."""
+
+    def replies(episode: Episode) -> list[Reply]:
+        speakers = (request.speaker for request in episode.requests)
+        return [Reply(n, episode.scripted_reply(players[n], n)) for n in speakers]
+
+    outcomes: list[list[Outcome]] = []
+    with progress(f"Playing {', '.join(dict.fromkeys(players))}", len(tasks), "episodes") as task:
         for first in range(0, len(tasks), SCRIPTED_AT_ONCE):
             episodes = world.start(tasks[first : first + SCRIPTED_AT_ONCE])
             while running := [episode for episode in episodes if episode.requests]:
-                world.advance(
-                    running, [[Reply(LEARNER, episode.scripted_reply(player))] for episode in running]
-                )
-            outcomes += [check_finite(world, episode.task, episode.outcome()) for episode in episodes]
+                world.advance(running, list(map(replies, running)))
+            outcomes += [
+                [check_finite(world, episode.task, episode.outcome(n)) for n in range(len(players))]
+                for episode in episodes
+            ]
             task.done = len(outcomes)
-    failed = [number for number, outcome in enumerate(outcomes) if outcome.error]
+    failed = [number for number, own in enumerate(outcomes) if own[0].error]
     if failed and retries:
-        again = scripted_outcomes(world, [tasks[number] for number in failed], player, retries - 1)
-        for number, outcome in zip(failed, again, strict=True):
-            outcomes[number] = outcome
+        again = scripted_outcomes(world, [tasks[number] for number in failed], players, retries - 1)
+        for number, own in zip(failed, again, strict=True):
+            outcomes[number] = own
     return outcomes

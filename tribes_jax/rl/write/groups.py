@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, groupby, zip_longest
 from typing import NamedTuple
 
 import jax
@@ -38,13 +39,15 @@ _SMALLEST = 1e-6  # parts that cancel leave a residue beside a reward of 0
 
 
 class Trajectory(NamedTuple):
-    """An episode that was played for an update, whether or not it was trained on."""
+    """One speaker's part in an episode of an update, whether or not it was trained on."""
 
     transcript: Transcript
     group: int  # within the update
     advantage: float | None  # None after an error, and in a phase with no policy gradient
     dropped: str | None  # one of DROPS
     intrinsic: float = 0.0  # what was added to its reward for the advantage
+    episode: int = 0  # within the group
+    turn_advantages: tuple[float, ...] = ()  # with `loss.turn_discount`, for each reply
 
 
 @dataclass(frozen=True)
@@ -60,50 +63,106 @@ class AdvantageFilter:
     truncated_last: bool = False  # for a world whose return after truncation is only a placeholder
     estimator: Estimator = ADVANTAGES["group_mean"]
 
-    def example(self, episode: Transcript, advantage: float | None) -> Example:
+    def example(self, trajectory: Trajectory) -> Example:
+        episode = trajectory.transcript
         written = episode.sampled & (self.phase.objective != "echo")
         observed = observed_tokens(episode, self.loss.echo_roles if self.phase.echo else ())
-        return Example(episode, written, observed, advantage or 0.0)
+        if not trajectory.turn_advantages:
+            return Example(episode, written, observed, trajectory.advantage or 0.0)
+        by_token = np.zeros(len(written), np.float32)
+        for turn, advantage in zip(episode.turns, trajectory.turn_advantages, strict=True):
+            by_token[turn.start : turn.stop] = advantage
+        return Example(episode, written, observed, by_token)
 
     def trajectories(self, groups: Sequence[Sequence[Transcript]], first: int) -> list[Trajectory]:
-        """An episode that ended in an error is left out of its group's baseline."""
-        valid = [[episode for episode in group if not episode.outcome.error] for group in groups]
-        flat = [episode for group in valid for episode in group]
+        """A group is one speaker's transcripts. Those with an error or no turn are not in its baseline."""
+
+        def counts(episode: Transcript) -> bool:
+            return not episode.outcome.error and _had_a_turn(episode)
+
+        flat = [episode for group in groups for episode in group if counts(episode)]
         signals = iter(self.signal(flat) if self.phase.intrinsic and flat else [0.0] * len(flat))
         found = []
-        for number, (group, episodes) in enumerate(zip(groups, valid, strict=True), start=first):
+        for number, group in enumerate(groups, start=first):
+            members = [Trajectory(own, number, None, None, episode=n) for n, own in enumerate(group)]
             found += [
-                Trajectory(episode, number, None, UNSCORED if episode.outcome.stop == UNSCORED else "error")
-                for episode in group
-                if episode.outcome.error
+                own._replace(dropped=_why_left_out(own)) for own in members if not counts(own.transcript)
             ]
-            bonuses = [self.phase.intrinsic * own for own in _filled_in([next(signals) for _ in episodes])]
-            rewards = [episode.reward + bonus for episode, bonus in zip(episodes, bonuses, strict=True)]
-            if not all(map(math.isfinite, rewards)):
-                raise RunError(f"A reward on the task {episodes[0].task.name} is not finite: {rewards}.")
-            rewards = _with_truncated_last(rewards, episodes) if self.truncated_last else rewards
-            advantages = group_advantages(rewards, self.estimator)
-            for episode, own, bonus in zip(episodes, advantages, bonuses, strict=True):
-                advantage = own if self.phase.reinforces else None
-                found.append(Trajectory(episode, number, advantage, self._drop(episode, advantage), bonus))
+            valid = [own for own in members if counts(own.transcript)]
+            bonuses = [self.phase.intrinsic * own for own in _filled_in([next(signals) for _ in valid])]
+            valid = self._with_advantages(
+                [own._replace(intrinsic=n) for own, n in zip(valid, bonuses, strict=True)]
+            )
+            found += [own._replace(dropped=self._drop(own)) for own in valid]
         return found
 
     def standardised(self, trajectories: list[Trajectory]) -> list[Trajectory]:
-        """If the estimator asks for it, over the episodes that are trained on."""
-        if not (self.phase.reinforces and self.estimator.standardised):
+        """If the estimator asks for it, over the advantages that are trained on."""
+        if not (self.phase.reinforces and self.estimator.standardised and trajectories):
             return trajectories
-        kept = np.array([not own.dropped for own in trajectories])
-        scaled = standardise(np.array([own.advantage or 0.0 for own in trajectories]), kept)[0].tolist()
-        pairs = zip(trajectories, scaled, strict=True)
-        return [own if own.dropped else own._replace(advantage=advantage) for own, advantage in pairs]
+        parts = [own.turn_advantages or (own.advantage or 0.0,) for own in trajectories]
+        sizes = list(map(len, parts))
+        kept = np.repeat([not own.dropped for own in trajectories], sizes)
+        scaled = np.split(standardise(np.concatenate(parts), kept)[0], np.cumsum(sizes)[:-1])
+        return [
+            own if own.dropped else _with(own, new.tolist(), by_turn=bool(own.turn_advantages))
+            for own, new in zip(trajectories, scaled, strict=True)
+        ]
 
-    def _drop(self, episode: Transcript, advantage: float | None) -> str | None:
-        if not self.example(episode, advantage).length:
+    def _with_advantages(self, group: list[Trajectory]) -> list[Trajectory]:
+        episodes, discount = [own.transcript for own in group], self.loss.turn_discount
+        rewards = [own.transcript.reward + own.intrinsic for own in group]
+        if not all(map(math.isfinite, rewards)):
+            raise RunError(f"A reward on the task {episodes[0].task.name} is not finite: {rewards}.")
+        if not self.phase.reinforces:
+            return group
+        rewards = _with_truncated_last(rewards, episodes) if self.truncated_last else rewards
+        returns = [
+            [reward] if discount is None else turn_returns(episode, reward, discount)
+            for episode, reward in zip(episodes, rewards, strict=True)
+        ]
+        # A reply's baseline is over the episodes of its group that reached the same turn.
+        by_turn = [
+            iter(group_advantages([own for own in column if own is not None], self.estimator))
+            for column in zip_longest(*returns)
+        ]
+        return [
+            _with(own, [next(turn) for turn in by_turn[: len(turns)]], by_turn=discount is not None)
+            for own, turns in zip(group, returns, strict=True)
+        ]
+
+    def _drop(self, trajectory: Trajectory) -> str | None:
+        if not self.example(trajectory).length:
             return "empty"
         if self.scripted:
             return None
+        episode = trajectory.transcript
         tokens, log_probabilities = episode.ids[episode.sampled], episode.logprobs[episode.sampled]
-        return first_filter(tokens, log_probabilities, advantage, self.filters, self.vocabulary)
+        largest = max(trajectory.turn_advantages, key=abs, default=trajectory.advantage)
+        return first_filter(tokens, log_probabilities, largest, self.filters, self.vocabulary)
+
+
+def _with(trajectory: Trajectory, advantages: Sequence[float], *, by_turn: bool) -> Trajectory:
+    """By turn, its `advantage` is that of its first reply."""
+    first = advantages[0] if advantages else 0.0
+    return trajectory._replace(advantage=first, turn_advantages=tuple(advantages) if by_turn else ())
+
+
+def _had_a_turn(episode: Transcript) -> bool:
+    return bool(episode.sampled.any() or episode.overflowed)
+
+
+def _why_left_out(trajectory: Trajectory) -> str:
+    outcome = trajectory.transcript.outcome
+    return "empty" if not outcome.error else UNSCORED if outcome.stop == UNSCORED else "error"
+
+
+def turn_returns(episode: Transcript, reward: float, discount: float) -> list[float]:
+    """The discounted return from each reply on. What `reward` adds to the world's follows the last reply."""
+    earned = list(episode.outcome.earned[: len(episode.turns)])
+    earned += [earned[-1] if earned else 0.0] * (len(episode.turns) - len(earned))
+    rewards = np.diff([*earned, reward]).tolist()
+    return list(accumulate(reversed(rewards), lambda later, own: own + discount * later))[::-1]
 
 
 def group_advantages(
@@ -169,6 +228,7 @@ def fill_batch(
 ) -> tuple[list[Trajectory], int]:
     """`play` gives the trajectories of the groups with these numbers. Returns them all, and the groups used.
 
+    An episode's trajectories are adjacent, and it counts toward `size` if any is trained on.
     How many are played at once follows only from the results so far, and so is the same on any mesh.
     If all advantages are 0, that is an error only in the `first` update. Later it may mean a solved world.
     """
@@ -180,10 +240,12 @@ def fill_batch(
         kept_per_group = (kept + group_size) / (groups + 1)
         wanted = math.ceil((size - kept) / kept_per_group) if filters.refill else batch
         more = min(wanted, batch, batch * filters.max_batches - groups)
-        for trajectory in play(range(groups, groups + more)):
-            surplus = trajectory.dropped is None and kept == size
-            trajectories.append(trajectory._replace(dropped="surplus") if surplus else trajectory)
-            kept += trajectories[-1].dropped is None
+        for _, parts in groupby(play(range(groups, groups + more)), lambda own: (own.group, own.episode)):
+            episode = [
+                own._replace(dropped=own.dropped or "surplus") if kept == size else own for own in parts
+            ]
+            kept += any(own.dropped is None for own in episode)
+            trajectories += episode
         groups += more
         if all(trajectory.dropped == "error" for trajectory in trajectories):
             break
@@ -193,8 +255,9 @@ def fill_batch(
 
 
 def _drops(trajectories: Sequence[Trajectory]) -> list[tuple[str, int]]:
-    """The commonest first. Episodes with no reward are no fault while others have one."""
-    counts = Counter(str(trajectory.dropped) for trajectory in trajectories).most_common()
+    """The commonest first. Episodes with no reward, and speakers with no turn, are no fault beside others."""
+    spoke = [own for own in trajectories if own.dropped != "empty" or _had_a_turn(own.transcript)]
+    counts = Counter(str(trajectory.dropped) for trajectory in spoke or trajectories).most_common()
     return sorted(counts, key=lambda item: item[0] == UNSCORED)
 
 

@@ -16,7 +16,7 @@ SUMS = (*LOSSES, "entropy", "log_ratio", "log_ratio_size", "log_ratio_squared", 
 
 
 class Targets(NamedTuple):
-    """[rows, length], or [rows, 1] for the last two."""
+    """[rows, length], or [rows, 1] for the last."""
 
     written: Array  # bool: the policy's tokens, or its teacher's
     observed: Array  # bool: the world's tokens that ECHO predicts

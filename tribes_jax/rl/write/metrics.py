@@ -1,11 +1,12 @@
 """The numbers that an update of the `write` agent logs."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from tribes_jax.envs.spec import REWARD_FUNCTION
-from tribes_jax.envs.text_protocol import Outcome
+from tribes_jax.envs.text_protocol import Outcome, TextWorld
 from tribes_jax.rl.write.batches import Example
 from tribes_jax.rl.write.groups import DROPS, Trajectory
 from tribes_jax.rl.write.loss import LOSSES
@@ -38,8 +39,8 @@ def episode_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float]:
     return {
         **{name: _mean(score_of(row, name) for row in rows) for name in names},
         "intrinsic_reward": float(np.mean([trajectory.intrinsic for trajectory in valid])),
-        "episodes": len(trajectories),
-        "trained_episodes": drops.count(None),
+        "episodes": len({(own.group, own.episode) for own in trajectories}),
+        "trained_episodes": len({(own.group, own.episode) for own in trajectories if not own.dropped}),
         **{f"dropped/{name}": drops.count(name) for name in DROPS},
         "overflowed_episodes": sum(trajectory.transcript.overflowed for trajectory in valid),
         "cut_replies": sum(trajectory.transcript.cut_replies for trajectory in valid),
@@ -48,8 +49,21 @@ def episode_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float]:
     }
 
 
-def step_metrics(steps: Sequence[Mapping[str, float]], phase: Phase) -> dict[str, float]:
+def seat_metrics(trajectories: Sequence[Trajectory], world: TextWorld) -> dict[str, float]:
+    """Each trained seat's scores, in a world with several speakers."""
+    rows = defaultdict(list)
+    for transcript in (own.transcript for own in trajectories if not own.transcript.outcome.error):
+        rows[world.speakers[transcript.speaker]].append(episode_scores(transcript.outcome))
+    seats = (seat for seat in world.speakers if rows[seat] and world.speakers[1:])
+    return {
+        f"{seat}/{name}": _mean(row[name] for row in rows[seat]) for seat in seats for name in world.scores
+    }
+
+
+def step_metrics(by_team: Sequence[Sequence[Mapping[str, float]]], phase: Phase) -> dict[str, float]:
     """From each optimizer step's sums and its count of "written" tokens. Skipped steps are left out."""
+    steps = [step for own in by_team for step in own]
+    firsts = [first for own in by_team for first in [step for step in own if step["taken"]][:1]]
     taken = [step for step in steps if step["taken"]]
 
     def per_token(name: str, over: Sequence[Mapping[str, float]] = taken) -> float:
@@ -65,8 +79,8 @@ def step_metrics(steps: Sequence[Mapping[str, float]], phase: Phase) -> dict[str
             "sampled_kl": per_token("log_ratio_squared") / 2,
             "sampled_log_ratio": per_token("log_ratio"),
             "clipped": per_token("clipped"),
-            # The first step is on-policy, so any log ratio there is numerical error.
-            "sampler_drift": per_token("log_ratio_size", taken[:1]),
+            # A team's first step is on-policy, so any log ratio there is numerical error.
+            "sampler_drift": per_token("log_ratio_size", firsts),
         }
     return metrics | {"steps": len(steps), "skipped_steps": len(steps) - len(taken)}
 

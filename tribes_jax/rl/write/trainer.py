@@ -1,8 +1,9 @@
-"""One update of the `write` agent: fill a batch with episodes, then learn from it."""
+"""One update of the `write` agent: fill a batch with episodes, then each team learns from its part."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -10,16 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from tribes_jax.agents.banks import Bank, init_bank
+from tribes_jax.agents.write.sampler import Adapters
 from tribes_jax.agents.write.transcript import Transcript
-from tribes_jax.envs.text_protocol import Progress
+from tribes_jax.envs.text_protocol import Lineup, Player, Progress
+from tribes_jax.rl.league import draw_opponents, new_league, with_snapshot
 from tribes_jax.rl.mesh import replicated
 from tribes_jax.rl.optimizer import Trained
 from tribes_jax.rl.settings import FilterSettings, IntrinsicSettings, RolloutSettings, ScheduleSettings
 from tribes_jax.rl.state import TrainState
+from tribes_jax.rl.team_settings import LeagueSettings
 from tribes_jax.rl.write import metrics as measure
-from tribes_jax.rl.write.batches import Example, observed_tokens
+from tribes_jax.rl.write.batches import Example
 from tribes_jax.rl.write.episodes import TRAINING, RolloutWorker
 from tribes_jax.rl.write.groups import AdvantageFilter, Trajectory, fill_batch
+from tribes_jax.rl.write.intrinsic import intrinsic_signal
 from tribes_jax.rl.write.learner import WriteLearner
 from tribes_jax.rl.write.schedule import Phase, phase_at
 
@@ -37,90 +42,63 @@ class WriteTrainer:
     updates: int = 0  # of the whole run
     # Supervised warm-up's chats with these numbers, in place of a scripted player's episodes.
     demonstrations: Callable[[range], list[Transcript]] | None = None
+    league: LeagueSettings = field(default_factory=LeagueSettings)
     trajectories: list[Trajectory] = field(default_factory=list, init=False)  # of the last update
     metrics: dict[str, float] = field(default_factory=dict, init=False)  # likewise
 
     def __post_init__(self) -> None:
         self.mesh, self.model = self.learner.mesh, self.learner.model
         self.max_in_flight = self.worker.sampler.slots
-        self._open = jax.jit(self._own_and_rate, out_shardings=replicated(self.mesh))
-        self._only = jax.jit(partial(jax.tree.map, lambda leaf: leaf[0]), out_shardings=replicated(self.mesh))
-        self._close = jax.jit(_next_state, out_shardings=replicated(self.mesh))
+        self.teams = self.worker.world.teams
+        self._seats = [n for n, player in enumerate(self.worker.world.lineup) if player.learns]
+        jit = partial(jax.jit, out_shardings=replicated(self.mesh))
+        self._open, self._close = jit(self._by_team_and_rate), jit(self._next_state)
+        self._by_team, self._opponents = jit(self._unstack), jit(self._draw_opponents)
 
     def init(self, seed: int) -> TrainState:
         return jax.jit(self._init, out_shardings=replicated(self.mesh))(np.uint32(seed))
 
-    def bank(self, state: TrainState) -> Bank:
-        """As the sampler takes it."""
-        return self._open(state)[0][0]
+    def bank(self, state: TrainState, team: int = 0) -> Bank:
+        return self._by_team(state.banks)[team]
+
+    def adapters(self, state: TrainState) -> Adapters:
+        """For evaluation. They are as many as in training, so that the sampler need not compile again."""
+        banks = self._by_team(state.banks)
+        return self._adapters(banks, banks if state.league else [])
 
     def compile(self, state: TrainState) -> None:
         """The programs that all updates use. Those for a row length wait until an episode needs them."""
-        own, rate = self._open(state)
+        (own, *_), rate = self._open(state)
         gradient, _ = self.learner.gradient(own[0], [], Phase("echo", 1.0))
         jax.block_until_ready(self.learner.step(own, gradient, rate))
 
     def update(self, state: TrainState) -> tuple[TrainState, dict[str, float]]:
         """`state` is not donated, so it can still be saved while the update runs."""
-        learner, worker = self.learner, self.worker
-        key, update = tuple(np.asarray(state.key).tolist()), int(state.update) + 1
-        position = int(np.asarray(state.position))
+        learner, worker, update = self.learner, self.worker, int(state.update) + 1
         phase = phase_at(update, learner.loss, self.schedule, self.intrinsic)
-        own, rate = self._open(state)
-        bank, learner.tokens = own[0], 0
-        generator = np.random.default_rng([*key, update])
+        (trained, rate), learner.tokens = self._open(state), 0
+        generator = np.random.default_rng([*np.asarray(state.key).tolist(), update])
         if self.demonstrations and phase.objective == "imitation":
             first = (update - 1 - self.schedule.observe_updates) * self.rollout.worlds
             chats = self.demonstrations(range(first, first + self.rollout.worlds))
-            return self._close(
-                state, self._supervise(own, rate, chats, phase, generator), np.int32(0)
-            ), self.metrics
-        player = self._scripted_player(phase, update)
+            trained = self._supervise(trained, rate, chats, phase, generator)
+            return self._close(state, trained, np.int32(0)), self.metrics
+        teacher = self._scripted_player(phase, update)
         self.tell_progress(state)
         worker.sampler.usage()  # an evaluation's work is not this update's
 
-        signal = partial(intrinsic_signal, self.intrinsic.signal, learner, bank, rate)
-        vocabulary, cuts_last = self.model.shape.vocabulary, worker.world.ranks_cuts_last
-        loss = learner.losses[phase.objective]
-        advantage_filter = AdvantageFilter(
-            phase, learner.loss, self.filters, vocabulary, bool(player), signal, cuts_last, loss.estimator
+        filters = [self._filter(phase, teacher, bank, rate) for bank, _ in trained]
+        trajectories, groups, metrics = self._collect(state, [bank for bank, _ in trained], filters, teacher)
+        examples = []
+        for team, own_filter in zip(self.teams, filters, strict=True):
+            own = [n for n, one in enumerate(trajectories) if self._team_of(one.transcript.speaker) == team]
+            for number, one in zip(own, own_filter.standardised([trajectories[n] for n in own]), strict=True):
+                trajectories[number] = one
+            examples.append([own_filter.example(trajectories[n]) for n in own if not trajectories[n].dropped])
+        metrics = (
+            measure.episode_metrics(trajectories) | measure.seat_metrics(trajectories, worker.world) | metrics
         )
-        # A scripted player would only repeat itself in a group.
-        group_size = 1 if player else self.rollout.group_size
-
-        def play(numbers: range) -> list[Trajectory]:
-            tasks = {n: worker.world.training_task(key[0] >> 1, position + n) for n in numbers}
-            members = [(n, member) for n in numbers for member in range(group_size)]
-            keys = [(TRAINING, *key, position + n, member) for n, member in members]
-            tries = worker.play([tasks[n] for n, _ in members], keys, bank, player)
-            groups = (tries[first : first + group_size] for first in range(0, len(tries), group_size))
-            return advantage_filter.trajectories(
-                [[one for own in group for one in own] for group in groups], numbers[0]
-            )
-
-        trajectories, groups = fill_batch(
-            play, self.rollout.worlds, group_size, self.filters, first=update == 1
-        )
-        trajectories = advantage_filter.standardised(trajectories)
-        examples = [
-            advantage_filter.example(one.transcript, one.advantage) for one in trajectories if not one.dropped
-        ]
-        metrics = measure.episode_metrics(trajectories)
-        if examples and phase.reinforces and (loss.needs_reference or self.log_base_kl):
-            reference = learner.zeros_like(bank) if state.reference is None else self._only(state.reference)
-            base = self._sampled_under(reference, examples)
-            examples = [
-                example._replace(reference=found) for example, found in zip(examples, base, strict=True)
-            ]
-            metrics["base_kl"] = measure.kl_from_sampler(examples, base)
-        own, steps = self._learn(own, rate, examples, phase, generator)
-        metrics |= measure.step_metrics(steps, phase)
-        if examples and not player:
-            metrics["sampled_entropy"] = measure.sampled_entropy(examples)
-            if self.log_update_kl and not metrics["skipped_steps"]:
-                metrics["update_kl"] = measure.kl_from_sampler(
-                    examples, self._sampled_under(own[0], examples)
-                )
+        metrics |= self._learn_all(state, trained, rate, examples, phase, generator, sampled=not teacher)
 
         acting = worker.sampler.usage()
         metrics |= {
@@ -130,7 +108,107 @@ class WriteTrainer:
         }
         metrics |= {f"acting/{name}": value for name, value in acting.items()} | dict(worker.world.usage())
         self.trajectories, self.metrics = trajectories, metrics
-        return self._close(state, own, np.int32(groups)), metrics
+        return self._close(state, trained, np.int32(groups)), metrics
+
+    def _filter(self, phase: Phase, teacher: str | None, bank: Bank, rate: jax.Array) -> AdvantageFilter:
+        learner, cuts_last = self.learner, self.worker.world.ranks_cuts_last
+        signal = partial(intrinsic_signal, self.intrinsic.signal, learner, bank, rate)
+        vocabulary, estimator = self.model.shape.vocabulary, learner.losses[phase.objective].estimator
+        return AdvantageFilter(
+            phase, learner.loss, self.filters, vocabulary, bool(teacher), signal, cuts_last, estimator
+        )
+
+    def _collect(
+        self, state: TrainState, banks: list[Bank], filters: list[AdvantageFilter], teacher: str | None
+    ) -> tuple[list[Trajectory], int, dict[str, float]]:
+        """The trajectories of the seats that learn, how many groups were played, and the league's metrics."""
+        world, key, position = (
+            self.worker.world,
+            np.asarray(state.key).tolist(),
+            int(np.asarray(state.position)),
+        )
+        # A scripted player would only repeat itself in a group.
+        size = 1 if teacher else self.rollout.group_size
+        snapshots, frozen = self._opponents(state) if state.league else ([], None)
+        adapters, frozen = self._adapters(banks, snapshots), None if teacher else jax.device_get(frozen)
+
+        def lineup(group: int) -> Lineup:
+            taken = () if frozen is None else np.array(self._seats)[frozen[group]]
+            return tuple(
+                own._replace(kind="snapshot") if n in taken else own for n, own in enumerate(world.lineup)
+            )
+
+        def play(numbers: range) -> list[Trajectory]:
+            tasks = {n: world.training_task(key[0] >> 1, position + n) for n in numbers}
+            lineups = {n: lineup(n) for n in numbers}
+            members = [(n, member) for n in numbers for member in range(size)]
+            keys = [(TRAINING, *key, position + n, member) for n, member in members]
+            tries = self.worker.play(
+                [tasks[n] for n, _ in members], keys, adapters, [lineups[n] for n, _ in members], teacher
+            )
+            groups = {
+                n: [one for own in tries[place * size : (place + 1) * size] for one in own]
+                for place, n in enumerate(numbers)
+            }
+            found = []
+            for seat in self._seats:  # each has its own baseline, even where seats share an adapter
+                own = [[one[seat] for one in groups[n]] if lineups[n][seat].learns else [] for n in numbers]
+                found += filters[self.teams.index(self._team_of(seat))].trajectories(own, numbers[0])
+            return sorted(found, key=lambda one: (one.group, one.episode))
+
+        trajectories, groups = fill_batch(
+            play, self.rollout.worlds, size, self.filters, first=not state.update
+        )
+        against = [
+            one.transcript.reward
+            for one in trajectories
+            if frozen is not None and frozen[one.group].any() and not one.transcript.outcome.error
+        ]
+        return trajectories, groups, {"league_reward": float(np.mean(against))} if against else {}
+
+    def _learn_all(
+        self,
+        state: TrainState,
+        trained: list[Trained],
+        rate: jax.Array,
+        examples: Sequence[Sequence[Example]],
+        phase: Phase,
+        generator: np.random.Generator,
+        *,
+        sampled: bool,
+    ) -> dict[str, float]:
+        """Replaces each team in `trained` by what it learns from its `examples`. Returns the metrics."""
+        loss, steps = self.learner.losses[phase.objective], []
+        references = None if state.reference is None else self._by_team(state.reference)
+        under_base, under_new = [], []
+        for team, own in enumerate(examples):
+            if own and phase.reinforces and (loss.needs_reference or self.log_base_kl):
+                reference = references[team] if references else self.learner.zeros_like(trained[team][0])
+                under_base += (base := self._sampled_under(reference, own))
+                own = [one._replace(reference=found) for one, found in zip(own, base, strict=True)]
+            trained[team], own_steps = self._learn(trained[team], rate, own, phase, generator)
+            steps.append(own_steps)
+            if own and sampled and self.log_update_kl:
+                under_new += self._sampled_under(trained[team][0], own)
+        every, metrics = [one for own in examples for one in own], measure.step_metrics(steps, phase)
+        if under_base:
+            metrics["base_kl"] = measure.kl_from_sampler(every, under_base)
+        if every and sampled:
+            metrics["sampled_entropy"] = measure.sampled_entropy(every)
+        if under_new and not metrics["skipped_steps"]:
+            metrics["update_kl"] = measure.kl_from_sampler(every, under_new)
+        return metrics
+
+    def _team_of(self, speaker: int) -> str:
+        return self.worker.world.lineup[speaker].team
+
+    def _adapters(self, banks: Sequence[Bank], snapshots: Sequence[Bank]) -> Adapters:
+        kinds = ("team", banks), ("snapshot", snapshots)
+        return {
+            Player(kind, team=team): self.learner.agent.adapter(bank)
+            for kind, own in kinds
+            for team, bank in zip(self.teams, own, strict=False)
+        }
 
     def tell_progress(self, state: TrainState) -> None:
         self.worker.world.progress = Progress(
@@ -139,21 +217,24 @@ class WriteTrainer:
 
     def _supervise(
         self,
-        own: Trained,
+        trained: Sequence[Trained],
         rate: jax.Array,
         chats: Sequence[Transcript],
         phase: Phase,
         generator: np.random.Generator,
-    ) -> Trained:
+    ) -> list[Trained]:
+        """Every team learns from all the chats."""
         examples = [Example(chat, chat.sampled, np.zeros_like(chat.body)) for chat in chats]
-        own, steps = self._learn(own, rate, examples, phase, generator)
+        trained, steps = zip(
+            *(self._learn(own, rate, examples, phase, generator) for own in trained), strict=True
+        )
         counts = {"trained_episodes": len(chats), "decisions": sum(len(chat.turns) for chat in chats)}
         counts |= {"env_steps": 0, "tokens": self.learner.tokens}
         self.trajectories, self.metrics = (
             [],
             measure.step_metrics(steps, phase) | counts | {"lr": float(rate)},
         )
-        return own
+        return list(trained)
 
     def _scripted_player(self, phase: Phase, update: int) -> str | None:
         if update <= self.schedule.observe_updates:
@@ -191,54 +272,37 @@ class WriteTrainer:
 
     def _init(self, seed: jax.Array) -> TrainState:
         bank_key, run_key = jax.random.split(jax.random.key(seed))
-        bank = init_bank(bank_key, self.model.shape, self.learner.agent.lora, head=False)
-        banks, optimizer = jax.tree.map(lambda leaf: leaf[None], (bank, self.learner.optimizer.init(bank)))
-        return TrainState(banks, optimizer, jax.random.key_data(run_key), jnp.int32(0), None, jnp.int32(0))
+        keys = [bank_key, *(jax.random.fold_in(bank_key, team) for team in range(2, len(self.teams) + 1))]
+        own = [init_bank(key, self.model.shape, self.learner.agent.lora, head=False) for key in keys]
+        banks, optimizer = _stack([(bank, self.learner.optimizer.init(bank)) for bank in own])
+        key, league = jax.random.key_data(run_key), new_league(banks, self.league.size)
+        return TrainState(banks, optimizer, key, jnp.int32(0), position=jnp.int32(0), league=league)
 
-    def _own_and_rate(self, state: TrainState) -> tuple[Trained, jax.Array]:
-        own = jax.tree.map(lambda leaf: leaf[0], (state.banks, state.optimizer))
-        return own, self.learner.optimizer.learning_rate(state.update)
+    def _unstack(self, tree: Any) -> list[Any]:
+        return [jax.tree.map(itemgetter(team), tree) for team in range(len(self.teams))]
 
+    def _by_team_and_rate(self, state: TrainState) -> tuple[list[Trained], jax.Array]:
+        return self._unstack((state.banks, state.optimizer)), self.learner.optimizer.learning_rate(
+            state.update
+        )
 
-def _next_state(state: TrainState, own: Trained, groups: jax.Array) -> TrainState:
-    assert state.position is not None
-    banks, optimizer = jax.tree.map(lambda leaf: leaf[None], own)
-    return state._replace(
-        banks=banks, optimizer=optimizer, update=state.update + 1, position=state.position + groups
-    )
+    def _draw_opponents(self, state: TrainState) -> tuple[list[Bank], jax.Array]:
+        assert state.league
+        groups = self.rollout.worlds * self.filters.max_batches  # more than any update plays
+        banks, frozen = draw_opponents(
+            state.league, state.key, state.update, groups, len(self._seats), self.league
+        )
+        return self._unstack(banks), frozen
 
-
-def intrinsic_signal(
-    signal: str, learner: WriteLearner, bank: Bank, rate: jax.Array, episodes: Sequence[Transcript]
-) -> list[float | None]:
-    """`surprise` is 1 less the probability. `progress` is its rise in a trial step on these episodes' ECHO
-    loss, and 0 where it falls. That step starts from a fresh optimizer, and is discarded.
-
-    Each lies between 0 and 1. An episode gets the mean over its replies, and not the sum, which would reward
-    long episodes. It is None for an episode in which the world never replied.
-    """
-    examples = [
-        Example(episode, np.zeros_like(episode.sampled), observed_tokens(episode, learner.loss.echo_roles))
-        for episode in episodes
-    ]
-
-    def probabilities(bank: Bank) -> list[np.ndarray]:
-        return list(map(reply_probabilities, examples, learner.log_probabilities(bank, examples)))
-
-    before = probabilities(bank)
-    if signal == "surprise":
-        return [_mean(1 - own) for own in before]
-    gradient, _ = learner.gradient(bank, examples, Phase("echo", 1.0))
-    (trial, _), _ = learner.step((bank, learner.fresh_optimizer(bank)), gradient, rate)
-    return [_mean(np.maximum(new - old, 0)) for old, new in zip(before, probabilities(trial), strict=True)]
+    def _next_state(self, state: TrainState, trained: list[Trained], groups: jax.Array) -> TrainState:
+        assert state.position is not None
+        (banks, optimizer), update = _stack(trained), state.update + 1
+        league = with_snapshot(state.league, banks, update, self.league.every)
+        position = state.position + groups
+        return state._replace(
+            banks=banks, optimizer=optimizer, update=update, position=position, league=league
+        )
 
 
-def reply_probabilities(example: Example, log_probabilities: np.ndarray) -> np.ndarray:
-    """The geometric mean of its tokens' probabilities, for each message of the world with observed ones."""
-    spans = (slice(*span) for span in example.transcript.spans)
-    replies = (log_probabilities[span][example.observed[span]] for span in spans)
-    return np.exp([reply.mean(dtype=np.float64) for reply in replies if len(reply)])
-
-
-def _mean(values: np.ndarray) -> float | None:
-    return float(values.mean()) if len(values) else None
+def _stack(trees: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)

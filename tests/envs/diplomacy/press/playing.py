@@ -23,7 +23,9 @@ class Game:
         if phase is None:
             [self.episode] = self.world.start([task])
         else:
-            self.episode = PressEpisode(self.world.settings, task, position.from_description(phase, board))
+            self.episode = PressEpisode(
+                self.world.settings, task, position.from_description(phase, board), self.world.advance
+            )
 
     def told(self, speaker=0):
         return next(

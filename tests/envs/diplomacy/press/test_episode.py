@@ -303,7 +303,7 @@ def test_what_is_named_and_has_no_seat_is_told_of_once(caplog, named, flag):
     settings.text_world()
     settings.world()
     assert settings.outside_service is None
-    assert caplog.text.count(f"--env.{flag} is not used, since the opponents are dumbbot.") == 1
+    assert caplog.text.count(f"--env.{flag} is not used for the opponents, who are dumbbot.") == 1
 
 
 def test_seating():
@@ -321,6 +321,6 @@ def test_seating():
     named = DiplomacySettings(endpoint_url="http://127.0.0.1:1/v1", endpoint_model="m")
     assert [own.seating()[0].kind for own in (DiplomacySettings(), named)] == ["dumbbot", "endpoint"]
     assert DiplomacySettings(opponent_adapter="runs/a").seating()[0] == ("adapter", "runs/a")
-    assert sum(settings.phase_reward(4, 4).values()) == 0
+    assert sum(settings.phase_reward(4, 4, 4).values()) == 0
     with pytest.raises(InputError, match="kind write"):
         settings.world()

@@ -63,7 +63,7 @@ class BabyAIEpisode:
         """As NumPy arrays."""
         return self._batches.unpack(self.report.row)
 
-    def scripted_reply(self, player: str) -> str:
+    def scripted_reply(self, player: str, speaker: int = LEARNER) -> str:
         if player == "expert":
             return self._scene.text_of(self._batches.expert(self.report.row))
         if player == "random":
@@ -74,7 +74,7 @@ class BabyAIEpisode:
     def overflow(self, speaker: int) -> None:
         self._overflowed, self.requests = True, ()
 
-    def outcome(self) -> Outcome:
+    def outcome(self, speaker: int = LEARNER) -> Outcome:
         report, turns = self.report, len(self.commands)
         progress = report.earned / report.subgoals
         metrics = {

@@ -1,6 +1,7 @@
 """One power's conversation: parses its replies, runs their tool calls, and builds its next message."""
 
 import json
+from itertools import takewhile
 from typing import Any
 
 from tribes_jax.envs.diplomacy.press import prompts, schema, tools
@@ -8,7 +9,7 @@ from tribes_jax.envs.diplomacy.press.table import GameTable, Seat
 from tribes_jax.envs.text import calls
 from tribes_jax.envs.text.calls import Call
 from tribes_jax.envs.text.completions import Completion
-from tribes_jax.envs.text_protocol import LEARNER, Message, TurnRequest
+from tribes_jax.envs.text_protocol import Message, TurnRequest
 
 MAX_EMPTY_REPLIES = 3
 
@@ -26,16 +27,16 @@ def take_turn(table: GameTable, seat: Seat, made: list[Call]) -> list[str]:
 
 
 class LocalChat:
-    """The learner, or a frozen opponent on the same base model. The sampler keeps the chat history."""
+    """A power on the base model. The sampler holds its chat, which it `keeps` from phase to phase or not."""
 
-    def __init__(self, table: GameTable, seat: Seat, speaker: int) -> None:
-        self.table, self.seat, self.speaker = table, seat, speaker
+    def __init__(self, table: GameTable, seat: Seat, speaker: int, keeps: bool) -> None:
+        self.table, self.seat, self.speaker, self._keeps = table, seat, speaker, keeps
         self.fresh = False
         self._pending = self._late = ""
 
     def begin_phase(self) -> None:
         self._pending, self._late = self._late + prompts.phase(self.table, self.seat), ""
-        self.fresh = self.speaker != LEARNER
+        self.fresh = not self._keeps
 
     def turn_request(self) -> TurnRequest:
         text = self._pending + prompts.news(self.table.deliver(self.seat))
@@ -48,7 +49,7 @@ class LocalChat:
         too_late = self.seat.counts["calls_after_finish"]
         results = take_turn(self.table, self.seat, made)
         self._pending = prompts.results([call.name for call in made], results) or prompts.REMINDER
-        if self.speaker == LEARNER and self.seat.counts["calls_after_finish"] > too_late:
+        if self._keeps and self.seat.counts["calls_after_finish"] > too_late:
             self._late = "Your calls after finish_phase were not run.\n"
         self.fresh = False
         return any(call.error is None for call in made)
@@ -85,6 +86,11 @@ class EndpointChat:
         self._messages[-1]["content"] += prompts.news(self.table.deliver(self.seat))
         offered = {"tools": schema.functions()} if self.native else {}
         return {"model": self.model, "messages": self._messages, **offered}
+
+    def last_read(self) -> str:
+        """The messages since its last reply."""
+        new = takewhile(lambda message: message["role"] in ("user", "tool"), reversed(self._messages))
+        return "\n".join(message["content"] for message in reversed(list(new)))
 
     def receive(self, reply: Completion) -> None:
         self._empty = 0 if reply.tool_calls or reply.text.strip() else self._empty + 1

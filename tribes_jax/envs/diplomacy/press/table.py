@@ -49,6 +49,7 @@ class GameTable:
         self.settings = settings
         self.seats = {power: Seat(power) for power in powers}
         self.messages: list[PressMessage] = []
+        self._turns: list[tuple[str, dict[str, str]]] = []  # with the phase of each
         self._history: list[tuple[State, Report]] = []
         self._open(state)
 
@@ -105,12 +106,16 @@ class GameTable:
         start, seat.messages_seen = seat.messages_seen, len(self.messages)
         return self.messages_to(seat, start)
 
+    def log_turn(self, seat: Seat, read: str, wrote: str) -> None:
+        self._turns.append((self.phase, {"power": seat.name, "read": read, "wrote": wrote}))
+
     def record(self) -> dict[str, Any]:
-        """The saved game, with every power's messages and diary. No tool exposes it."""
+        """The saved game, with every power's messages, diary and turns. No tool exposes it."""
         phases = [saved_game.phase_record(state, report) for state, report in self._history]
         phases.append(saved_game.phase_record(self.state))
         for phase in phases:
             phase["messages"] = [msg._asdict() for msg in self.messages if msg.phase == phase["name"]]
+            phase["turns"] = [turn for name, turn in self._turns if name == phase["name"]]
             phase["diary"] = [
                 {"power": seat.name, "message": entry.message}
                 for seat in self.seats.values()

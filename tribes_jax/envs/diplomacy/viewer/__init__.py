@@ -11,7 +11,8 @@ _COLOURS = ("#d0413b", "#6a4fc0", "#1d86d1", "#4a4a4a", "#2f9448", "#c2549f", "#
 
 
 class DiplomacyViewer(Viewer):
-    """Its record is a `saved_game.game_record`, whose phases may have `messages`, `diary` and `refused`."""
+    """Its record is a `saved_game.game_record`, whose phases may have `messages`, `diary`, `turns` and
+    `refused`."""
 
     suffixes = (".html", ".json")
 

@@ -77,6 +77,9 @@ function show(number) {
   fill("messages", messages.map(each => element("p", "note", powerName(each.sender), " to ", powerName(each.recipient), ": ", each.message)), "None in this phase.");
   const diary = (phase.diary ?? []).filter(each => concerns(each.power));
   fill("diary", diary.map(each => element("p", "note", powerName(each.power), ": ", each.message)), "Nothing in this phase.");
+  const turns = (phase.turns ?? []).filter(each => each.power === followed);
+  const chat = turns.flatMap(each => [element("pre", "read", each.read), element("pre", "wrote", each.wrote)]);
+  fill("turns", chat, followed ? "Nothing in this phase." : "Click a power to see its chat.");
 }
 
 function play(on) {

@@ -12,9 +12,10 @@ from tribes_jax.analysis.evaluate import Evaluator, by_team
 from tribes_jax.analysis.statistics import Interval, mean_interval, ratio_interval, ratio_samples
 from tribes_jax.envs.tribes.events import Choice, choices
 from tribes_jax.envs.tribes.world import Tribes
+from tribes_jax.jobs.study import Rows
 from tribes_jax.methods.interface import EvalRequest
 from tribes_jax.recipes.tribes.studies.plots import draw_cooperation
-from tribes_jax.recipes.tribes.studies.study import Rows, Study
+from tribes_jax.recipes.tribes.studies.study import Study
 from tribes_jax.rl.choose.rollout import Tick
 from tribes_models.progress import track
 

@@ -16,10 +16,11 @@ from tribes_jax.config.schema import Config
 from tribes_jax.config.values import options, show
 from tribes_jax.envs.tribes.settings import TribesSettings
 from tribes_jax.errors import InputError, nearest
+from tribes_jax.jobs.study import Rows
 from tribes_jax.methods.choose.seats import has_new_words
 from tribes_jax.methods.interface import EvalRequest
 from tribes_jax.recipes.tribes.studies.plots import draw_generalisation
-from tribes_jax.recipes.tribes.studies.study import Rows, Study
+from tribes_jax.recipes.tribes.studies.study import Study
 from tribes_jax.settings_files import normal_name
 from tribes_jax.terminal import cell
 from tribes_models.progress import track

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tribes_jax.jobs.study import Rows
 from tribes_jax.methods.interface import EvalRequest
 from tribes_jax.recipes.tribes import language as measures
 from tribes_jax.recipes.tribes.studies.plots import draw_language
-from tribes_jax.recipes.tribes.studies.study import Rows, Study
+from tribes_jax.recipes.tribes.studies.study import Study
 from tribes_jax.terminal import cell
 
 RARE = 0.01  # a symbol said less often than this is in the files but is not printed

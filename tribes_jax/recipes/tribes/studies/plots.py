@@ -1,28 +1,16 @@
 """A plot for each study, drawn from what its JSON file holds."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from tribes_jax.analysis.png import to_png
-from tribes_jax.terminal import one_line
+from tribes_jax.analysis.study_plots import Result, short
 
-Result = Mapping[str, Any]
-Draw = Callable[[Figure, Result], None]
 MARKERS = "osD^vP*X"
-
-
-def render(draw: Draw, result: Result, title: str) -> bytes:
-    with matplotlib.rc_context({"text.parse_math": False}):  # a run's name is text even if it holds $
-        figure = Figure(layout="constrained")
-        figure.suptitle(title)
-        draw(figure, result)
-        return to_png(figure, dpi=120)
 
 
 def draw_generalisation(figure: Figure, result: Result) -> None:
@@ -44,7 +32,7 @@ def draw_cross_play(figure: Figure, result: Result) -> None:
     for (row, column), value in np.ndenumerate(table):
         colour = "white" if value > table.min() + 0.6 * np.ptp(table) else "black"
         axes.text(column, row, f"{value:.3f}", ha="center", va="center", color=colour)
-    labels = [_short(name) for name in names]
+    labels = [short(name) for name in names]
     axes.set_xticks(range(len(names)), labels, rotation=30, ha="right")
     axes.set_yticks(range(len(names)), labels)
     axes.set(xlabel="partner", ylabel="player")
@@ -57,7 +45,7 @@ def draw_schelling(figure: Figure, result: Result) -> None:
     counts = _column(rows, "other_cooperators")
     for side, name, marker in zip(("cooperator", "defector"), result["players"], MARKERS, strict=False):
         means, errors = _bars(_column(rows, side))
-        axes.errorbar(counts, means, errors, marker=marker, capsize=3, label=f"{side}: {_short(name)}")
+        axes.errorbar(counts, means, errors, marker=marker, capsize=3, label=f"{side}: {short(name)}")
     axes.set(xlabel="other factions that cooperate", ylabel="lifetime of a faction", xticks=counts)
     axes.legend()
 
@@ -69,7 +57,7 @@ def draw_cooperation(figure: Figure, result: Result) -> None:
     for behaviour, axes in zip(behaviours, panels, strict=True):
         for number, name in enumerate(players):
             rows = _where(result["rates"], behaviour=behaviour, player=name)
-            style: dict[str, Any] = {"color": f"C{number}", "label": _short(name)}
+            style: dict[str, Any] = {"color": f"C{number}", "label": short(name)}
             if rows[0]["w"] is None:  # a scripted player has no weight, and is one level for all factions
                 chances = sum(_column(rows, "opportunities"))
                 taken = sum(row["opportunities"] * (row["rate"]["mean"] or 0) for row in rows)
@@ -116,7 +104,7 @@ def _dots(axes: Axes, labels: Sequence[str], series: Mapping[str, list]) -> None
         means, errors = _bars(intervals)
         places = np.arange(len(labels)) + 0.7 * ((number + 0.5) / len(series) - 0.5)
         marker = MARKERS[number % len(MARKERS)]
-        axes.errorbar(means, places, xerr=errors, fmt=marker, ms=4, label=_short(name))
+        axes.errorbar(means, places, xerr=errors, fmt=marker, ms=4, label=short(name))
     for row in range(0, len(labels), 2):
         axes.axhspan(row - 0.5, row + 0.5, color="0.95", zorder=0)
     axes.set_yticks(range(len(labels)), labels)
@@ -131,12 +119,6 @@ def _bars(intervals: Sequence[Mapping[str, Any]]) -> tuple[np.ndarray, np.ndarra
 
 def _legend(figure: Figure, axes: Axes) -> None:
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
-
-
-def _short(name: str) -> str:
-    """The end of a long path. The space keeps a name that starts with _ in the legend."""
-    name = one_line(name)
-    return " " * name.startswith("_") + (name if len(name) <= 32 else "…" + name[-31:])
 
 
 def _where(rows: Iterable[Mapping[str, Any]], **wanted: Any) -> list[Mapping[str, Any]]:

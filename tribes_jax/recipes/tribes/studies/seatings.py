@@ -9,13 +9,16 @@ import numpy as np
 from tribes_jax.analysis.evaluate import Evaluator
 from tribes_jax.analysis.statistics import SHARE, mean_interval
 from tribes_jax.errors import InputError
+from tribes_jax.jobs.study import Rows
 from tribes_jax.methods.interface import EvalRequest
 from tribes_jax.recipes.tribes.studies.plots import draw_cross_play, draw_schelling
-from tribes_jax.recipes.tribes.studies.study import Rows, Study
+from tribes_jax.recipes.tribes.studies.study import Study
 from tribes_models.progress import track
 
 
 def cross_play(request: EvalRequest, out: Path | None, devices: int | None) -> dict[str, Any]:
+    if len(request.seats) < 2:
+        raise InputError("Cross-play in Tribes pairs players. Name 2 to 16: runs, exports or scripted ones.")
     study = Study("cross-play", ["pairs"], request, out, devices)
     names, teams = study.names, len(study.world.teams)
     if teams < 2:

@@ -1,24 +1,18 @@
-"""What all studies share: checking the request, loading the players, and writing and printing tables."""
+"""What the studies of Tribes share: checking the request, and loading the players."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tribes_jax import outputs
 from tribes_jax.errors import InputError
 from tribes_jax.jobs.devices import start_devices
+from tribes_jax.jobs.study import StudyOutput
 from tribes_jax.methods.choose.seats import PlayerLoader
 from tribes_jax.methods.interface import EvalRequest
 from tribes_jax.methods.seats import evaluation_mesh, seat_name
-from tribes_jax.recipes.tribes.studies.plots import Draw, render
-from tribes_jax.runs.tables import csv_file
-from tribes_jax.terminal import aligned, random_mark
-
-STUDY_VERSION = 1
-Rows = list[dict[str, Any]]
 
 
-class Study:
+class Study(StudyOutput):
     """A study in progress. The constructor checks all input, and then loads the players.
 
     `request.seats` lists the players, and `request.episodes` is for each seating, variant or intervention.
@@ -29,82 +23,14 @@ class Study:
     ) -> None:
         if not request.config.agent.traits.has_head:
             raise InputError("`tribes study` is for agents that choose. Leave --agent.kind out.")
-        assert request.episodes
-        self.kind, self.tables, self.request, self.out = kind, tables, request, out
-        self.episodes = request.episodes
         self.world: Any = request.config.env.world()
-        self.names = [seat_name(player, self.world.players) for player in request.seats]
-        for name in self.names:
-            if self.names.count(name) > 1:
-                raise InputError(f"{name} is named twice. Name each player once.")
-        if out is not None:
-            self._check_folder(out)
+        names = [seat_name(player, self.world.players) for player in request.seats]
+        super().__init__(kind, tables, request, out, names)
         print(start_devices(devices), flush=True)
         self.mesh = evaluation_mesh(request.config, request.overrides)
         self.loader = PlayerLoader(request.config, request.overrides, self.world, self.mesh)
         self.players, self.records = self.loader.enter(self.names)
-        self.random_weights = any(record.get("random_weights") for record in self.records.values())
 
     def alone(self, name: str) -> list[str]:
         """The seating with one player in all seats."""
         return [name] * len(self.world.teams)
-
-    def title(self, text: str) -> str:
-        return text + random_mark(self.random_weights)
-
-    def show(self, title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        print("", self.title(title), *aligned([header, *rows], "  "), sep="\n")
-
-    def finish(self, found: Mapping[str, Any], draw: Draw) -> dict[str, Any]:
-        """Write the files. `found` has the rows of each table, and anything more for the JSON."""
-        request, out = self.request, self.out
-        result = {
-            "format_version": STUDY_VERSION,
-            "study": self.kind,
-            "players": self.records,
-            "episodes": request.episodes,
-            "seed": request.seed,
-            "env": request.config.stored_env(),
-            "random_weights": self.random_weights,
-            **found,
-        }
-        print(f"\nEach figure is over {self.episodes} held-out episodes, with its 95% interval in brackets.")
-        if out is not None:
-            report, picture, *sheets = self._files(out)
-            outputs.write_json_output(report, result)  # first, since it marks the others as this study's
-            for name, path in zip(self.tables, sheets, strict=True):
-                rows = [row | {"random_weights": self.random_weights} for row in found[name]]
-                outputs.write_output(path, to_csv(rows))
-            subject = f" of {self.names[0]}" if len(self.names) == 1 else ""
-            title = self.title(f"{self.kind}{subject}, {self.episodes} episodes")
-            outputs.write_output(picture, render(draw, result, title))
-            print(f"Written to {out}: {', '.join(path.name for path in (report, picture, *sheets))}")
-        return result
-
-    def _files(self, out: Path) -> list[Path]:
-        endings = (".json", ".png", *(f"-{name}.csv" for name in self.tables))
-        return [out / f"{self.kind}{ending}" for ending in endings]
-
-    def _check_folder(self, out: Path) -> None:
-        """A study replaces its own earlier files, and no others."""
-        outputs.check_not_a_file(out)
-        report, *others = self._files(out)
-        outputs.check_report_path(report, "--out", "study")
-        for path in others:
-            outputs.check_writable(path, "--out")
-            if outputs.holds_data(path) and not outputs.holds_data(report):
-                raise InputError(
-                    f"--out has {path.name} and no {report.name} beside it. Give another folder."
-                )
-
-
-def to_csv(rows: Rows) -> bytes:
-    """An interval takes three columns: NAME, NAME_low and NAME_high."""
-
-    def columns(name: str, value: Any) -> dict[str, Any]:
-        if isinstance(value, Mapping):
-            return {name: value["mean"], f"{name}_low": value["low"], f"{name}_high": value["high"]}
-        return {name: value}
-
-    flat = [dict(pair for item in row.items() for pair in columns(*item).items()) for row in rows]
-    return csv_file(list(flat[0]), flat)

@@ -1,0 +1,1 @@
+"""What several agents learn from each other, and what several adapters cost."""

@@ -62,8 +62,10 @@ def cross_play(request: EvalRequest, out: Path | None, devices: int | None) -> d
 
 def _snapshots(source: str) -> list[str]:
     """Evenly spread over a run, with the last."""
-    saved = adapter_snapshots(open_run(source).folder) if is_run(source) else {}
-    last = open_run(source).update if saved else None
+    if not is_run(source):
+        return []
+    run = open_run(source)
+    saved, last = adapter_snapshots(run.folder), run.update
     folders = [
         str(path) for n, path in saved.items() if (path / STABLE).exists() and (last is None or n <= last)
     ]

@@ -47,9 +47,8 @@ def draw_opponents(
     run_key = jax.random.fold_in(jax.random.wrap_key_data(key), _KEY_TAG)
     snapshot_key, seat_key = jax.random.split(jax.random.fold_in(run_key, update))
     teams = jax.tree.leaves(league.banks)[0].shape[1]
-    chosen = jax.random.randint(
-        snapshot_key, (teams,), 0, (league.updates != EMPTY).sum()
-    )  # they fill in order
+    filled = (league.updates != EMPTY).sum()  # the pool fills in order
+    chosen = jax.random.randint(snapshot_key, (teams,), 0, filled)
     # The seat that always learns rotates, so that every team gets as much data.
     learns = (jnp.arange(groups) + update)[:, None] % seats == jnp.arange(seats)
     frozen = jax.random.bernoulli(seat_key, settings.share, (groups, seats)) & ~learns

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tribes_jax.envs.settings import WorldSettings
 from tribes_jax.envs.spec import EnvSpec, Score
 from tribes_jax.envs.text.endpoint_settings import ENDPOINT_LIMITS, EndpointSettings, tell_once
-from tribes_jax.envs.text_protocol import TextWorld
+from tribes_jax.envs.text_protocol import POLICY, TextWorld
 from tribes_jax.errors import InputError
 from tribes_jax.settings import setting
 
@@ -124,7 +124,7 @@ class DiplomacySettings(EndpointSettings, _GameSettings):
     @property
     def team_of_seat(self) -> dict[str, str]:
         names = [POWER_NAMES[power] for power in self.learners]
-        return {name: name if names[1:] else "policy" for name in names}
+        return {name: name if names[1:] else POLICY for name in names}
 
     @property
     def levels(self) -> int:

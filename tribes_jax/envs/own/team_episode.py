@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tribes_jax.envs.own.rules import stand_in
-from tribes_jax.envs.text_protocol import LEARNER, Message, Outcome, Reply, Task, TurnRequest, without_thought
+from tribes_jax.envs.own.turns import refusal, turn_request
+from tribes_jax.envs.text_protocol import LEARNER, Outcome, Reply, Task, TurnRequest, without_thought
 from tribes_jax.errors import InputError, nearest
 
 
@@ -54,17 +55,14 @@ class TeamEpisode:
             names = [active] if isinstance(active, str) or not isinstance(active, Iterable) else list(active)
             self._due = sorted({self._speaker(name, "active_teams()") for name in names})
             if not self._due:
-                raise self._refusal("active_teams() must name a team until advance() ends the episode")
-            self.requests = tuple(self._turn(speaker) for speaker in self._due if speaker not in self._full)
+                raise refusal(self._rules, "active_teams() must name a team until advance() ends the episode")
+            self.requests = tuple(
+                turn_request(self._rules, n, self.state, self._teams[n])
+                for n in self._due
+                if n not in self._full
+            )
             if not self.requests:
                 self._advance([])
-
-    def _turn(self, speaker: int) -> TurnRequest:
-        team = self._teams[speaker]
-        text, menu = self._rules.observe(self.state, team), self._rules.menu(self.state, team)
-        if isinstance(menu, str) or not all(isinstance(item, str) for item in (text, *menu)):
-            raise self._refusal("observe() must return a string, and menu() a sequence of strings")
-        return TurnRequest(speaker, (Message("user", text),), tuple(menu))
 
     def _advance(self, replies: Sequence[Reply]) -> None:
         texts = {own.speaker: without_thought(own.text) for own in replies}
@@ -76,7 +74,7 @@ class TeamEpisode:
             texts[speaker] = stand_in(self._rng, menu, texts.get(speaker))
         result = self._rules.advance(self._rng, self.state, {self._teams[n]: texts[n] for n in self._due})
         if type(result) is not tuple or len(result) != 3:
-            raise self._refusal("advance() must return three things: state, rewards, over")
+            raise refusal(self._rules, "advance() must return three things: state, rewards, over")
         self.state, rewards, over = result
         for speaker, reward in enumerate(self._by_team(rewards, "reward")):
             self._rewards[speaker] += min(reward, 0.0) if speaker in unfinished else reward
@@ -101,6 +99,3 @@ class TeamEpisode:
                 f"is {nearest(str(team), self._teams)}; all are: {', '.join(self._teams)}."
             )
         return self._teams.index(team)
-
-    def _refusal(self, rule: str) -> InputError:
-        return InputError(f"{type(self._rules).__name__}.{rule}.")

@@ -8,6 +8,7 @@ from typing import Any
 from tribes_jax.envs.own import limits
 from tribes_jax.envs.own.rules import WriteWorld
 from tribes_jax.envs.own.team_episode import TeamEpisode
+from tribes_jax.envs.own.turns import refusal, turn_request
 from tribes_jax.envs.spec import EnvSpec, load
 from tribes_jax.envs.text_protocol import (
     LEARNER,
@@ -19,7 +20,6 @@ from tribes_jax.envs.text_protocol import (
     TurnRequest,
     without_thought,
 )
-from tribes_jax.errors import InputError
 
 ScriptedPlayer = Callable[..., str]
 _HELD_OUT = "held-out"
@@ -60,19 +60,13 @@ class OwnEpisode:
 
     def _take(self, result: Any) -> None:
         if type(result) is not tuple or len(result) != 3 or not isinstance(result[1], numbers.Real):
-            raise self._refusal("advance() must return three things: state, reward (a number), over")
+            raise refusal(self._rules, "advance() must return three things: state, reward (a number), over")
         self.state, reward, over = result
         self._turns, self._reward = self._turns + 1, self._reward + float(reward)
         self._stop = "game_done" if over else "max_turns" if self._turns >= self._rules.turns else ""
 
     def _next_requests(self) -> tuple[TurnRequest]:
-        text, menu = self._rules.observe(self.state), self._rules.menu(self.state)
-        if isinstance(menu, str) or not all(isinstance(item, str) for item in (text, *menu)):
-            raise self._refusal("observe() must return a string, and menu() a sequence of strings")
-        return (TurnRequest(LEARNER, (Message("user", text),), tuple(menu)),)
-
-    def _refusal(self, rule: str) -> InputError:
-        return InputError(f"{type(self._rules).__name__}.{rule}.")
+        return (turn_request(self._rules, LEARNER, self.state),)
 
 
 class OwnTextWorld(TextWorld):

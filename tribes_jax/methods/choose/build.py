@@ -153,11 +153,12 @@ class ChooseTraining(Training):
 
     def __init__(self, config: Config, warn: Callable[[str], None]) -> None:
         config = checked_loss(config)
-        check_league(config, len(config.env.world().teams))
-        self._opponent = scripted_opponent(config, config.env.world())
+        self.world = config.env.world()
+        check_league(config, len(self.world.teams))
+        self._opponent = scripted_opponent(config, self.world)
         warn_of_untrained_speech(config, warn)
         plan.check_memory(config, warn)
-        (self.config, self.base), self.world = resolve(config), config.env.world()
+        self.config, self.base = resolve(config)
         self.size = f"{config.rollout.worlds} episodes in each update"
         self.evaluates = config.eval_episodes > 0
         self._episodes = episode_count(self.world, config.eval_episodes, config.eval.rollouts_per_task)

@@ -36,6 +36,12 @@ class PlayerLoader:
         self._digest, self._read = functools.cache(base.digest), functools.cache(self._read_source)
         self._adapter = functools.cache(self._fit)
 
+    def emptied(self) -> "PlayerLoader":
+        """A silent one that holds no adapter, and need not hash the base's weights again."""
+        loader = PlayerLoader(self.base, self.world, lambda note: None)
+        loader._digest = self._digest
+        return loader
+
     def resolve(self, lineup: Lineup) -> Lineup:
         """With the stored team that plays each adapter's seat."""
         return tuple(

@@ -20,7 +20,7 @@ from tribes_jax.errors import InputError, RunError
 from tribes_jax.files import read_json, write_json
 from tribes_jax.methods.interface import EvalRequest
 from tribes_jax.methods.seats import count_episodes, stored_settings
-from tribes_jax.methods.write.build import PlayerLoader, label, resolved, seat_players
+from tribes_jax.methods.write.build import label, resolved, seat_players
 from tribes_jax.methods.write.seating import (
     Match,
     calls_endpoint,
@@ -93,9 +93,9 @@ def evaluate_snapshots(request: EvalRequest, out: Path | None) -> dict[int, dict
         if update not in results:
             matches = held_out_matches(config, world, Player("adapter", str(source)))
             table = table or seat_players(config, world, matches, request.overrides)
-            table = table._replace(loader=PlayerLoader(table.loader.base, world, lambda note: None))
             world.progress, matches = Progress(update, config.updates), resolved(table.loader, matches)
             found = score_matches(config, table.worker, held_out, matches, table.adapters(matches))
+            table = table._replace(loader=table.loader.emptied())
             results[update] = {"update": update, "run": run_id} | stamp | found
             write_json(paths[update], results[update])
         cells = (f"{name} {cell(score)}" for name, score in results[update]["metrics"].items())
@@ -143,7 +143,7 @@ def opponent_record(config: Config, world: TextWorld) -> dict[str, Any]:
     """Whom the trained seats play against."""
     opponent, seats = opponent_of(config, world), zip(world.speakers, world.lineup, strict=True)
     fixed = {seat: label(own) for seat, own in seats if not own.learns}
-    return ({"opponent": label(opponent[1])} if opponent else {}) | ({"fixed_seats": fixed} if fixed else {})
+    return ({"opponent": label(opponent)} if opponent else {}) | ({"fixed_seats": fixed} if fixed else {})
 
 
 def scripted_scores(config: Config, episodes: int) -> dict[str, dict[str, Any]]:

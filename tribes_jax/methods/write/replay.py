@@ -12,12 +12,12 @@ from tribes_jax.errors import RunError
 from tribes_jax.methods.interface import EvalRequest
 from tribes_jax.methods.write.build import Seated, label, seat_players
 from tribes_jax.methods.write.evaluate import name_seats
-from tribes_jax.methods.write.seating import Match, seated
+from tribes_jax.methods.write.seating import Match, in_trained_seats, seated
 
 
 def whole_match(world: TextWorld, players: Lineup) -> Match:
     """A single player takes all the trained seats."""
-    lineup = players if players[1:] else tuple(players[0] if own.learns else own for own in world.lineup)
+    lineup = players if players[1:] else in_trained_seats(world, players[0])
     return Match(lineup, tuple(range(len(lineup))))
 
 

@@ -95,12 +95,16 @@ def read_player(config: Config, world: TextWorld, text: str, flag: str, others: 
     return Player("adapter", text)
 
 
-def opponent_of(config: Config, world: TextWorld) -> tuple[str, Player] | None:
-    """The name and the player among whom each trained seat is scored alone, if it takes any seat."""
+def opponent_of(config: Config, world: TextWorld) -> Player | None:
+    """The player among whom each trained seat is scored alone, if it takes any seat."""
     name = evaluation_opponent(config, world, [*world.players, BASE][0])
     if name is None or not (config.eval.opponent or len(world.team_of_seat) > 1):
         return None
-    return name, read_player(config, world, name, "--eval.opponent", others=["self"])
+    return read_player(config, world, name, "--eval.opponent", others=["self"])
+
+
+def in_trained_seats(world: TextWorld, player: Player) -> Lineup:
+    return tuple(player if seat.learns else seat for seat in world.lineup)
 
 
 def held_out_matches(config: Config, world: TextWorld, player: Player | None = None) -> list[Match]:
@@ -109,10 +113,10 @@ def held_out_matches(config: Config, world: TextWorld, player: Player | None = N
     The default opponent replaces only the other trained seats.
     """
     own = [n for n, seat in enumerate(world.lineup) if seat.learns]
-    lineup = tuple(player or seat if seat.learns else seat for seat in world.lineup)
+    lineup = in_trained_seats(world, player) if player else world.lineup
     if (opponent := opponent_of(config, world)) is None:
         return [Match(lineup, tuple(own))]
-    rest = [opponent[1] if n in own or config.eval.opponent else seat for n, seat in enumerate(lineup)]
+    rest = [opponent if n in own or config.eval.opponent else seat for n, seat in enumerate(lineup)]
     return [Match((*rest[:n], lineup[n], *rest[n + 1 :]), (n,)) for n in own]
 
 

@@ -80,6 +80,11 @@ def test_a_message_keeps_its_time(run, time_sent):
     assert run(ATTACK | {"messages": [message]})[0]["messages"] == [message]
 
 
+def test_the_powers_chats_are_kept(run):
+    turns = [{"power": "FRANCE", "read": "Your move", "wrote": MARKUP}]
+    assert run(ATTACK | {"turns": turns})[0]["turns"] == turns
+
+
 def test_ordinary_variations_of_a_file(run, capsys):
     text, expected = json.dumps({"phases": [ATTACK]}, indent=1), run(ATTACK)
     for data in (
@@ -134,10 +139,14 @@ def test_no_other_file_is_replaced(run, tmp_path, out, message):
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
-def test_the_page_shows_orders_messages_and_diary_as_text(run, tmp_path):
+def test_the_page_shows_orders_messages_diary_and_each_power_s_chat_as_text(run, tmp_path):
     press = {
         "messages": [{"sender": "FRANCE", "recipient": "GERMANY", "message": MARKUP}],
         "diary": [{"power": "FRANCE", "message": "Burgundy first"}],
+        "turns": [
+            {"power": "FRANCE", "read": "Your move", "wrote": "Secret plan"},
+            {"power": "GERMANY", "read": MARKUP, "wrote": "I hold"},
+        ],
     }
     run(ATTACK | press, {"name": "F1903R", "orders": {"GERMANY": [MARKUP, "A BUR R MUN"]}}, out="a.html")
     troubles, address = [], (tmp_path / "a.html").as_uri()
@@ -151,7 +160,9 @@ def test_the_page_shows_orders_messages_and_diary_as_text(run, tmp_path):
         expect(page.locator("#orders")).to_contain_text("A BUR H dislodged")
         expect(page.locator("#messages")).to_have_text(f"France to Germany: {MARKUP}")
         expect(page.locator("#diary")).to_have_text("France: Burgundy first")
+        expect(page.locator("#turns")).to_have_text("Click a power to see its chat.")
         page.get_by_role("button", name="Germany").click()
+        expect(page.locator("#turns pre")).to_have_text([MARKUP, "I hold"])
         expect(page.locator("#diary")).not_to_contain_text("Burgundy")
         page.keyboard.press("ArrowRight")
         expect(page.locator("#orders")).to_contain_text(f"{MARKUP} refused")

@@ -8,6 +8,7 @@ from tribes_jax.envs.spec import EnvSpec
 
 LEARNER = 0  # the speaker of a world that has only one
 POLICY = "policy"  # the team's name, where only one adapter is trained
+PLAIN_NAME = r"[a-z][a-z0-9_]{0,63}"  # of a team or a score: it becomes a folder, a flag's value or a column
 UNSCORED = "unscored"  # the `stop` of an episode that no reward applies to; its `error` says so
 RAW = "raw"  # the role of a prompt that the model continues as it is, with no chat template
 

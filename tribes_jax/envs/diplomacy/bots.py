@@ -50,12 +50,17 @@ def draw(key: jax.Array, state: State, legal: jax.Array) -> jax.Array:
     return jnp.where((counts | ~winter)[:, None], action, all_hold())
 
 
+def moves_to_a_centre(state: State, power: jax.Array | np.ndarray) -> jax.Array:
+    """[..., unit type, location]: to the nearest centre that `power`, [] or [powers, 1], lacks."""
+    lacks = (state.centre[_CENTRES] != power)[..., None, None, :]
+    return jnp.where(lacks, board.DISTANCE[..., _CENTRES].astype(np.int8), board.UNREACHABLE).min(axis=-1)
+
+
 def greedy(key: jax.Array, state: State) -> jax.Array:
     """Each unit heads for the nearest centre that its power lacks, an empty one first. It never supports."""
     state = jax.tree.map(jnp.asarray, state)
     tie_key, build_key = jax.random.split(key)
-    lacks = (state.centre[_CENTRES] != _POWERS)[:, None, None]
-    distance = jnp.where(lacks, board.DISTANCE[..., _CENTRES].astype(np.int8), board.UNREACHABLE).min(axis=-1)
+    distance = moves_to_a_centre(state, _POWERS)
     owner = state.owner[PROVINCE_OF]
     foreign, own = ((owner != NOBODY) & (owner != _POWERS))[:, None], (owner == _POWERS)[:, None]
     value = -4 * distance.astype(jnp.float32) - 2 * foreign + 2 * (own & (distance == 0))

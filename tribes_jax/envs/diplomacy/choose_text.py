@@ -2,10 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from tribes_jax.envs.diplomacy import board
 from tribes_jax.envs.diplomacy.board import LOCATIONS, NO_UNIT, NOBODY, PROVINCE_OF
+from tribes_jax.envs.diplomacy.bots import moves_to_a_centre
 from tribes_jax.envs.diplomacy.state import Kind, State
 from tribes_jax.envs.protocol import Question, Wording
 
@@ -98,9 +98,7 @@ def _notes(state: State, power: int | jax.Array) -> jax.Array:
 def _hints(state: State, power: jax.Array, unit: jax.Array, orders: jax.Array) -> jax.Array:
     """[places, entries] indices into `_HINTS[1:]`, for each place's type of `unit`."""
     kind, source, target = jnp.unstack(orders, axis=-1)
-    lacks = (state.centre != power)[board.IS_CENTRE]
-    to_centres = board.DISTANCE[..., board.IS_CENTRE].astype(np.int8)  # [unit type, location, centres]
-    moves = jnp.where(lacks, to_centres, board.UNREACHABLE).min(axis=-1)
+    moves = moves_to_a_centre(state, power)
     built = jnp.where(kind == Kind.BUILD_FLEET, board.FLEET, board.ARMY)
     distance = moves[jnp.where(unit[:, None] == NO_UNIT, built, unit[:, None]), target]
     helps = (kind == Kind.SUPPORT_HOLD) | (kind == Kind.SUPPORT_MOVE) | (kind == Kind.CONVOY)

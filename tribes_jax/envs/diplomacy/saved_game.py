@@ -21,7 +21,7 @@ class SavedPhase(NamedTuple):
     name: str  # in standard form, or "" if the record gives none
     orders: dict[int, list[str]]
     state: State | None  # as recorded, if the record has one that can be read
-    press: dict[str, list[dict[str, Any]]]  # "messages" and "diary"
+    press: dict[str, list[dict[str, Any]]]  # "messages", "diary" and, if any power wrote, "turns"
 
 
 class SavedGame(NamedTuple):
@@ -132,6 +132,8 @@ def _phase(entry: Any, first: bool) -> SavedPhase:
         "messages": _notes(entry.get("messages"), "messages", ("sender", "recipient", "message")),
         "diary": _notes(entry.get("diary"), "diary", ("power", "message")),
     }
+    if entry.get("turns"):
+        press["turns"] = _notes(entry["turns"], "turns", ("power", "read", "wrote"))
     return SavedPhase(name, given, state, press)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tribes_jax.envs.spec import EnvSpec, Score
-from tribes_jax.envs.text_protocol import POLICY
+from tribes_jax.envs.text_protocol import PLAIN_NAME, POLICY
 from tribes_jax.errors import InputError
 
 MOST_SPEAKERS = 64
@@ -101,9 +101,8 @@ def individual_weights(rules: Any, teams: int) -> tuple[float, ...]:
 
 
 def names(rules: Any, what: str, given: Iterable[Any]) -> tuple[str, ...]:
-    """Names must be plain, since they become folders, values of flags and columns."""
     found, owner = tuple(given), f"{type(rules).__name__}.{what}"
-    plain = all(isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]{0,63}", name) for name in found)
+    plain = all(isinstance(name, str) and re.fullmatch(PLAIN_NAME, name) for name in found)
     if isinstance(given, str) or not plain or len(set(found)) < len(found):
         raise InputError(
             f"{owner} has {given if what == 'teams' else found!r}; give distinct names of a-z, 0-9 and _."

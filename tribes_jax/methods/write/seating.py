@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tribes_jax.config.schema import Config
 from tribes_jax.envs.text.endpoint import Endpoint
 from tribes_jax.envs.text.endpoint_settings import EndpointSettings, tell_once
-from tribes_jax.envs.text_protocol import POLICY, Lineup, Player, TextWorld
+from tribes_jax.envs.text_protocol import PLAIN_NAME, POLICY, Lineup, Player, TextWorld
 from tribes_jax.errors import InputError, nearest
 from tribes_jax.methods.seats import evaluation_opponent
 from tribes_jax.runs.folder import on_disk
@@ -62,7 +62,7 @@ def _listed(config: Config, world: TextWorld, text: str) -> Player:
     kind, _, name = text.partition(":")
     if kind.lower() != "team":
         return read_player(config, world, text, _FLAG, others=(TRAIN, "team:NAME"))
-    if not re.fullmatch(r"[a-z][a-z0-9_]{0,63}", name.lower()):  # it becomes a folder's name
+    if not re.fullmatch(PLAIN_NAME, name.lower()):
         raise InputError(f"{_FLAG} has {text[:100]!r}. A team's name is a letter, then a-z, 0-9 and _.")
     return Player("team", team=name.lower())
 

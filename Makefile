@@ -74,6 +74,12 @@ $(BIN)/python:
 	$(INSTALL) -e ".[test,torch,interop,openai,reasoning-gym,textarena,tensorboard,wandb$(CUDA:%=,%)]"
 	touch $@
 
+# The peer of benchmarks.writing, with nothing of ours beside it.
+.venv-trl/.installed: constraints.txt
+	$(PYTHON) -m venv .venv-trl
+	.venv-trl/bin/python -m pip install --disable-pip-version-check -q -c constraints.txt torch trl peft
+	touch $@
+
 .venv/.peers: .venv/.tests
 	$(INSTALL) -e ".[peers]"
 	touch $@

@@ -22,6 +22,7 @@ REPORT = "gpu-check.json"
 PARTS = {
     "kernels": "each fused kernel beside plain XLA, forward and backward",
     "train": "three timed updates of tribes-0.8b with random weights, and a profile",
+    "writing": "babyai-9b with random weights: a decoding step, and the learner beside the sampler",
     "logits": "logits beside transformers', in float32 and bfloat16",
     "pytorch": "the same update in eager PyTorch",
     "pytorch-compiled": "the same update under torch.compile",

@@ -19,6 +19,7 @@ import numpy as np
 
 from benchmarks import measures
 from benchmarks.gpu_check.profile import profile_window
+from benchmarks.writing.decoding import time_decoding
 from tribes_jax.analysis.timing import layer_parameters, matmul_peak, timed
 from tribes_jax.config.presets import load_config
 from tribes_jax.config.schema import Config
@@ -28,9 +29,11 @@ from tribes_jax.jobs.doctor import DRIFT_LIMIT
 from tribes_jax.methods.checks import Failed, Skipped
 from tribes_jax.methods.choose.build import build_trainer, resolve, resolve_base
 from tribes_jax.methods.plan import compiled_bytes
+from tribes_jax.methods.write.training import WriteTraining
 from tribes_jax.runs.provenance import software
 from tribes_models.base import PUBLISHED_SHAPES
-from tribes_models.kernels.choice import TOLERANCE, capability_of, error_against_xla, suitable_kernels
+from tribes_models.kernels.choice import TOLERANCE, capability_of, suitable_kernels
+from tribes_models.kernels.comparison import error_against_xla
 from tribes_models.kernels.fused import fused_kernels
 
 PRESET, PRESET_DEVICES = "tribes-0.8b", 4
@@ -138,6 +141,41 @@ def train(check: Check) -> Figures:
         yield {f"{name}_profile": profile_window(program, seconds, check.out / f"{name}.trace.json.gz")}
 
 
+def writing(check: Check) -> Figures:
+    """On one device: what `make h100` estimates, and an update of short episodes."""
+    start_devices(1)
+    changes: dict[str, Any] = {"model.random_weights": True, "rollout.worlds": 16, "env.max_turns": 3}
+    changes |= {"agent.max_reply_tokens": 64, "loss.echo": 0.5}
+    changes |= {f"filter.{name}": False for name in ("zero_advantage", "repetition", "gibberish")}
+    if check.rehearsal:
+        changes |= {
+            "model.base": "tiny",
+            "model.revision": None,
+            "model.dtype": "bfloat16",
+            "rollout.worlds": 8,
+        }
+        changes |= {"agent.max_reply_tokens": 4, "agent.max_episode_tokens": 2048}
+    config = load_config("babyai-9b", changes)
+    trainer = WriteTraining(config, config.env.text_world(), print).load()
+    learner, state = trainer.learner, trainer.init(config.seed)
+    half = (config.agent.max_episode_tokens - len(learner.agent.chat.shared_prefix.ids)) // 2
+    yield {"base": config.model.base, "kernels": trainer.model.kernels.names()}
+    yield {
+        "decoding": time_decoding(
+            learner.agent, trainer.model, trainer.mesh, trainer.bank(state), trainer.max_in_flight, half
+        )
+    }
+    for _ in range(2):  # the first compiles
+        (_, metrics), seconds = timed(trainer.update, state)
+        learning = seconds - metrics["acting/model_seconds"] - metrics["acting/world_seconds"]
+        flops = 4 * layer_parameters(trainer.model.shape) * learner.tokens / learning
+        yield {"update": metrics | {"seconds": seconds, "learning_flops": flops}}
+        if metrics["skipped_steps"] or not metrics["sampler_drift"] <= DRIFT_LIMIT:
+            raise Failed(
+                f"A gradient was not finite, or sampling and learning differ by more than {DRIFT_LIMIT}."
+            )
+
+
 def logits(check: Check) -> Figures:
     _need("torch", "transformers", "peft")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch shares the GPU
@@ -176,6 +214,7 @@ PARTS: dict[str, Callable[[Check], Figures]] = {
     "machine": machine,
     "kernels": kernels,
     "train": train,
+    "writing": writing,
     "logits": logits,
     "pytorch": partial(pytorch, compiled=False),
     "pytorch-compiled": partial(pytorch, compiled=True),

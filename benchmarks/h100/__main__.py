@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from benchmarks.h100.hlo import Op
-from benchmarks.h100.programs import Program, trace_update
+from benchmarks.h100.programs import MEAN_FILL, Program, trace_update
 from benchmarks.h100.roofline import Cost, Roofline
 from tribes_jax.cli.flags import Parser, parse_with_config
 from tribes_jax.config.schema import Config
@@ -24,6 +24,7 @@ from tribes_jax.outputs import check_writable
 from tribes_models.errors import ModelError
 
 PRESETS = ("tribes-0.8b", "tribes-0.8b-32x32", "babyai-9b", "diplomacy-9b")  # those sized for four H100s
+PEAK = 989e12  # FLOP/s in bfloat16, by the data sheet
 # By `named_scope`. A kernel belongs to the first that it lies in.
 PARTS = {
     "prefix": "shared prefix",
@@ -78,6 +79,10 @@ def estimate(config: Config, devices: int, player: str, hlo: Path | None = None)
             "memory_bytes": compiled_bytes(compiled),
             "compile_cpu_seconds": compiling,
         }
+    if "gradient" in programs:
+        own = programs["gradient"]
+        flops = update.facts["microbatch_model_flops"] * own["calls"]
+        update.facts["learning_share_of_peak"] = flops / own["seconds"] / PEAK
     return {
         "estimate": True,
         "jax": jax.__version__,
@@ -100,6 +105,13 @@ def describe(result: dict[str, Any]) -> str:
         for part, own in [*program["parts"].items(), ("all", program)]:
             figures = f"{own['kernels']:>12,.0f}{own['bytes'] / 1e12:>10.2f}{own['flops'] / 1e15:>8.2f}"
             lines.append(f"  {part:<32}{own['seconds']:>9.2f}{figures}")
+        if name == "decode":
+            step = f"{1e3 * program['seconds'] / program['calls']:.1f} ms"
+            lines.append(
+                f"  A decoding step: {step}, and {program['bytes'] / program['calls'] / 1e9:.0f} GB moved"
+            )
+        if name == "gradient":
+            lines.append(f"  Without remat's work: {result['learning_share_of_peak']:.0%} of the peak")
         if program["loops_counted_once"]:
             lines.append(f"  Loops of unknown length, each counted once: {program['loops_counted_once']}")
     if "decisions" in result:
@@ -141,7 +153,7 @@ def _costs(program: Program, text: str) -> dict[str, Any]:
         )
         return f"{name}, {kind}"
 
-    roofline, total = Roofline(text, trips), Cost()
+    roofline, total = Roofline(text, trips, MEAN_FILL), Cost()
     parts = {name: Cost().plus(cost, program.calls) for name, cost in roofline.by(part).items()}
     for cost in parts.values():
         total = total.plus(cost)

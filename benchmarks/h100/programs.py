@@ -11,6 +11,7 @@ from benchmarks.h100.devices import CAPABILITY, h100s
 from tribes_jax.agents.banks import bank_shapes
 from tribes_jax.agents.write.passes import blank_decode, blank_feed, pass_sizes
 from tribes_jax.agents.write.programs import Programs, SamplerParams
+from tribes_jax.analysis.timing import layer_parameters
 from tribes_jax.methods.choose.build import trainer_on
 from tribes_jax.methods.choose.workload import ChooseWorkload
 from tribes_jax.methods.plan import ResourcePlan
@@ -22,6 +23,8 @@ from tribes_models.decoder import LanguageModel
 from tribes_models.kernels.choice import suitable_kernels
 from tribes_models.moe import block_size
 from tribes_models.weights import abstract_model
+
+MEAN_FILL = 0.5  # of a slot, over an episode of full length
 
 
 class Program(NamedTuple):
@@ -85,7 +88,7 @@ def _writing(work: WriteWorkload, model: LanguageModel, mesh: Any) -> Update:
     decode = sampler.decode.trace(*shared, placed(blank_decode(shards, work.slots), mesh, BY_WORLD))
 
     tokens = config.rollout.worlds * (config.agent.max_episode_tokens - work.prefix_length)
-    written, row_tokens = tokens * WRITTEN_SHARE, learner.microbatch * length
+    written, row_tokens = tokens * WRITTEN_SHARE, learner.microbatch_tokens
     keys = {"key_blocks": (1 + math.ceil(length / kernels.attention_block)) / 2}  # of a half-full slot or row
     steps = keys | {"decoding_steps": 1} | _expert_trips(model, work.slots)
     logits = {"logit_blocks": math.ceil(row_tokens * WRITTEN_SHARE / kernels.logit_block)}
@@ -100,7 +103,11 @@ def _writing(work: WriteWorkload, model: LanguageModel, mesh: Any) -> Update:
             learner.traced_gradient(), gradients, keys | logits | _expert_trips(model, row_tokens)
         ),
     }
-    return Update(programs, {"episodes": config.rollout.worlds, "tokens": tokens, "written_tokens": written})
+    # Forward and backward through frozen weights. Only written tokens need the output head.
+    head = model.shape.vocabulary * model.shape.hidden * WRITTEN_SHARE
+    flops = 4 * row_tokens * (layer_parameters(model.shape) + head) / config.mesh.model
+    facts = {"episodes": config.rollout.worlds, "tokens": tokens, "written_tokens": written}
+    return Update(programs, facts | {"microbatch_model_flops": flops})
 
 
 def _expert_trips(model: LanguageModel, tokens: int) -> dict[str, float]:

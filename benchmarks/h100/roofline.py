@@ -11,7 +11,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from benchmarks.h100.hlo import Module, Op
-from tribes_models.kernels.fused import pallas_convolution, pallas_delta_rule
+from tribes_models.kernels.fused import (
+    pallas_convolution,
+    pallas_decode_attention,
+    pallas_delta_rule,
+    pallas_delta_step,
+)
 
 BANDWIDTH = 3.0e12  # bytes/s of a large copy; the data sheet has 3.35e12
 LINK_BANDWIDTH = 360e9  # bytes/s each way; four fifths of NVLink's
@@ -44,10 +49,10 @@ class Cost(NamedTuple):
 
 
 class Roofline:
-    """`trips(loop)` gives the mean iterations of a data-dependent loop."""
+    """`trips(loop)` is the mean length of a data-dependent loop. Slots are `filled` to this share."""
 
-    def __init__(self, text: str, trips: Callable[[Op], float]) -> None:
-        self.module, self.trips = Module(text), trips
+    def __init__(self, text: str, trips: Callable[[Op], float], filled: float = 1) -> None:
+        self.module, self.trips, self.filled = Module(text), trips, filled
 
     def by(self, label: Callable[[Op], str]) -> dict[str, Cost]:
         """The costs of the whole program under each label, the largest first."""
@@ -85,7 +90,7 @@ class Roofline:
         if _COLLECTIVE.match(op.opcode):  # a ring sends each byte at most twice
             sent = sum(operand.bytes for operand in op.operands) if "reduce" in op.opcode else op.bytes / 2
             return Cost(2 * sent / LINK_BANDWIDTH + LAUNCH, 1, 2 * sent)
-        work, moved = self._arithmetic(op), self._traffic(op)
+        work, moved = _decoding_kernel(op, self.filled) or (self._arithmetic(op), self._traffic(op))
         computing = sum(count / RATES.get(kind, RATES["f32"]) for kind, count in work.items())
         launches = _sort_passes(op) if op.opcode == "sort" else 1
         seconds = max(launches * moved / BANDWIDTH, computing, launches * LAUNCH)
@@ -178,6 +183,20 @@ def _convolution_arithmetic(batch: int, length: int, width: int, reach: int) -> 
     rows = reach * (block * blocks * (blocks + 1) // 2 + pallas_convolution.STATE_ROWS * blocks)
     others = 2 * rows * (block + channels) + 2 * length * channels
     return Counter(bf16=2 * rows * block * channels * programs, elementwise=others * programs)
+
+
+def _decoding_kernel(op: Op, filled: float) -> tuple[Counter, float] | None:
+    """Its arithmetic and traffic. It is given the whole cache, but touches one layer of its rows' slots."""
+    if "triton" not in op.target:
+        return None
+    if pallas_decode_attention.NAME in op.attributes:
+        q, keys = (operand.arrays[0] for operand in op.operands[:2])
+        read = 2 * q.shape[0] * math.prod(keys.shape[2:]) * filled
+        return Counter(bf16=2 * pallas_decode_attention.QUERIES * read), 2 * read + op.bytes
+    if pallas_delta_step.NAME in op.attributes:
+        touched = op.arrays[0].shape[0] * math.prod(op.operands[0].arrays[0].shape[2:])
+        return Counter(elementwise=7 * touched), 2 * 4 * touched
+    return None
 
 
 def _pallas_arithmetic(op: Op) -> Counter:

@@ -1,6 +1,5 @@
 """Grouped-query attention with RoPE, and optionally a sliding window, q/k norms and an output gate."""
 
-import math
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import NamedTuple
@@ -12,7 +11,12 @@ from flax import nnx
 from jax import Array
 
 from tribes_models.kernels import Kernels
-from tribes_models.kernels.blockwise import MASKED_SCORE, OnlineSoftmax, blockwise_attention, matmul_f32
+from tribes_models.kernels.blockwise import (
+    MASKED_SCORE,
+    Visibility,
+    blockwise_attention,
+)
+from tribes_models.kernels.paged import Pages, decode_attention, paged_attention, to_stored
 from tribes_models.kernels.products import per_row_product
 from tribes_models.layers import LayerLora, Linear, RmsNorm, project_each
 from tribes_models.layout import BatchLayout, append_tokens, tree_mask
@@ -21,6 +25,7 @@ from tribes_models.rope import frequencies
 from tribes_models.shape import Shape
 
 SHORTEST_FUSED_ROW = 257  # in a shorter row, attention is cheap next to the projections
+LONGEST_FUSED_TREE = 2**15  # its mask is whole in memory: 2 GiB at this length
 _UNLIMITED = 2**30  # the window of a global layer that is scanned with sliding ones
 
 Window = int | Array | None  # how many tokens a query sees, itself included; None for all
@@ -32,16 +37,12 @@ class KeysValues(NamedTuple):
 
 
 class SlotKeysValues(NamedTuple):
-    """One layer's view of a slot cache, for the rows of one forward pass."""
+    """What the rows of one forward pass continue, in a slot cache."""
 
-    store: KeysValues  # [repeats, slots, kv heads, capacity, head dim]
-    repeat: Array
-    slots: Array  # [rows]
+    pages: Pages
     offsets: Array  # [rows, length] each token's index in its slot
-    filled: Array  # the most tokens in any of these slots, the new ones included
     prefix: KeysValues | None  # the shared prefix, with a row for each adapter
     adapter_ids: Array  # [rows]
-    earliest: Array | None  # the lowest offset of a real token, in a model with a window
 
 
 class Attention(nnx.Module):
@@ -127,22 +128,31 @@ def attend_in_rows(
     window: Window = None,
 ) -> Array:
     """Chooses plain, fused or blockwise attention, so that a long row's scores are never all in memory."""
-    length = new.keys.shape[1]
+    length, tree = new.keys.shape[1], layout.tree
     causal = layout.read_at is None and layout.cache_mask is None and window is None
-    fused = kernels.fused_for("attention") if causal and length >= SHORTEST_FUSED_ROW else None
+    suits = causal and length >= SHORTEST_FUSED_ROW and (tree is None or length <= LONGEST_FUSED_TREE)
+    fused = kernels.fused_for("attention") if suits else None
     # Fused and blockwise attention copy a shared cache for each row, which pays only for long rows.
-    if layout.tree is not None or (q.shape[1] <= kernels.longest_plain_row and not (fused and past is None)):
+    if q.shape[1] <= kernels.longest_plain_row and not (fused and past is None):
         return attend(q, new, past, layout, window)
     keys, values = extend(past, new)
-    past_length = keys.shape[1] - length
+    total, cached = keys.shape[1], keys.shape[1] - length
+    real = jnp.ones((1, cached), bool) if layout.cache_mask is None else layout.cache_mask
+    ends = _join(real * total, jnp.full((1, length), total) if tree is None else cached + tree.ends)
     if fused:  # its causal mask starts at the first key, so the cached tokens get queries too
-        return fused(jnp.pad(q, [(0, 0), (past_length, 0), (0, 0), (0, 0)]), keys, values)[:, past_length:]
-    key_mask = jnp.ones((1, past_length), bool) if layout.cache_mask is None else layout.cache_mask
-    key_mask = jnp.pad(key_mask, [(0, 0), (0, length)], constant_values=True)
+        padded = jnp.pad(q, [(0, 0), (cached, 0), (0, 0), (0, 0)])
+        return fused(padded, keys, values, None if tree is None else ends)[:, cached:]
     if layout.read_at is not None:  # scatter the queries back to their positions
         every = jnp.zeros((len(q), length, *q.shape[2:]), q.dtype)
         q = every.at[jnp.arange(len(q))[:, None], layout.read_at].set(q)
-    return layout.read(blockwise_attention(q, keys, values, key_mask, kernels.attention_block, window))
+    positions = None if window is None else _join(jnp.cumsum(real, axis=1) - 1, layout.positions)
+    visibility = Visibility(ends, positions, window)
+    return layout.read(blockwise_attention(q, keys, values, visibility, kernels.attention_block))
+
+
+def _join(cached: Array, new: Array) -> Array:
+    """Either may have one row for all."""
+    return append_tokens(cached, jnp.broadcast_to(new, (max(len(cached), len(new)), new.shape[1])))
 
 
 def attend(
@@ -189,54 +199,42 @@ def _group_by_kv_head(q: Array, kv_heads: int) -> Array:
     return jnp.moveaxis(q.reshape(batch, length, kv_heads, -1), 2, 0).reshape(kv_heads, batch, -1, dim)
 
 
-def slot_block(kernels: Kernels, capacity: int) -> int:
-    """A slot's keys are read in blocks of this many, and only as far as the slots in a pass are filled."""
-    return math.gcd(kernels.attention_block, capacity)
-
-
 def attend_in_slots(
     kernels: Kernels, q: Array, new: KeysValues, past: SlotKeysValues, layout: BatchLayout, window: Window
 ) -> tuple[Array, KeysValues]:
-    """Write the packed keys and values into their slots, then attend to the prefix and to the slots."""
+    """Write the packed keys and values into their slots, then attend to the slots and to the prefix."""
     assert layout.packing is not None
-    _, count, kv_heads, capacity, dim = past.store.keys.shape
-    slots = jnp.where(layout.packing.valid, past.slots[layout.packing.rows], count)
-    where = past.repeat, slots[:, None], jnp.arange(kv_heads), layout.pack(past.offsets).T
-    store = jax.tree.map(lambda old, x: old.at[where].set(x[0], mode="drop"), past.store, new)
+    pages, (rows, length), heads = past.pages, past.offsets.shape, q.shape[2]
+    _, count, _, kv_heads, size, dim = pages.keys.shape
+    slots = jnp.where(
+        layout.packing.valid, pages.slots[layout.packing.rows], count
+    )  # past the end is dropped
+    page, place = jnp.divmod(layout.pack(past.offsets).T, size)
+    where = pages.repeat, slots[:, None], page, jnp.arange(kv_heads), place
+    store = KeysValues(
+        *(
+            old.at[where].set(to_stored(x[0], old.dtype), mode="drop")
+            for old, x in zip(pages[:2], new, strict=True)
+        )
+    )
+    pages = pages._replace(keys=store.keys, values=store.values)
 
-    (rows, length), heads, size = past.offsets.shape, q.shape[2], slot_block(kernels, capacity)
     q = _group_by_kv_head(layout.unpack(q), kv_heads)
-    softmax = OnlineSoftmax.empty(q)
-
-    def in_window(scores: Array, key_offsets: Array | np.ndarray) -> Array:
-        if window is None:
-            return scores
-        oldest = jnp.repeat(past.offsets, heads // kv_heads, axis=1)[..., None] - window + 1
-        return jnp.where(key_offsets >= oldest, scores, MASKED_SCORE)
-
+    newest = jnp.repeat(past.offsets, heads // kv_heads, axis=1)
+    oldest = None if window is None else newest - window + 1
+    if length == 1:
+        softmax = decode_attention(kernels, q.swapaxes(0, 1), pages, None if oldest is None else oldest[:, 0])
+    else:
+        softmax = paged_attention(kernels, q.swapaxes(0, 1), pages, newest, oldest)
+    softmax = jax.tree.map(lambda x: x.swapaxes(0, 1), softmax)
     if past.prefix is not None:
         keys, values = (x if len(x) == 1 else x[past.adapter_ids] for x in past.prefix)
         scores = per_row_product(q, keys.transpose(2, 0, 3, 1)) * dim**-0.5
-        scores = in_window(scores, np.arange(-keys.shape[1], 0))
+        if oldest is not None:
+            scores = jnp.where(np.arange(-keys.shape[1], 0) >= oldest[..., None], scores, MASKED_SCORE)
         softmax = softmax.add(scores, values.transpose(2, 0, 1, 3), per_row_product)
-    offsets = jnp.repeat(past.offsets, heads // kv_heads, axis=1)[..., None]
-
-    def add_block(n: Array, softmax: OnlineSoftmax) -> OnlineSoftmax:
-        def read(x: Array, slot: Array) -> Array:
-            start = past.repeat, slot, 0, n * size, 0
-            return jax.lax.dynamic_slice(x, start, (1, 1, kv_heads, size, dim))[0, 0]
-
-        keys, values = (jax.vmap(read, (None, 0), 1)(x, past.slots) for x in store)
-        scores = matmul_f32(q, keys.mT) * dim**-0.5
-        index = n * size + jnp.arange(size)
-        return softmax.add(in_window(jnp.where(offsets >= index, scores, MASKED_SCORE), index), values)
-
-    first: int | Array = 0
-    if window is not None and past.earliest is not None:  # skip the blocks before every slot's window
-        first = jnp.maximum(past.earliest - window + 1, 0) // size
-    with jax.named_scope("key_blocks"):
-        softmax = jax.lax.fori_loop(first, jnp.maximum(1, -(-past.filled // size)), add_block, softmax)
-    output = (softmax.numerator / softmax.denominator).astype(q.dtype).reshape(kv_heads, rows, length, -1)
+    output = softmax.numerator / jnp.maximum(softmax.denominator, 1)  # only an unused row's is less
+    output = output.astype(q.dtype).reshape(kv_heads, rows, length, -1)
     return layout.pack(jnp.moveaxis(output, 0, 2)).reshape(1, -1, heads, dim), store
 
 

@@ -15,8 +15,8 @@ from tribes_models.attention import Attention
 from tribes_models.deltanet import GatedDeltaNet
 from tribes_models.errors import ModelError
 from tribes_models.kernels import XLA, Kernels
-from tribes_models.kernels.products import precision_for, project
-from tribes_models.layers import PROJECTED, LayerLora, Linear, Mlp, RmsNorm
+from tribes_models.kernels.products import COSTLY, precision_for, project
+from tribes_models.layers import LayerLora, Linear, Mlp, RmsNorm
 from tribes_models.layout import BatchLayout, Tree, append_tokens, take_tokens
 from tribes_models.lora import HEAD, Lora
 from tribes_models.moe import EXPERT_PATHS, Experts, SparseMlp
@@ -100,8 +100,20 @@ class LanguageModel(nnx.Module):
         return self.unembed(self.hidden(tokens, mask, lora=lora)[0], lora=lora)
 
     def embed(self, tokens: Array) -> Array:
-        x = self.embedding[...][tokens]
+        x = self.embedding[...][tokens].astype(self.activation_dtype)
         return x * self.shape.hidden**0.5 if self.shape.scaled_embedding else x
+
+    @property
+    def dtype(self) -> Any:
+        return jax.tree.leaves(self.embedding)[0].dtype  # also of an abstract model
+
+    @property
+    def activation_dtype(self) -> Any:
+        """To save one layer's bfloat16 activations in a scan, XLA on a CPU would rewrite all layers'."""
+        return jnp.float32 if self.kernels.float32_results and self.shape.repeats > 1 else self.dtype
+
+    def final_norm(self, x: Array) -> Array:
+        return self.norm(x).astype(self.dtype)
 
     @property
     def head_table(self) -> Array:
@@ -128,17 +140,19 @@ class LanguageModel(nnx.Module):
         read_at: Array | None = None,
         keep_cache: bool = False,
         remat: bool = False,
-        depths: Array | None = None,
+        depths: Array | Tree | None = None,
     ) -> tuple[Array, Cache | None]:
         """The final hidden states, [batch, length, hidden], or only those at `read_at` [batch, reads].
 
         Padding may be anywhere: it does not affect the real tokens, and its own outputs are meaningless.
-        `lora` replaces the adapter that the model was loaded with. With `depths` [batch, length],
-        each row is a prefix tree of sequences (see `Tree`), and has no mask and leaves no cache.
+        `lora` replaces the adapter that the model was loaded with. With `depths` [batch, length], or a
+        whole `Tree`, each row is a prefix tree of sequences, and has no mask and leaves no cache.
         """
         if depths is not None and (mask is not None or keep_cache):
             raise ModelError("Rows with depths can neither have a mask nor keep a cache.")
-        tokens = jnp.asarray(tokens)
+        tokens, tree = jnp.asarray(tokens), None
+        if isinstance(depths, Tree):
+            tree, depths = depths, depths.depths
         chex.assert_rank(tokens, 2)
         batch, length = tokens.shape
         chex.assert_equal_shape([jnp.asarray(x) for x in (tokens, mask, depths) if x is not None])
@@ -153,20 +167,21 @@ class LanguageModel(nnx.Module):
 
         cache_mask, past_length = (None, 0) if cache is None else (cache.mask, cache.length)
         start = past_length if cache_mask is None else cache_mask.sum(axis=1, keepdims=True)
-        tree = None if depths is None else Tree.of(depths, max(self.shape.conv_width - 1, 0))
+        if tree is None and depths is not None:
+            tree = Tree.of(depths, self.shape.conv_window)
         positions = start + (jnp.arange(length)[None] if depths is None else depths)
         layout = BatchLayout(positions, lengths, cache_mask, read_at, keep_cache, tree=tree)
         with self.precision():
             x = self.embed(tokens)
             x, layers = self._run_layers(x, self.adapter if lora is None else lora, cache, layout, remat)
         if not keep_cache:
-            return self.norm(x), None
+            return self.final_norm(x), None
         kept_mask = None
         if lengths is not None or cache_mask is not None:
             new = jnp.arange(length) < (jnp.full(batch, length) if lengths is None else lengths)[:, None]
             old = jnp.ones((1, past_length), bool) if cache_mask is None else cache_mask
             kept_mask = append_tokens(old, new)
-        return self.norm(x), Cache(layers, kept_mask, past_length + length)
+        return self.final_norm(x), Cache(layers, kept_mask, past_length + length)
 
     def precision(self) -> Any:
         return jax.default_matmul_precision(precision_for(self.embedding[...]))
@@ -204,7 +219,7 @@ class LanguageModel(nnx.Module):
             return layer
         # A scan copies every residual into a stack and out again. Saving only the projections' outputs
         # takes a third of the memory, and recomputing the cheap work between them is faster than that copy.
-        return jax.checkpoint(layer, policy=jax.checkpoint_policies.save_only_these_names(PROJECTED))
+        return jax.checkpoint(layer, policy=jax.checkpoint_policies.save_only_these_names(COSTLY))
 
     def sliding_by_layer(self) -> list[Array | None]:
         """`BatchLayout.sliding` for each layer of the period: [repeats] bool, or None if they all agree."""
@@ -217,7 +232,7 @@ class LanguageModel(nnx.Module):
         """Regroup the factors by layer of the period, with a leading [repeats] axis, as the weights are."""
         by_layer: list[dict[str, Any]] = [{} for _ in self.layers]
         if lora is not None:
-            projections, dtype = [layer.adaptable_paths() for layer in self.layers], self.embedding[...].dtype
+            projections, dtype = [layer.adaptable_paths() for layer in self.layers], self.activation_dtype
             for path, factor in lora.factors.items():
                 indices = [index for index, paths in enumerate(projections) if path in paths]
                 if not indices:

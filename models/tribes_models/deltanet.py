@@ -1,15 +1,16 @@
 """The Gated DeltaNet layer, a form of linear attention."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from tribes_models.kernels.convolution import tree_convolution
-from tribes_models.kernels.delta_rule import DeltaInputs, delta_rule
+from tribes_models.kernels.convolution import take_ancestors, tree_convolution
+from tribes_models.kernels.delta_rule import DeltaInputs, delta_rule, delta_rule_by_chunks
+from tribes_models.kernels.delta_step import SlotStates, delta_step
 from tribes_models.layers import LayerLora, Linear, project_each
 from tribes_models.layout import BatchLayout, append_tokens, take_tokens
 from tribes_models.parameters import Scope
@@ -17,7 +18,7 @@ from tribes_models.shape import Shape
 
 
 class DeltaNetCache(NamedTuple):
-    state: Array  # [value heads, 1 or batch, key dim, value dim], float32 in any model
+    state: Any  # [value heads, 1 or batch, key dim, value dim], float32 in any model; or `SlotStates`
     conv_state: tuple[Array, ...]  # for q, k and v: the last inputs, [1 or batch, taps - 1, width]
 
 
@@ -34,18 +35,29 @@ class ConvolvedProjection(nnx.Module):
         """The causal convolution and SiLU of the projection's output, and the next conv state."""
         taps = self.taps[...][:, 0].T.astype(jnp.float32)  # [taps, width]; the last is the current token's
         inputs = layout.unpack(inputs)
-        length, window = inputs.shape[1], len(taps) - 1
+        (batch, length, width), window = inputs.shape, len(taps) - 1
         if conv_state is None:
-            conv_state = jnp.zeros((1, window, inputs.shape[-1]), inputs.dtype)
-        if layout.tree is not None:  # a tree keeps no cache
-            mixed = tree_convolution(self.projection.kernels, conv_state, inputs, taps, layout.tree.ancestors)
-            return _silu(mixed), conv_state
+            conv_state = jnp.zeros((1, window, width), inputs.dtype)
+        if (tree := layout.tree) is not None:  # a tree keeps no cache
+            if not tree.chunk:
+                kernels = self.projection.kernels
+                return _silu(tree_convolution(kernels, conv_state, inputs, taps, tree.ancestors)), conv_state
+            history = take_ancestors(conv_state, inputs, tree.ancestors[:, :: tree.chunk].reshape(batch, -1))
+            chunks = history.reshape(-1, window, width), inputs.reshape(-1, tree.chunk, width)
+            return _convolve(jnp.concatenate(chunks, axis=1), taps).reshape(inputs.shape), conv_state
         joined = append_tokens(conv_state, inputs)
-        total = sum(joined[:, n : n + length] * tap for n, tap in enumerate(taps))
-        mixed = jax.nn.silu(total).astype(inputs.dtype)
+        mixed = _convolve(joined, taps)
         if layout.lengths is None:
             return mixed, joined[:, length:]
         return mixed, take_tokens(joined, layout.lengths[:, None] + jnp.arange(window))
+
+
+def _convolve(joined: Array, taps: Array) -> Array:
+    """With SiLU. `joined` is [batch, window + length, width]."""
+    length = joined.shape[1] - len(taps) + 1
+    return jax.nn.silu(sum(joined[:, n : n + length] * tap for n, tap in enumerate(taps))).astype(
+        joined.dtype
+    )
 
 
 @partial(jax.checkpoint, prevent_cse=False)  # saves only its input, and not a float32 copy
@@ -92,8 +104,13 @@ class GatedDeltaNet(nnx.Module):
         log_beta = jax.nn.log_sigmoid(b.astype(jnp.float32))
         g = -jnp.exp(self.log_decay[...]) * jax.nn.softplus(a + self.dt_bias[...])
         tokens = DeltaInputs(q, k, v, layout.unpack(g), layout.unpack(log_beta))
-        ends = None if layout.tree is None else layout.tree.ends
-        mixed, state = delta_rule(self.kernels, tokens, state, layout.keep_cache, layout.lengths, ends)
+        if isinstance(state, SlotStates):
+            mixed, state = delta_step(self.kernels, tokens, state)
+        elif (tree := layout.tree) is not None and tree.chunk:
+            mixed, state = delta_rule_by_chunks(self.kernels, tokens, state, tree), None
+        else:
+            ends = None if tree is None else tree.ends
+            mixed, state = delta_rule(self.kernels, tokens, state, layout.keep_cache, layout.lengths, ends)
         mixed = layout.read(layout.pack(mixed))
 
         # Flattened to a matrix, so that XLA cannot pick a layout that needs a transpose.

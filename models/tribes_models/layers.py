@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,6 @@ from tribes_models.shape import GELU, SILU, Shape
 # "rank_mask", as in `Lora`.
 LayerLora = Mapping[str, Mapping[str, Array]]
 
-PROJECTED = "projected"  # marks, for remat policies, the activations that are costly to recompute
 _ACTIVATIONS: dict[str, Callable] = {SILU: jax.nn.silu, GELU: partial(jax.nn.gelu, approximate=True)}
 
 
@@ -46,7 +44,7 @@ class Linear(nnx.Module):
         """[batch, length, in] -> [batch, length, out]"""
         return project_each([self], x, lora)[0]
 
-    def has_unmerged_lora(self, lora: LayerLora, dtype: Any) -> bool:
+    def has_unmerged_lora(self, lora: LayerLora) -> bool:
         """Whether all tokens share its adapter, and that is not merged into the weight."""
         factors = lora.get(self.path)
         if factors is None or factors["a"].ndim == 3 or "rank_mask" in factors:
@@ -54,7 +52,7 @@ class Linear(nnx.Module):
         # For a small weight, merging is cheaper than three passes over the activations.
         # Not in bfloat16, where a small update would be rounded away.
         weight = self.weight[...]
-        return dtype != jnp.float32 or weight.size > 4 * len(factors["a"]) * sum(weight.shape)
+        return weight.dtype != jnp.float32 or weight.size > 4 * len(factors["a"]) * sum(weight.shape)
 
     def apply(self, x: Array, lora: LayerLora, low: Array | None) -> Array:
         """`low` [tokens, rank] is x @ A.T, if it `has_unmerged_lora`."""
@@ -78,15 +76,17 @@ class Linear(nnx.Module):
 
 def project_each(linears: Sequence[Linear], x: Array, lora: LayerLora) -> list[Array]:
     """Projections of the same input. Their LoRA A matrices are concatenated into one matmul."""
-    unmerged = [linear for linear in linears if linear.has_unmerged_lora(lora, x.dtype)]
+    unmerged = [linear for linear in linears if linear.has_unmerged_lora(lora)]
     a_by_path = {linear.path: lora[linear.path]["a"].astype(x.dtype) for linear in unmerged}
     lows = {}
     if a_by_path:
         joined = products.project(unmerged[0].kernels, x, jnp.concatenate(list(a_by_path.values())))
-        joined = checkpoint_name(joined, PROJECTED).reshape(-1, joined.shape[-1])
+        joined = checkpoint_name(joined, products.COSTLY).reshape(-1, joined.shape[-1])
         ends = list(accumulate(map(len, a_by_path.values())))
         lows = dict(zip(a_by_path, jnp.split(joined, ends[:-1], axis=1), strict=True))
-    return [checkpoint_name(linear.apply(x, lora, lows.get(linear.path)), PROJECTED) for linear in linears]
+    return [
+        checkpoint_name(linear.apply(x, lora, lows.get(linear.path)), products.COSTLY) for linear in linears
+    ]
 
 
 def unit_rms(x: Array, eps: float) -> Array:

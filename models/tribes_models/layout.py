@@ -7,7 +7,8 @@ from flax import struct
 from jax import Array
 
 
-class Tree(NamedTuple):
+@struct.dataclass
+class Tree:
     """Several sequences in one row, as a prefix tree (a trie), so that a shared prefix is computed once.
 
     The tokens are in depth-first order, so their depths define the tree. A token attends to itself and its
@@ -18,9 +19,22 @@ class Tree(NamedTuple):
     ends: Array  # [batch, length]: the first index after each token's descendants
     # [batch, length, window]: the nearest ancestors, oldest first. Negative indices are in the cache.
     ancestors: Array
+    # If set, sequences start and fork only at multiples of this, and none forks twice. So the DeltaNet can
+    # run a chunk at a time, as a long row needs.
+    chunk: int = struct.field(pytree_node=False, default=0)
+
+    @classmethod
+    def from_parents(cls, depths: Array, ends: Array, parents: Array, window: int, chunk: int) -> "Tree":
+        """A root's parent is -1."""
+        ancestors = [parents]
+        for _ in range(window - 1):
+            nearest = ancestors[0]
+            ancestors.insert(0, jnp.where(nearest < 0, nearest - 1, take_tokens(parents, nearest.clip(0))))
+        return cls(depths, ends, jnp.stack(ancestors, axis=-1)[..., :window], chunk)
 
     @classmethod
     def of(cls, depths: Array, window: int) -> "Tree":
+        """For short rows: it compares all pairs of tokens."""
         length = depths.shape[1]
         index = jnp.arange(length)
         closes = (index[:, None] > index) & (depths[:, :, None] <= depths[:, None])
@@ -56,6 +70,20 @@ class Packing(NamedTuple):
 
     def unpack(self, x: Array) -> Array:
         return x[0].at[self.offsets[:, None] + jnp.arange(self.length)].get(mode="clip")
+
+
+class OneTokenEach(Packing):
+    """The `Packing` of a decoding step. An unused row keeps its place, so nothing is gathered."""
+
+    @classmethod
+    def of(cls, counts: Array, *_: int) -> "OneTokenEach":
+        index = jnp.arange(len(counts))
+        return cls(index, jnp.zeros_like(index), counts > 0, index, 1)
+
+    def pack(self, x: Array) -> Array:
+        return x.swapaxes(0, 1)
+
+    unpack = pack
 
 
 @struct.dataclass

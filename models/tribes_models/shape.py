@@ -59,6 +59,11 @@ class Shape:
         return self.experts > 0 and layer not in self.dense_layers
 
     @property
+    def conv_window(self) -> int:
+        """How many earlier tokens the DeltaNet's convolution reads."""
+        return max(self.conv_width - 1, 0)
+
+    @property
     def stated_layer_types(self) -> list[str]:
         """As a config.json has them."""
         return [SLIDING if n in self.sliding_layers else kind for n, kind in enumerate(self.layer_types)]

@@ -45,12 +45,13 @@ def test_the_ratio_is_to_the_quicker_peer_and_says_what_that_lacks():
 
 @pytest.mark.slow
 def test_a_rehearsal_leaves_one_report_and_a_profile(tmp_path):
-    for parts in (["kernels", "train"], ["logits", "pytorch"]):
+    for parts in (["kernels", "train"], ["writing", "logits", "pytorch"]):
         done = check("--rehearse", "--out", tmp_path, "--only", *parts)
         assert done.returncode == 0, done.stdout + done.stderr
     text = (tmp_path / "gpu-check.json").read_text()
     report = json.loads(text)
-    assert [part["outcome"] for part in report["parts"].values()] == ["pass"] * 4
+    assert [part["outcome"] for part in report["parts"].values()] == ["pass"] * 5
     assert report["machine"]["rehearsal"] and report["beside_pytorch"]["times"] > 0
     assert report["parts"]["train"]["figures"]["learning_profile"]["costliest"]
+    assert report["parts"]["writing"]["figures"]["decoding"]["step_seconds"] > 0
     assert (tmp_path / "learning.trace.json.gz").stat().st_size and str(ROOT) not in text

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import writing
+from benchmarks.writing import babyai as writing
 from tests.agents.write.bases import chat_base
 from tests.models.reference import torch_base
 from tests.text_world import Guessing

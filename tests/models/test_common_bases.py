@@ -35,6 +35,8 @@ from tribes_models import slot_cache
 from tribes_models.base import find_base
 from tribes_models.hf_config import shape_from_config
 from tribes_models.kernels import CPU
+from tribes_models.kernels.comparison import DECODING_CASES
+from tribes_models.kernels.fused import fused_kernels
 from tribes_models.weights import abstract_model
 
 FAMILIES = ["qwen2", "llama3", "mistral", "gemma3_text", "qwen3_5_moe"]
@@ -216,6 +218,29 @@ def test_slots_that_are_fed_at_random_follow_the_full_forward_pass(pair_of, name
         starts = starts + counts
         if (begun := np.flatnonzero(starts)).size:
             assert_close(np.asarray(cache.last)[slots[begun]], expected[begun, starts[begun] - 1])
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "qwen3_5_moe"])
+def test_decoding_with_the_gpu_s_kernels_follows_the_full_forward_pass(pair_of, name):
+    """Interpreted. A row is unused now and then, and the slots grow over several pages."""
+    fused = [own for own in fused_kernels() if own.operation in DECODING_CASES]
+    fused = tuple(replace(own, function=partial(own.function, interpret=True)) for own in fused)
+    (_, model, lora) = pair = pair_of(name, replace(SMALL_BLOCKS, fused=fused))
+    generator, tokens, slots = np.random.default_rng(0), random_tokens(3, 41), np.array([2, 0, 1])
+    expected = np.stack(pair.expected(tokens, [1.0] * 3)[0])
+    feed = partial(jax.jit(slot_cache.feed, static_argnums=5), model, lora, None)
+    cache, starts = (
+        slot_cache.empty_cache(model.shape, jnp.float32, 3, 40, model.kernels),
+        np.array([9, 1, 4]),
+    )
+    cache = feed(cache, slot_cache.Feed(tokens[:, :9], starts, slots, 0 * slots, 0 * slots), 16)
+    while starts.max() < 40:
+        counts = generator.choice([0, 1, 1], 3)
+        cache = feed(
+            cache, slot_cache.Feed(tokens[range(3), starts, None], counts, slots, starts, 0 * slots), None
+        )
+        starts = starts + counts
+        assert_close(np.asarray(cache.last)[slots], expected[range(3), starts - 1])
 
 
 @pytest.mark.parametrize("name", [name if name == "gemma3_text" else slow(name) for name in FAMILIES])

@@ -14,22 +14,25 @@ import pytest
 from tests.small import assert_trees_close
 from tribes_models.base import PUBLISHED_SHAPES, find_base
 from tribes_models.kernels import CPU, XLA, Kernels, choice, fused, products
-from tribes_models.kernels.choice import error_against_xla, kernels_for, matches_xla, suitable_kernels
+from tribes_models.kernels.choice import kernels_for, matches_xla, suitable_kernels
+from tribes_models.kernels.comparison import error_against_xla
 from tribes_models.kernels.fused import cudnn, fused_kernels
 from tribes_models.weights import abstract_model
 
 QWEN = PUBLISHED_SHAPES["Qwen/Qwen3.5-0.8B-Base"]
 FEW_HEADS = replace(QWEN, delta_key_heads=1, delta_value_heads=1, heads=2, kv_heads=1, head_dim=8)
 HOPPER = suitable_kernels(QWEN, "bfloat16", 9.0, split=False)
-causal = partial(jax.nn.dot_product_attention, is_causal=True)
+causal = partial(cudnn.cudnn_attention, interpret=True)
+PALLAS = {f"pallas_{name}" for name in ("convolution", "decode_attention", "delta_rule", "delta_step")}
 
 
 NEW_KERNEL = """
 import jax
 from tribes_models.kernels import FusedKernel
 
-def attend(q, k, v, interpret=False):
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True)
+def attend(q, k, v, ends, interpret=False):
+    mask = None if ends is None else jax.numpy.arange(q.shape[1])[:, None] < ends[:, None, None]
+    return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True)
 
 KERNEL = FusedKernel("new", "attention", attend, lambda shape, capability: True)
 """
@@ -108,10 +111,10 @@ def test_cudnn_is_given_an_even_length_and_the_padding_changes_nothing(monkeypat
     """JAX refuses its gradient at an odd one."""
     real, lengths = jax.nn.dot_product_attention, set()
 
-    def stand_in(q, k, v, *, is_causal, implementation=None):
+    def stand_in(q, k, v, *, implementation=None, **masks):
         if implementation == "cudnn":
             lengths.update({q.shape[1], k.shape[1]})
-        return real(q, k, v, is_causal=is_causal)
+        return real(q, k, v, **masks)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     assert error_against_xla(cudnn.KERNEL, FEW_HEADS, jax.devices()[0]) < 0.01
@@ -121,8 +124,8 @@ def test_cudnn_is_given_an_even_length_and_the_padding_changes_nothing(monkeypat
 @pytest.mark.parametrize(
     ("dtype", "capability", "split", "expected"),
     [
-        ("bfloat16", 9.0, False, {"cudnn", "pallas_convolution", "pallas_delta_rule"}),
-        ("bfloat16", 8.0, False, {"pallas_convolution", "pallas_delta_rule"}),  # heads of 256 need Hopper
+        ("bfloat16", 9.0, False, {"cudnn", *PALLAS}),
+        ("bfloat16", 8.0, False, PALLAS),  # heads of 256 need Hopper
         ("bfloat16", 7.5, False, set()),
         ("bfloat16", 9.0, True, set()),
         ("float32", 9.0, False, set()),
@@ -139,7 +142,7 @@ def wrong_gradient(*qkv):
 @pytest.mark.parametrize(
     ("kernel", "reason"),
     [
-        (jax.nn.dot_product_attention, "differ"),
+        (lambda q, k, v, ends: causal(q, k, v, None), "differ"),
         (wrong_gradient, "differ"),
         (lambda *qkv: causal(*qkv) * jnp.nan, "nan"),
         (cudnn.cudnn_attention, "."),  # it raises, with no GPU

@@ -29,7 +29,7 @@ from tribes_models.shape import Shape
 
 _ROOM_FOR_WEIGHTS = 0.65  # share of a device's memory, when only a few sequences are scored
 WIDE_BASE = 256  # from this hidden size on, the base's matrix products dominate the cost
-DEEPEST_UNROLLED = 32
+DEEPEST_UNROLLED, DEEPEST_UNROLLED_WRITER = 32, 64
 
 
 def pin_base(config: Config) -> tuple[Config, Base]:
@@ -54,13 +54,18 @@ def load_model(config: Config, base: Base, mesh: Mesh, *, announce: bool = False
 
 
 def unrolls(config: Config, shape: Shape, platform: str | None = None) -> bool:
-    """Whether to unroll the layers. A text policy has too many programs to compile, and MoE gains little."""
+    """Whether to unroll the layers. MoE gains little.
+
+    A scan copies each layer's weights out of their stack. On a GPU that doubles a decoding step. On a CPU
+    the copy only fills the cache, so a text policy's many programs are not worth compiling for longer.
+    """
     if config.model.unroll is not None:
         return config.model.unroll
-    if config.optim.remat and (platform or target_device().platform) == "cpu":
-        return False  # XLA would recompute all unrolled layers at once, which saves no memory
-    suits = shape.hidden >= WIDE_BASE and len(shape.layer_types) <= DEEPEST_UNROLLED and not shape.experts
-    return suits and not config.agent.traits.generates
+    on_cpu, generates = (platform or target_device().platform) == "cpu", config.agent.traits.generates
+    if on_cpu and (generates or config.optim.remat):
+        return False  # with remat, XLA would recompute all unrolled layers at once, which saves no memory
+    deepest = DEEPEST_UNROLLED_WRITER if generates else DEEPEST_UNROLLED
+    return shape.hidden >= WIDE_BASE and len(shape.layer_types) <= deepest and not shape.experts
 
 
 def original_base(facts: dict[str, Any], folder: str | None = None, *, weights: bool = True) -> Base:

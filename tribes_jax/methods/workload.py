@@ -207,10 +207,10 @@ class Workload(ABC):
         # A shared expert's gate needs that expert's output.
         return mixer + routed + dense + shape.hidden * shape.shared_expert
 
-    def prefix_bytes(self, prefix: int) -> float:
+    def prefix_bytes(self, prefix: int, value_bytes: int | None = None) -> float:
         """The KV cache and recurrent state of `prefix` tokens, for one adapter."""
         shape, split = self.shape, self.config.mesh.model
-        size = self._value_bytes
+        size = value_bytes or self._value_bytes
         keys_values = 2 * prefix * shape.kv_heads * shape.head_dim * size
         state = 4 * shape.delta_value_heads * shape.delta_key_dim * shape.delta_value_dim
         history = (shape.conv_width - 1) * _conv_channels(shape) * size

@@ -45,7 +45,7 @@ CPU = Kernels(
     "cpu",
     attention_block=64,
     longest_plain_row=320,
-    logit_block=64,
+    logit_block=128,
     expert_rows_per_read=64,
     most_transposed_rows=128,
     float32_results=True,

@@ -24,12 +24,16 @@ def tree_convolution(
     return _fused(backward, *arguments) if backward else _plain(*arguments)
 
 
+def take_ancestors(conv_state: Array, inputs: Array, index: Array) -> Array:
+    """[batch, count, width]. A negative `index` is in the state, which concatenating would copy."""
+    old = take_tokens(conv_state, jnp.minimum(index, -1) + conv_state.shape[1])
+    return jnp.where(index[..., None] < 0, old, take_tokens(inputs, jnp.maximum(index, 0)))
+
+
 def _plain(conv_state: Array, inputs: Array, taps: Array, ancestors: Array) -> Array:
     total = inputs * taps[-1]
     for index, tap in zip(jnp.unstack(ancestors, axis=-1), taps[:-1], strict=True):
-        # Concatenating the state and the inputs would copy them.
-        old = take_tokens(conv_state, jnp.minimum(index, -1) + conv_state.shape[1])
-        total += jnp.where(index[..., None] < 0, old, take_tokens(inputs, jnp.maximum(index, 0))) * tap
+        total += take_ancestors(conv_state, inputs, index) * tap
     return total.astype(inputs.dtype)
 
 

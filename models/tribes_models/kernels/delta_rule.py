@@ -6,6 +6,7 @@ from one triangular system, so no state is ever formed for a single token. A tok
 its ancestors alone, so the same system with another mask serves a prefix tree.
 """
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,9 +17,10 @@ from jax import Array
 
 from tribes_models.kernels import Kernels
 from tribes_models.kernels.products import per_row_product
-from tribes_models.layout import tree_mask
+from tribes_models.layout import Tree, tree_mask
 
 CHUNK = 64
+SHORTEST_TREE_CHUNK = 16
 LONGEST_SINGLE_CHUNK = 256
 SHORTEST_FUSED_ROW = 48
 LARGEST_DIRECT_INVERSE = 20
@@ -75,14 +77,47 @@ def delta_rule(
     return outputs[:, :length], last if keep_state else None
 
 
+def tree_chunk(kernels: Kernels, length: int) -> int:
+    """`Tree.chunk` for rows of this length. Smaller chunks need less padding, but run one after another."""
+    longest = LONGEST_SINGLE_CHUNK if kernels.fused_for("delta_rule") else CHUNK
+    return math.gcd(length, min(max(1 << (length // 16).bit_length() >> 1, SHORTEST_TREE_CHUNK), longest))
+
+
+def delta_rule_by_chunks(kernels: Kernels, tokens: DeltaInputs, state: Array | None, tree: Tree) -> Array:
+    """For a tree with a `chunk`. Each chunk continues the one before, the last fork, or `state`."""
+    (batch, _, heads, key_dim), size = tokens.k.shape, tree.chunk
+    fused = kernels.fused_for("delta_rule") if size >= SHORTEST_FUSED_ROW else None
+    chunk: Any = partial(_fused_chunk, fused) if fused else _plain_chunk
+    initial = jnp.float32(0) if state is None else state
+    initial = jnp.broadcast_to(initial, (heads, batch, key_dim, tokens.v.shape[-1]))
+
+    depths, ends = tree.depths[:, ::size], tree.ends[:, ::size]  # [batch, chunks]
+    follows = depths == jnp.roll(depths, 1, axis=1) + size
+    has_sibling = follows & (ends < jnp.roll(ends, 1, axis=1))
+    flags = [flag.T[..., None, None] for flag in (depths == 0, follows, has_sibling)]
+
+    @partial(
+        jax.checkpoint, prevent_cse=False
+    )  # running a chunk again costs less than stacking its residuals
+    def advance(states: tuple[Array, Array], inputs: tuple) -> tuple[tuple[Array, Array], Array]:
+        (previous, fork), (own, is_root, follows, has_sibling) = states, inputs
+        start = jnp.where(is_root, initial, jnp.where(follows, previous, fork))
+        output, last = chunk(own, None, start, True, None)
+        return (last, jnp.where(has_sibling, previous, fork)), output
+
+    chunks = jax.tree.map(lambda x: jnp.moveaxis(x.reshape(batch, -1, size, *x.shape[2:]), 1, 0), tokens)
+    _, outputs = jax.lax.scan(advance, (initial, initial), (chunks, *flags))
+    return jnp.moveaxis(outputs, 0, 1).reshape(tokens.v.shape)
+
+
 def _plain_chunk(
     tokens: DeltaInputs, valid: Array | None, state: Array | None, keep_state: bool, ends: Array | None
 ) -> tuple[Array, Array | None]:
     """In float32."""
     q, k, v = (jnp.moveaxis(x.astype(jnp.float32), 2, 0) for x in tokens[:3])  # [heads, batch, length, dim]
     length, key_dim = k.shape[2:]
-    q = q * (jax.lax.rsqrt(_squared_norm(q)) * key_dim**-0.5)[..., None]
-    k = k * jax.lax.rsqrt(_squared_norm(k))[..., None]
+    q = q * (jax.lax.rsqrt(squared_norm(q)) * key_dim**-0.5)[..., None]
+    k = k * jax.lax.rsqrt(squared_norm(k))[..., None]
     log_decay = jnp.moveaxis(_cumulative_decay(tokens.g, valid, ends), 2, 0)
     beta = jnp.moveaxis(jnp.exp(tokens.log_beta), 2, 0)[..., None]
     visible = np.tri(length, dtype=bool) if ends is None else tree_mask(jnp.arange(length)[None], ends)
@@ -114,7 +149,7 @@ def _fused_chunk(
     batch, length, heads, key_dim = k.shape
     log_decay = _cumulative_decay(g, valid, ends)
     # The norms of q and k are folded into the decay, as scalars for each token, so neither is copied.
-    q_scale, k_scale = -0.5 * jnp.log(_squared_norm(q) * key_dim), -0.5 * jnp.log(_squared_norm(k))
+    q_scale, k_scale = -0.5 * jnp.log(squared_norm(q) * key_dim), -0.5 * jnp.log(squared_norm(k))
     scalars = [log_decay + q_scale, log_decay + k_scale + log_beta, log_decay - k_scale, jnp.exp(log_beta)]
     start = jnp.zeros((heads, 1, key_dim, v.shape[-1])) if state is None else state
     ends = jnp.full((batch, length), length) if ends is None else ends
@@ -126,7 +161,7 @@ def _fused_chunk(
     return output, _last_state(k, corrections, log_decay, valid, state)
 
 
-def _squared_norm(x: Array) -> Array:
+def squared_norm(x: Array) -> Array:
     return jnp.square(x.astype(jnp.float32)).sum(axis=-1) + NORM_EPS
 
 

@@ -10,6 +10,7 @@ from jax import Array
 from tribes_models.kernels import Kernels
 
 LARGE_MATRIX = 2**16
+COSTLY = "costly"  # marks, for remat policies, the activations that are costly to recompute
 
 
 def precision_for(x: Array) -> str | None:
@@ -20,7 +21,7 @@ def precision_for(x: Array) -> str | None:
 def project(kernels: Kernels, x: Array, weight: Array, dtype: Any = None) -> Array:
     """[..., in] x [out, in] -> [..., out], as one 2-D matmul, forward and backward."""
     flat = x.reshape(-1, x.shape[-1])
-    if kernels.float32_results and x.dtype == weight.dtype == jnp.bfloat16 and len(flat) > 1:
+    if kernels.float32_results and weight.dtype == jnp.bfloat16 and len(flat) > 1:
         flat = _through_float32(flat, weight, dtype or x.dtype)
     elif len(flat) <= kernels.most_transposed_rows and weight.size >= LARGE_MATRIX:
         # A CPU repacks the right operand at every call, which for few rows takes as long as the matmul.
@@ -43,14 +44,19 @@ def project_up(kernels: Kernels, low: Array, b: Array) -> Array:
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _through_float32(x: Array, weight: Array, dtype: Any) -> Array:
     """JAX's own backward pass would multiply by a float32 cotangent, and so upcast the weight."""
-    return jnp.einsum("ni,oi->no", x, weight, preferred_element_type=jnp.float32).astype(dtype)
+    product = jnp.einsum("ni,oi->no", x.astype(weight.dtype), weight, preferred_element_type=jnp.float32)
+    return product.astype(dtype)
 
 
 def _backward(_: Any, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, ...]:
     x, weight = operands
-    cotangent = cotangent.astype(x.dtype)
-    pairs = (cotangent, weight), (cotangent.T, x)
-    return tuple(jnp.matmul(*pair, preferred_element_type=jnp.float32).astype(x.dtype) for pair in pairs)
+    cotangent, product = (
+        cotangent.astype(weight.dtype),
+        partial(jnp.matmul, preferred_element_type=jnp.float32),
+    )
+    return product(cotangent, weight).astype(x.dtype), product(cotangent.T, x.astype(weight.dtype)).astype(
+        weight.dtype
+    )
 
 
 _through_float32.defvjp(lambda x, weight, dtype: (_through_float32(x, weight, dtype), (x, weight)), _backward)

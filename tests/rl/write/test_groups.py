@@ -173,6 +173,6 @@ def test_kl_and_entropy_are_pooled_over_sampled_tokens():
 @given(st.integers(2, 40_000), st.integers(1, 8))
 def test_padded_lengths_cover_every_row_with_bounded_waste(longest, per_doubling):
     lengths = padded_lengths(longest, per_doubling)
-    assert longest <= lengths[-1] < longest + 64 and lengths[0] <= 64
+    assert longest <= lengths[-1] < longest + 256 and lengths[0] <= 256
     for shorter, longer in zip(lengths, lengths[1:], strict=False):  # noqa: RUF007
-        assert longer <= shorter * 2 ** (1 / per_doubling) + 64
+        assert longer <= shorter * 2 ** (1 / per_doubling) + 256

@@ -195,7 +195,7 @@ def test_a_row_length_is_compiled_once_for_all_objectives(trainer, start, monkey
         observe_updates=1, imitate_updates=1, switch_after=3, then_objective="clipped"
     )
     run(replace(trainer, schedule=schedule), start, 4)
-    assert 0 < add.compilations <= len(trainer.learner.lengths) == 2
+    assert add.compilations == len(trainer.learner.lengths) == 1
 
 
 def test_reinforcement_raises_the_held_out_reward(trainer, start):

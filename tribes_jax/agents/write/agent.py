@@ -16,7 +16,10 @@ from tribes_jax.envs.text_protocol import Message
 from tribes_jax.errors import InputError
 from tribes_models.base import Base
 from tribes_models.decoder import Cache, LanguageModel
+from tribes_models.kernels.delta_rule import tree_chunk
+from tribes_models.layout import Tree, take_tokens
 from tribes_models.lora import Lora
+from tribes_models.shape import DELTANET
 from tribes_models.vocabulary import NO_TOKEN, Scores, score_among, score_tokens
 
 FEWEST_CHOICES = 16
@@ -31,6 +34,8 @@ class Rows(NamedTuple):
     logprobs: np.ndarray  # float32, the sampler's
     allowed: np.ndarray  # [rows, length, choices] int32: constrained decoding's ids, padded with NO_TOKEN
     kept: np.ndarray | None = None  # int32, as in `Transcript`; None if the agent does not truncate
+    # [rows, 3, length] int32: the depths, ends and parents, if each row packs transcripts as a prefix tree.
+    tree: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +57,7 @@ class WriteAgent:
         """`count` rows, the spare ones empty. `choices` is at least what `menu_width` gives."""
         blanks = [np.zeros((count, length), kind) for kind in (np.int32, bool, bool, np.float32)]
         kept = np.zeros((count, length), np.int32) if self.settings.truncation else None
-        rows = Rows._make([*blanks, np.full((count, length, choices), NO_TOKEN, np.int32), kept])
+        rows = Rows._make([*blanks, np.full((count, length, choices), NO_TOKEN, np.int32), kept, None])
         for row, episode in enumerate(transcripts):
             parts = episode.ids, episode.sampled, episode.body, episode.logprobs, episode.kept
             for padded, part in zip([*blanks, kept], parts, strict=True):
@@ -85,8 +90,14 @@ class WriteAgent:
         """
         lora, temperature = self.adapter(bank), self.settings.temperature or 1.0
         tokens = jnp.asarray(rows.tokens)
-        hidden, _ = model.hidden(tokens, lora=lora, cache=prefix, remat=remat)
-        before = jnp.roll(hidden, 1, axis=1)  # a row's first token is the template's, and is never wanted
+        # A sequence's first token is the template's. It has no parent, and is never wanted.
+        tree, parents = None, jnp.arange(-1, tokens.shape[1] - 1)[None]
+        if rows.tree is not None:
+            depths, ends, parents = jnp.unstack(jnp.asarray(rows.tree), axis=1)
+            chunk = packing_chunk(model, tokens.shape[1])
+            tree = Tree.from_parents(depths, ends, parents, model.shape.conv_window, chunk)
+        hidden, _ = model.hidden(tokens, lora=lora, cache=prefix, remat=remat, depths=tree)
+        before = take_tokens(hidden, parents.clip(0))
         options = temperature, entropy_gradient, jax.tree.map(jnp.asarray, rows.kept)
         if not rows.allowed.shape[-1]:
             return score_tokens(model, lora, before, tokens, wanted, *options)
@@ -100,6 +111,11 @@ def prefix_cache(
     model: LanguageModel, lora: Lora | None, ids: Sequence[int], remat: bool = False
 ) -> Cache | None:
     return model.hidden(jnp.array([ids]), lora=lora, keep_cache=True, remat=remat)[1] if ids else None
+
+
+def packing_chunk(model: LanguageModel, length: int) -> int:
+    """`Tree.chunk` for packed rows of this length, which it divides. Attention alone needs none."""
+    return tree_chunk(model.kernels, length) if DELTANET in model.shape.layer_types else 0
 
 
 def padded_choices(count: int) -> int:

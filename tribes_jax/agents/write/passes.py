@@ -38,8 +38,8 @@ def pass_sizes(model: LanguageModel, slots: int) -> list[PassSize]:
 
 
 def decode_sizes(shape: Shape, slots: int) -> list[int]:
-    """Batch sizes for decoding. The smaller one serves the last few replies."""
-    return [slots] if shape.hidden < NARROW_BASE or slots < 16 else [slots // 4, slots]
+    """Batch sizes for decoding. The smaller ones serve the last replies."""
+    return [slots] if shape.hidden < NARROW_BASE or slots < 16 else [slots // 4, slots // 2, slots]
 
 
 class Passes:
@@ -59,7 +59,7 @@ class Passes:
         self.prefix_length = 0 if weights.prefix is None else weights.prefix.length
 
     def write(self, speakers: Sequence[Speaker]) -> None:
-        """Generate until all constrained replies are finished, and half of the others."""
+        """Generate until all constrained replies are finished, and some of the others."""
         while due := [own for own in speakers if own.allowed or (own.writing and not own.written)]:
             self._catch_up(due)
             held, free = [own for own in due if own.allowed], [own for own in due if not own.allowed]
@@ -130,8 +130,10 @@ class Passes:
         busy = np.array([len(queue) for queue in by_shard], np.int32)
         size = min(n for n in decode_sizes(self.weights.model.shape, self.slots) if n >= busy.max())
         rows = self._rows(by_shard, (np.arange(size) < busy[:, None]).astype(np.int32), 1)
+        # Finished rows are idle until the loop ends. On a narrow base that costs less than more calls would.
+        leave_at = busy // 2 if self.weights.model.shape.hidden < NARROW_BASE else busy * 3 // 4
         job = blank_decode(self.shards, size)._replace(
-            rows=rows, leave_at=busy // 2, temperature=self.temperature
+            rows=rows, leave_at=leave_at, temperature=self.temperature
         )
         places = [((n, row), own) for n, queue in enumerate(by_shard) for row, own in enumerate(queue)]
         for place, own in places:

@@ -68,17 +68,17 @@ class Programs:
         self._by_slot = slot_cache.cache_partition(shape, self._data_axis, 1)
         self.whole = NamedSharding(mesh, PartitionSpec())
         self.cache_sharding = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
-        dtype = jax.tree.leaves(model.embedding)[0].dtype  # the model may be abstract
-        size = dtype, self.shards * slots, agent.settings.max_episode_tokens - len(ids)
+        self._options = compiler_options(mesh, model.dtype)
+        size = model.dtype, self.shards * slots, agent.settings.max_episode_tokens - len(ids)
         self.empty = jax.jit(
             partial(slot_cache.empty_cache, shape, *size, model.kernels), out_shardings=self.cache_sharding
         )
-        self.prefix = jax.jit(lambda model, lora: prefix_cache(model, lora, ids))
+        self.prefix = jax.jit(
+            lambda model, lora: prefix_cache(model, lora, ids), compiler_options=self._options
+        )
         self.join = jax.jit(_join)
         self.feed = self._compile(_feed, static_argnames="width")
-        self.copy = self._compile(
-            lambda _, cache, copies: (slot_cache.copy_slots(cache, copies[0], copies[1], model.kernels), ())
-        )
+        self.copy = self._compile(lambda _, cache, copies: (slot_cache.copy_slots(cache, *copies), ()))
         truncation = agent.settings.truncation
         self.pick = self._compile(partial(_pick, truncation))
         self.decode = self._compile(partial(_decode, truncation, np.array(sorted(agent.chat.stop))))
@@ -95,7 +95,7 @@ class Programs:
             return shard_over_data(on_own_slots, self.mesh, *specs)(weights, cache, inputs)
 
         # The results are replicated, since every process steps all the episodes.
-        options["compiler_options"] = compiler_options(self.mesh)
+        options["compiler_options"] = self._options
         return jax.jit(program, donate_argnums=1, out_shardings=(self.cache_sharding, self.whole), **options)
 
 
@@ -133,7 +133,7 @@ def _decode(
 
     def write_one(state: tuple) -> tuple:
         step, cache, rows, (tokens, logprobs, kept) = state
-        cache = slot_cache.feed(*weights, cache, rows, count)
+        cache = slot_cache.feed(*weights, cache, rows, None)
         pick = Pick(rows.adapter_ids, job.uniforms[:, step], None, job.temperature)
         token, logprob, own_kept = _sample(truncation, weights, cache.last[rows.slots], pick)
         live = rows.counts > 0

@@ -20,6 +20,7 @@ from tribes_jax.methods.workload import (
     Work,
     Workload,
     bank_bytes,
+    tree_bytes,
 )
 from tribes_jax.methods.write.seating import most_trajectories
 from tribes_jax.rl.write.learner import WriteLearner
@@ -54,6 +55,11 @@ class WriteWorkload(Workload):
         return WriteLearner(agent, self.model, self.mesh, *settings)
 
     @property
+    def weight_bytes(self) -> int:
+        """These programs convert a layer's weights at a time: see `CPU_BFLOAT16_OPTIONS`."""
+        return tree_bytes(self.model)
+
+    @property
     def slots(self) -> int:
         return self.config.rollout.max_in_flight or DEFAULT_SLOTS
 
@@ -70,7 +76,9 @@ class WriteWorkload(Workload):
     def slot_bytes(self) -> float:
         """One device's KV cache: each slot has room for an episode of the greatest length."""
         room = self.config.agent.max_episode_tokens - self.prefix_length
-        return self.slots * self.prefix_bytes(slot_length(room, self.model.kernels))
+        return self.slots * self.prefix_bytes(
+            slot_length(room, self.model.kernels), self.model.dtype.itemsize
+        )
 
     def footprint(self, local_devices: int = 1) -> Footprint:
         return self.peak(list(self.stages().values()), local_devices)
@@ -137,7 +145,7 @@ class WriteWorkload(Workload):
         size, cap = self.learner.microbatch, self.config.agent.max_episode_tokens
         return (
             f"Episodes: up to {cap:,} tokens, {self.prefix_length:,} of them shared; {self.slots} slots in "
-            f"acting and {size} row{'s' * (size > 1)} in learning{', with remat' * self.config.optim.remat}"
+            f"acting and {size} in learning{', with remat' * self.config.optim.remat}"
         )
 
     def update(self, seconds: Seconds) -> tuple[str, dict[str, Work], str]:
@@ -158,7 +166,7 @@ class WriteWorkload(Workload):
             "reading": self.passes(prefills, self.widest_pass, learning=False),
             # A decoding step also gathers and reads its KV cache slots, which are half full on average.
             "writing": decoding._replace(traffic=decoding.traffic + steps * 3 * self.slot_bytes / 2),
-            "learning": self.passes(gradients, self.learner.microbatch * self.learner.lengths[-1], True),
+            "learning": self.passes(gradients, self.learner.microbatch_tokens, True),
         }
 
     def _acting(self) -> float:
@@ -183,7 +191,8 @@ class WriteWorkload(Workload):
             kept = self.kept_bytes + 4 * _HIDDEN_COPIES * self.shape.hidden
             return rows * length * kept + max(copies * working, self._logits(self.model.kernels.logit_block))
 
-        rows = gradient(self.learner.microbatch, self.learner.lengths[-1], self.prefix_length)
+        length = self.learner.largest.length
+        rows = gradient(self.learner.microbatch_tokens // length, length, self.prefix_length)
         return max(rows, gradient(1, self.prefix_length, 0)) + self.sliced_bytes
 
     def _row_bytes(self, kind: str, rows: int, length: int, cached: int) -> float:

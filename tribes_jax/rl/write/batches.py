@@ -1,16 +1,17 @@
 """From episodes of any length to microbatches of a few shapes. All of it is NumPy, on the host."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from tribes_jax.agents.write.agent import Rows, WriteAgent
 from tribes_jax.agents.write.transcript import Transcript
 from tribes_jax.rl.write.loss import Targets
+from tribes_jax.rl.write.packing import SEQUENCES_PER_ROW, Placed, pack, tree_of
 
-SHORTEST_ROW = 32
+SHORTEST_ROW = 128
 
 
 class Example(NamedTuple):
@@ -29,10 +30,19 @@ class Example(NamedTuple):
         return int(scored[-1]) + 1 - self.transcript.prefix_length if len(scored) else 0
 
 
+class MicrobatchSize(NamedTuple):
+    rows: int  # over all devices
+    length: int
+    chunk: int  # as in `Tree`
+    longest: int  # the most tokens of one sequence
+    choices: int  # of the menu
+
+
 class Microbatch(NamedTuple):
     rows: Rows
     targets: Targets
-    members: list[list[int]]  # for each row in use, the indices of the identical examples that it represents
+    members: dict[int, list[int]]  # for each sequence of `targets` in use, the identical examples in it
+    tokens: int  # real ones
 
 
 def observed_tokens(transcript: Transcript, roles: Collection[str]) -> np.ndarray:
@@ -48,15 +58,15 @@ def padded_lengths(longest: int, per_doubling: int) -> list[int]:
     resumed run pads as the original would have."""
     lengths, step = set(), 0
     while step == 0 or longest / 2 ** (step / per_doubling) >= SHORTEST_ROW:
-        exact = longest / 2 ** (step / per_doubling)
-        unit = 8 if exact <= 512 else 64
-        lengths.add(int(-(-exact // unit)) * unit)
+        exact = int(longest / 2 ** (step / per_doubling))
+        unit = 64 if exact <= 1024 else 128 if exact <= 2048 else 256  # whole chunks
+        lengths.add(-(-exact // unit) * unit)
         step += 1
     return sorted(lengths)
 
 
 def equal_examples(examples: Sequence[Example]) -> list[list[int]]:
-    """The indices of identical examples, which share a row. The longest rows come first."""
+    """The indices of identical examples, which count as one sequence. The longest come first."""
     equal: dict[tuple, list[int]] = {}
     for number, example in enumerate(examples):
         if example.length:
@@ -69,41 +79,60 @@ def equal_examples(examples: Sequence[Example]) -> list[list[int]]:
 
 
 def microbatches(
-    agent: WriteAgent, examples: Sequence[Example], lengths: Sequence[int], rows_at: Callable[[int], int]
+    agent: WriteAgent, examples: Sequence[Example], size: MicrobatchSize
 ) -> Iterator[Microbatch]:
-    """Longest first, so that neighbours need little padding and the padding rows are the cheapest ones."""
-    waiting = equal_examples(examples)
-    choices = agent.menu_width([example.transcript for example in examples])
-    while waiting:
-        length = next(length for length in lengths if length >= examples[waiting[0][0]].length)
-        count = rows_at(length)
-        members, waiting = waiting[:count], waiting[count:]
-        taken = [examples[numbers[0]] for numbers in members]
-        yield Microbatch(*padded(agent, taken, list(map(len, members)), (count, length, choices)), members)
+    equal = equal_examples(examples)
+    rows = pack([_token_keys(examples[numbers[0]]) for numbers in equal], size.length, size.chunk)
+    while taken := list(islice(rows, size.rows)):
+        yield packed(agent, examples, equal, taken, size)
 
 
-def padded(
-    agent: WriteAgent, examples: Sequence[Example], copies: Sequence[int], shape: tuple[int, int, int]
-) -> tuple[Rows, Targets]:
-    """`shape` is (rows, length, menu choices)."""
-    count, length, choices = shape
-    episodes = [example.transcript for example in examples]
-    whole = max([length, *(len(episode.ids) - episode.prefix_length for episode in episodes)])
-    rows = jax.tree.map(lambda part: part[:, :length], agent.rows(episodes, count, whole, choices))
-    written, observed = np.zeros((2, count, length), bool)
-    (reference, advantage), weight = (
-        np.zeros((2, count, length), np.float32),
-        np.zeros((count, 1), np.float32),
-    )
-    for row, example in enumerate(examples):
-        own = slice(example.transcript.prefix_length, example.transcript.prefix_length + example.length)
-        written[row, : example.length] = example.written[own]
-        observed[row, : example.length] = example.observed[own]
-        if example.reference is not None:
-            reference[row, : example.length] = example.reference[own]
-        if isinstance(example.advantage, np.ndarray):
-            advantage[row, : example.length] = example.advantage[own]
-        else:
-            advantage[row] = example.advantage
-        weight[row] = copies[row]
-    return rows, Targets(written, observed, rows.logprobs, reference, advantage, weight)
+def packed(
+    agent: WriteAgent,
+    examples: Sequence[Example],
+    equal: Sequence[list[int]],
+    taken: Sequence[list[Placed]],
+    size: MicrobatchSize,
+) -> Microbatch:
+    """`taken` has a list for each row in use, whose sequences index `equal`."""
+    trees = [tree_of(row, size.length, size.chunk) for row in [*taken, *[[]] * (size.rows - len(taken))]]
+    rows = agent.rows([], size.rows, size.length, size.choices)._replace(tree=np.stack(trees))
+    shape = size.rows * SEQUENCES_PER_ROW, size.longest
+    written, observed = np.zeros((2, *shape), bool)
+    sampler, reference, advantage = np.zeros((3, *shape), np.float32)
+    copies, places = np.zeros((shape[0], 1), np.float32), np.zeros(shape, np.int32)
+    members, real = {}, np.zeros(rows.tokens.shape, bool)
+    for row, sequences in enumerate(taken):
+        for n, (number, path) in enumerate(sequences, row * SEQUENCES_PER_ROW):
+            members[n], copies[n] = equal[number], len(equal[number])
+            example = examples[equal[number][0]]
+            episode, length = example.transcript, example.length
+            alone = agent.rows([episode], 1, len(episode.ids) - episode.prefix_length, size.choices)
+            for into, source in zip(rows, alone, strict=True):
+                if into is not None and source is not None:
+                    into[row, path[:length]] = source[0, :length]
+            places[n, :length], real[row, path[:length]] = path[:length], True
+            own = slice(episode.prefix_length, episode.prefix_length + length)
+            parts: Any = (
+                example.written,
+                example.observed,
+                episode.logprobs,
+                example.reference,
+                example.advantage,
+            )
+            for whole, part in zip((written, observed, sampler, reference, advantage), parts, strict=True):
+                if part is not None:
+                    whole[n, :length] = part[own] if np.ndim(part) else part
+    targets = Targets(written, observed, sampler, reference, advantage, copies, places)
+    return Microbatch(rows, targets, members, int(real.sum()))
+
+
+def _token_keys(example: Example) -> np.ndarray:
+    """[length] Equal for two tokens if their ids, their menus and their truncation are."""
+    episode = example.transcript
+    keys = episode.ids.astype(np.int64)
+    if episode.kept is not None:
+        keys += episode.kept.astype(np.int64) << 32
+    for place, allowed in episode.allowed.items():
+        keys[place] = hash((int(keys[place]), allowed))
+    return keys[episode.prefix_length : episode.prefix_length + example.length]

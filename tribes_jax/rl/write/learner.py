@@ -10,24 +10,37 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from tribes_jax.agents.banks import Bank, bank_shapes
-from tribes_jax.agents.write.agent import Rows, WriteAgent
-from tribes_jax.rl.choose.microbatches import default_microbatch
+from tribes_jax.agents.write.agent import Rows, WriteAgent, packing_chunk
+from tribes_jax.rl.choose.microbatches import default_tokens
 from tribes_jax.rl.mesh import BY_WORLD, DATA_AXIS, WHOLE, placed, replicated
 from tribes_jax.rl.objectives import OBJECTIVES
 from tribes_jax.rl.optimizer import Optimizer
 from tribes_jax.rl.policy_loss import Counts, PolicyLoss
 from tribes_jax.rl.settings import LossSettings, OptimSettings
-from tribes_jax.rl.write.batches import Example, Microbatch, microbatches, padded, padded_lengths
+from tribes_jax.rl.write.batches import (
+    Example,
+    Microbatch,
+    MicrobatchSize,
+    microbatches,
+    packed,
+    padded_lengths,
+)
 from tribes_jax.rl.write.loss import SUMS, Scalars, Targets, token_sums
 from tribes_jax.rl.write.schedule import Phase
 from tribes_models.decoder import Cache, LanguageModel
 from tribes_models.kernels.choice import compiler_options
+from tribes_models.layout import take_tokens
 from tribes_models.loops import shard_over_data
 from tribes_models.progress import progress
+from tribes_models.vocabulary import Scores
 
 # The gradients of the bank and of the shared prefix's KV cache, and the loss's sums. Leaves lead with
 # [data devices], so that nothing passes between devices until a step's last microbatch is done.
 Totals = tuple[tuple[Bank, Cache | None], dict[str, jax.Array]]
+
+# A row has room for this many of a minibatch's longest episode. Longer rows would share more of a group's
+# prompt, but a GPU's attention and DeltaNet would lose more than that gains.
+EPISODES_PER_ROW = 4
 
 
 class WriteLearner:
@@ -48,15 +61,19 @@ class WriteLearner:
         names = dict.fromkeys([*OBJECTIVES, loss.objective_for("write")])
         self.losses = {name: PolicyLoss(loss, "write", name) for name in names}
         self.tokens = 0  # real tokens that have gone through the model, without the shared prefix
-        room = agent.settings.max_episode_tokens - len(agent.chat.shared_prefix.ids)
-        self.lengths = padded_lengths(room, agent.settings.row_lengths)
+        self._room = room = agent.settings.max_episode_tokens - len(agent.chat.shared_prefix.ids)
         self._per_device = -(-episodes // ((optim.minibatches or 1) * mesh.shape[DATA_AXIS]))
-        self.microbatch = self._rows_at(self.lengths[-1]) // mesh.shape[DATA_AXIS]
+        asked = optim.microbatch * room if optim.microbatch else max(default_tokens(model), room)
+        self._budget = min(asked, self._per_device * room)  # tokens in a device's microbatch
+        self.lengths = padded_lengths(min(self._budget, EPISODES_PER_ROW * room), agent.settings.row_lengths)
+        self.largest = self._size(self.lengths[-1], agent.menu_width([]))
+        self.microbatch_tokens = self.largest.rows * self.largest.length // mesh.shape[DATA_AXIS]
+        self.microbatch = max(1, min(self._budget, self.microbatch_tokens) // room)  # in the longest episodes
 
         whole, self._by_row = replicated(mesh), NamedSharding(mesh, BY_WORLD)
         by_row = (WHOLE, WHOLE, WHOLE, BY_WORLD, BY_WORLD)  # model, bank, prefix; rows, targets
         add = shard_over_data(self._add_shard, mesh, (*by_row, BY_WORLD, WHOLE), BY_WORLD)
-        jit = partial(jax.jit, compiler_options=compiler_options(mesh))
+        jit = partial(jax.jit, compiler_options=compiler_options(mesh, model.dtype))
         self._add = jit(add, out_shardings=self._by_row, donate_argnums=5)
         self._score = jit(shard_over_data(self._score_shard, mesh, by_row, BY_WORLD), out_shardings=whole)
         self._prefix = jit(shard_over_data(agent.prefix, mesh, WHOLE, WHOLE), out_shardings=whole)
@@ -86,19 +103,20 @@ class WriteLearner:
             for batch in self._microbatches(examples, "Scoring")
         ]
         found = [np.zeros(len(example.written), np.float32) for example in examples]
-        for members, rows in scored:
-            for numbers, row in zip(members, np.asarray(rows), strict=False):
+        for members, on_device in scored:
+            sequences = np.asarray(on_device)
+            for sequence, numbers in members.items():
                 for number in numbers:
                     start, length = examples[number].transcript.prefix_length, examples[number].length
-                    found[number][start : start + length] = row[:length]
+                    found[number][start : start + length] = sequences[sequence, :length]
         return found
 
     def traced_gradient(self) -> Any:
         """For one microbatch of the longest rows, from shapes alone. The model may be abstract."""
-        agent, mesh, length = self.agent, self.mesh, self.lengths[-1]
+        agent, mesh = self.agent, self.mesh
         bank = bank_shapes(self.model.shape, agent.lora, head=False)
         prefix = jax.eval_shape(agent.prefix, self.model, bank)
-        batch = padded(agent, [], [], (self._rows_at(length), length, agent.menu_width([])))
+        batch = packed(agent, [], [], [], self.largest)[:2]
         by_row = placed((*batch, jax.eval_shape(self._zero_totals, bank, prefix)), mesh, BY_WORLD)
         scalars = placed(self._scalars([], Phase("dppo", 0.0)), mesh)
         return self._add.trace(self.model, *placed((bank, prefix), mesh), *by_row, scalars)
@@ -112,17 +130,23 @@ class WriteLearner:
             np.int32(index), Counts(*np.array(counts, np.float32)), np.float32(echo), np.bool_(detach)
         )
 
-    def _rows_at(self, length: int) -> int:
-        """Over all devices."""
-        rows = self.optim.microbatch or default_microbatch(self.model, length, learning=True)
-        return min(rows, self._per_device) * self.mesh.shape[DATA_AXIS]
+    def _size(self, length: int, choices: int) -> MicrobatchSize:
+        rows = max(1, min(self._budget // length, -(-self._per_device // EPISODES_PER_ROW)))
+        chunk = packing_chunk(self.model, length)
+        return MicrobatchSize(
+            rows * self.mesh.shape[DATA_AXIS], length, chunk, min(length, self._room), choices
+        )
 
     def _microbatches(self, examples: Sequence[Example], title: str) -> Iterator[Microbatch]:
+        """All have one size, so that a run compiles few."""
+        wanted = min(EPISODES_PER_ROW, self._per_device) * max((own.length for own in examples), default=0)
+        length = next((length for length in self.lengths if length >= wanted), self.lengths[-1])
+        size = self._size(length, self.agent.menu_width([example.transcript for example in examples]))
         with progress(title, len(examples), "episodes") as task:
-            for batch in microbatches(self.agent, examples, self.lengths, self._rows_at):
-                self.tokens += sum(examples[numbers[0]].length for numbers in batch.members)
+            for batch in microbatches(self.agent, examples, size):
+                self.tokens += batch.tokens
                 yield batch
-                task.done += sum(map(len, batch.members))
+                task.done += sum(map(len, batch.members.values()))
 
     def _shard(self, batch: Microbatch) -> tuple[Rows, Targets]:
         return jax.tree.map(
@@ -133,7 +157,20 @@ class WriteLearner:
     def _score_shard(
         self, model: LanguageModel, bank: Bank, prefix: Cache | None, rows: Rows, targets: Any
     ) -> jax.Array:
-        return self.agent.score(model, bank, prefix, rows, targets.written | targets.observed).logprobs
+        return self._scores(model, bank, prefix, rows, targets).logprobs
+
+    def _scores(
+        self, model: LanguageModel, bank: Bank, prefix: Cache | None, rows: Rows, targets: Any, *options: bool
+    ) -> Scores:
+        """[sequences, length], and 0 where a token is neither written nor observed."""
+        scored, count = targets.written | targets.observed, len(rows.tokens)
+        places = targets.places.reshape(count, -1)
+        wanted = jnp.zeros(rows.tokens.shape, bool)
+        wanted = wanted.at[jnp.arange(count)[:, None], places].max(scored.reshape(count, -1))
+        scores = self.agent.score(model, bank, prefix, rows, wanted, *options)
+        return jax.tree.map(
+            lambda x: jnp.where(scored, take_tokens(x, places).reshape(scored.shape), 0), scores
+        )
 
     def _add_shard(
         self,
@@ -149,8 +186,7 @@ class WriteLearner:
         entropy_gradient = any(own.needs_entropy for own in losses)
 
         def loss(bank: Bank, prefix: Cache | None) -> tuple[jax.Array, dict[str, jax.Array]]:
-            wanted = targets.written | targets.observed
-            scores = self.agent.score(model, bank, prefix, rows, wanted, self.optim.remat, entropy_gradient)
+            scores = self._scores(model, bank, prefix, rows, targets, self.optim.remat, entropy_gradient)
             sums = token_sums(losses, scores, targets, scalars)
             return sums["loss"], sums
 

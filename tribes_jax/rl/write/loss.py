@@ -16,14 +16,15 @@ SUMS = (*LOSSES, "entropy", "log_ratio", "log_ratio_size", "log_ratio_squared", 
 
 
 class Targets(NamedTuple):
-    """[rows, length], or [rows, 1] for the last."""
+    """[sequences, length]. Each packed row has the same number of sequences."""
 
     written: Array  # bool: the policy's tokens, or its teacher's
     observed: Array  # bool: the world's tokens that ECHO predicts
     sampler: Array  # log-probabilities when sampled
     reference: Array  # and under the reference policy
     advantage: Array
-    copies: Array  # identical episodes share a row, which counts this many times
+    copies: Array  # [sequences, 1]: identical episodes are one sequence, which counts this many times
+    places: Any = None  # each token's index in its packed row
 
 
 class Scalars(NamedTuple):

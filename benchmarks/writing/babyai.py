@@ -1,13 +1,9 @@
-"""A short run of the `write` agent, beside transformers' generate + PEFT, on the same cores.
+"""Short runs of `babyai-smol`, beside transformers' generate + PEFT, and beside TRL.
 
-python -m benchmarks.writing [--only NAME ...] [--updates N] [--json FILE]
-
-Each side plays the same episodes from the same weights, and takes one optimizer step in each update. `rate`
-leaves out the first update, where most compiling happens. `whole_run_rate` has it too. Loading is not timed.
+The first two sides play the same episodes from the same weights. All take one optimizer step in each update.
+`rate` leaves out the first update, where most compiling happens. Loading is not timed.
 """
 
-import argparse
-import json
 import os
 import tempfile
 import time
@@ -15,11 +11,14 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 
 from benchmarks.compare import ON_GPU, alone, beside
 from benchmarks.measures import _one_device
+from benchmarks.writing.one_turn import KEEP_FREED_MEMORY
+from benchmarks.writing.task import Job
 from tribes_jax.config.presets import load_config
 from tribes_jax.config.schema import Config
 
@@ -33,29 +32,15 @@ PLAIN = {
 }
 WORKLOADS = {
     "menu": {},  # the preset: short episodes, replies from the menu, and a filter with refill
-    # Nearer to the 9B's recipe. The untrained base earns nothing, so the filter would leave nothing.
+    # Free text over 10 turns. The untrained base earns nothing, so the filter would leave nothing.
     "free": {
         "agent.menu": False,
-        "agent.temperature": 0.7,
-        "agent.max_reply_tokens": 8,
-        "agent.max_episode_tokens": 640,
-        "env.max_turns": 8,
-        "loss.echo": 0.5,
-        "filter.zero_advantage": False,
-    },
-    # Decoding is most of the work. At this temperature, replies run to the token limit.
-    "long": {
-        "agent.menu": False,
-        "agent.temperature": 1.5,
-        "agent.max_reply_tokens": 128,
-        "agent.max_episode_tokens": 512,
-        "env.max_turns": 2,
+        "agent.max_episode_tokens": 832,
+        "env.max_turns": 10,
         "loss.echo": 0.5,
         "filter.zero_advantage": False,
     },
 }
-# It changes only padding, and the time to compile.
-TUNED = {"agent.row_lengths": 4} | ({} if ON_GPU else {"optim.microbatch": 2})
 PEER_MICROBATCHES = (2, 4, 8, 16) if ON_GPU else (2, 4, 8)
 
 
@@ -65,6 +50,11 @@ class Update(NamedTuple):
     acting_seconds: float
     loss: float
     grad_norm: float
+
+
+def config_of(workload: str, job: Job) -> Config:
+    changes = {"model.dtype": job.dtype, "updates": job.updates, "seed": job.seed}
+    return load_config("babyai-smol", PLAIN | WORKLOADS[workload] | changes)
 
 
 def _figures(updates: Sequence[Update]) -> dict[str, Any]:
@@ -114,7 +104,13 @@ def jax_run(config: Config, start: Path) -> dict[str, Any]:
 def torch_run(config: Config, start: Path, microbatches: Sequence[int], compiled: bool) -> dict[str, Any]:
     """The first update tries each of `microbatches`, and is charged only for the quickest."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # only the world runs in JAX
-    from benchmarks.torch_writer import DEVICE, TorchLearner, TorchSampler, compile_for_sampling, load_policy
+    from benchmarks.writing.torch_writer import (
+        DEVICE,
+        TorchLearner,
+        TorchSampler,
+        compile_for_sampling,
+        load_policy,
+    )
     from tribes_jax.agents.write.agent import build_agent
     from tribes_jax.agents.write.sampler import DEFAULT_SLOTS
     from tribes_jax.rl.write.episodes import TRAINING
@@ -161,44 +157,73 @@ def torch_run(config: Config, start: Path, microbatches: Sequence[int], compiled
     return _figures(updates) | {"microbatch": microbatches[0], "device": DEVICE}
 
 
+def trl_run(config: Config, start: Path, microbatch: int) -> dict[str, Any]:
+    """`GRPOTrainer`, with the PyTorch baseline's sampler as its `rollout_func`. It has no ECHO or menu."""
+    os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TRL_EXPERIMENTAL_SILENCE": "1"}
+    import trl
+    from datasets import Dataset
+
+    from benchmarks.writing.torch_writer import DEVICE, TorchSampler, load_policy
+    from benchmarks.writing.trl_peer import Clock, arguments
+    from tribes_jax.agents.write.agent import build_agent
+    from tribes_jax.rl.write.episodes import TRAINING
+    from tribes_models.base import find_base
+
+    base, world = find_base(config.model.base, config.model.revision), config.env.text_world()
+    tensors, clock, count, size = (
+        dict(np.load(start)),
+        Clock(),
+        config.rollout.worlds,
+        config.rollout.group_size,
+    )
+    key, policy = tensors.pop("key").tolist(), load_policy(config, str(base.folder), tensors)
+    sampler = TorchSampler(build_agent(base, world.shared_prefix, config.agent, config.lora), policy, count)
+
+    def rollout(_: Any, trainer: Any) -> dict[str, Any]:
+        members = [divmod(trainer.state.global_step * count + n, size) for n in range(count)]
+        tasks = [world.training_task(key[0] >> 1, group) for group, _ in members]
+        policy.merge_adapter()
+        played = sampler.play(world, tasks, [(TRAINING, *key, *member, 0) for member in members])
+        policy.unmerge_adapter()
+        replies = [slice(own.turns[0].start, own.turns[-1].stop) for own in played]
+        return {
+            "prompt_ids": [own.ids[: own.turns[0].start].tolist() for own in played],
+            "completion_ids": [own.ids[part].tolist() for own, part in zip(played, replies, strict=True)],
+            "env_mask": [
+                own.sampled[part].astype(int).tolist() for own, part in zip(played, replies, strict=True)
+            ],
+            "logprobs": None,
+            "earned": [own.reward for own in played],
+        }
+
+    job = Job(dtype=config.model.dtype, updates=config.updates, episodes=count, group_size=size)
+    trl.GRPOTrainer(
+        policy,
+        reward_funcs=[lambda earned, **_: earned],
+        args=arguments(str(start.parent), job, {"per_device_train_batch_size": microbatch}),
+        train_dataset=Dataset.from_list([{"prompt": ""}] * count * config.updates),
+        callbacks=[clock],
+        rollout_func=rollout,
+    ).train()
+    seconds = np.diff(clock.times)
+    rates = {"rate": count / seconds[1:].mean(), "whole_run_rate": count / seconds.mean()}
+    return rates | {"seconds": seconds.tolist(), "device": DEVICE}
+
+
 def compare(config: Config) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         start = Path(folder) / "start.npz"
         ours = alone(jax_run, config, start)
-        eager = alone(torch_run, config, start, PEER_MICROBATCHES, False)
-        compiled = alone(torch_run, config, start, [eager["microbatch"]], True)
-    return beside(ours, torch_eager=eager, torch_compiled=compiled) | {
-        "times_best_whole_run": ours["whole_run_rate"]
-        / max(eager["whole_run_rate"], compiled["whole_run_rate"]),
-        "same_episodes": ours["episodes_digest"] == eager["episodes_digest"] == compiled["episodes_digest"],
+        with mock.patch.dict(os.environ, KEEP_FREED_MEMORY):
+            eager = alone(torch_run, config, start, PEER_MICROBATCHES, False)
+            peers = {
+                "torch_eager": eager,
+                "torch_compiled": alone(torch_run, config, start, [eager["microbatch"]], True),
+            }
+            if not config.agent.menu:
+                peers["trl"] = alone(trl_run, config, start, eager["microbatch"])
+    return beside(ours, **peers) | {
+        "ratio": ours["rate"] / max(own["rate"] for own in peers.values()),
+        "whole_run_ratio": ours["whole_run_rate"] / max(own["whole_run_rate"] for own in peers.values()),
+        "same_episodes": ours["episodes_digest"] == eager["episodes_digest"],
     }
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--json", type=Path, metavar="FILE", help="Write every figure to this file.")
-    parser.add_argument("--tuned", action="store_true", help="Pad our rows less than the preset does.")
-    parser.add_argument("--updates", type=int, default=3, metavar="N")
-    options = parser.parse_args()
-    if options.updates < 2:
-        parser.error("--updates must be 2 or more.")
-    tuned = TUNED if options.tuned else {}
-    results: dict[str, Any] = {"format_version": 1}
-    dtype = {"model.dtype": "bfloat16" if ON_GPU else "float32"}
-    for name in options.only:
-        if options.json:  # first too, so that a bad path fails at once
-            options.json.write_text(json.dumps(results, indent=2) + "\n")
-        print(name, flush=True)
-        changes = PLAIN | tuned | dtype | WORKLOADS[name] | {"updates": options.updates}
-        found = results[name] = compare(load_config("babyai-smol", changes))
-        for peer in ("torch_eager", "torch_compiled", "best_whole_run"):
-            print(f"  => {peer.replace('_', ' ')}: {found[f'times_{peer}']:.2f}×", flush=True)
-        if not found["same_episodes"]:
-            print("  Rounding changed a token, so the episodes differ. Compare tokens_per_episode above.")
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=2) + "\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,1 @@
+"""The speed of the `write` agent. See docs/writing-agent.md."""

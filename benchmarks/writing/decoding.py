@@ -27,6 +27,7 @@ from tribes_models.vocabulary import NO_TOKEN
 from tribes_models.weights import checkpoint_specs
 
 FILLED, STEPS = 288, 32  # about the middle of the one-turn task's replies
+LLAMA_CPP_OPTIONS = ("-fa on", "-fa off", "-fa on -dev none")  # flash attention, and the last without BLAS
 
 
 def time_decoding(
@@ -67,7 +68,7 @@ def tribes_decoding(job: Job) -> dict[str, Any]:
 
 
 def llama_cpp_decoding(job: Job, program: str) -> dict[str, Any]:
-    """`llama-batched-bench` has no adapter and does not sample. It gets the better of its two attentions."""
+    """`llama-batched-bench` has no adapter and does not sample. It gets the best of its options."""
     with tempfile.TemporaryDirectory() as folder:
         file, rates = Path(folder, "base.gguf"), {}
         _write_gguf(job, file)
@@ -78,13 +79,11 @@ def llama_cpp_decoding(job: Job, program: str) -> dict[str, Any]:
             "-c": 512 * job.episodes,
             "-t": usable_cores(),
         }
-        for flash in ("on", "off"):
-            flags = [str(part) for pair in sizes.items() for part in pair]
-            command = [program, "-m", str(file), *flags, "-fa", flash, "--output-format", "jsonl"]
+        flags = [str(part) for pair in sizes.items() for part in pair]
+        for options in LLAMA_CPP_OPTIONS:
+            command = [program, "-m", str(file), *flags, *options.split(), "--output-format", "jsonl"]
             lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
-            rates[f"flash_attention_{flash}"] = json.loads(next(x for x in lines if x.startswith("{")))[
-                "speed_tg"
-            ]
+            rates[options] = json.loads(next(line for line in lines if line.startswith("{")))["speed_tg"]
     return rates | {"rate": max(rates.values())}
 
 
@@ -116,8 +115,8 @@ def _write_gguf(job: Job, file: Path) -> None:
         tensor, kind = stored.read_finite().astype(np.float32), gguf.GGMLQuantizationType.F32
         if tensor.ndim == 2 and job.dtype == "bfloat16":
             kind = gguf.GGMLQuantizationType.BF16
-        own = names.get_name(f"model.{name}", try_suffixes=[".weight"])
-        writer.add_tensor(str(own), gguf.quantize(tensor, kind), raw_dtype=kind)
+        if own := names.get_name(f"model.{name}", try_suffixes=[".weight"]):  # a tied head is left out
+            writer.add_tensor(own, gguf.quantize(tensor, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

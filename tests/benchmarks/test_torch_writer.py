@@ -26,3 +26,5 @@ def test_the_peer_plays_the_same_episodes_and_finds_the_same_gradients(tmp_path,
     peer = writing.torch_run(config, tmp_path / "start.npz", [2, 4], compiled=False)
     assert peer["episodes_digest"] == ours["episodes_digest"]
     assert peer["loss"] + peer["grad_norm"] == pytest.approx(ours["loss"] + ours["grad_norm"], rel=1e-3)
+    if workload == "free":
+        assert len(writing.trl_run(config, tmp_path / "start.npz", 4)["seconds"]) == 2

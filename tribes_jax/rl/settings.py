@@ -360,7 +360,7 @@ class OptimSettings(Settings):
     microbatch: int | None = setting(
         None,
         "Gradient accumulation's batch size on each device, in decisions of the longest kind (with `write`: "
-        "episodes); by default sized to the base.",
+        "episodes of the greatest length; shorter ones are packed); by default sized to the base.",
         low=1,
         high=65_536,
     )

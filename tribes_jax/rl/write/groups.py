@@ -274,6 +274,5 @@ def _why_nothing(trajectories: Sequence[Trajectory]) -> str:
         overflowed = sum(own.overflowed for own in episodes)
         if cuts := cut_counts(overflowed, sum(own.cut_replies for own in episodes)):
             seen += f" There were {cuts}."
-    return (
-        f"None of {len(trajectories):,} episodes can be trained on ({listed}). {seen} {DROPS[counts[0][0]]}"
-    )
+    total = sum(count for _, count in counts)
+    return f"None of {total:,} episodes can be trained on ({listed}). {seen} {DROPS[counts[0][0]]}"

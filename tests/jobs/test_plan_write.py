@@ -13,9 +13,11 @@ from tribes_jax.config.history import affects_learning
 from tribes_jax.config.presets import load_config
 from tribes_jax.hardware import GIB, GPUS, MEMORY_SHARE, this_cpu
 from tribes_jax.jobs.plan import describe
+from tribes_jax.methods.base_model import unrolls
 from tribes_jax.methods.plan import advice, make_plan, remedy
 from tribes_jax.rl.mesh import make_mesh
 from tribes_jax.rl.write.learner import WriteLearner
+from tribes_models.base import PUBLISHED_SHAPES
 from tribes_models.kernels import CPU
 from tribes_models.slot_cache import empty_cache
 from tribes_models.weights import abstract_model
@@ -90,3 +92,13 @@ def test_a_gradient_at_32000_tokens_is_near_what_xla_sets_aside():
     shapes = {tuple(map(int, own.split(","))) for own in re.findall(r"f32\[([\d,]+)\]", compiled.as_text())}
     assert not [shape for shape in shapes if sum(size >= length for size in shape) > 1]
     assert max(map(math.prod, shapes)) < length * min(length * work.shape.heads, work.shape.vocabulary) / 4
+
+
+@pytest.mark.parametrize(
+    ("preset", "platform", "expected"),
+    [("babyai-9b", "gpu", True), ("babyai-9b", "cpu", False), ("diplomacy-9b", "gpu", False)],
+)
+def test_a_text_policy_is_unrolled_on_a_gpu_unless_its_episodes_would_not_fit(preset, platform, expected):
+    """Unrolled, the gradient of diplomacy-9b takes 84 GiB on an H100 by XLA's count, and otherwise 32."""
+    config = load_config(preset, {})
+    assert unrolls(config, PUBLISHED_SHAPES[config.model.base], platform) == expected

@@ -58,7 +58,7 @@ class ModelSettings(Settings):
         None,
         "Unroll the layers in place of a scan over them: faster updates, slower compilation. By default "
         "`choose` does for a dense base of hidden size 256 or more and at most 32 layers, except with "
-        "--optim.remat on a CPU. `write` does on a GPU, for up to 64 layers.",
+        "--optim.remat on a CPU. `write` does on a GPU, for up to 64 layers, unless episodes are long.",
     )
 
     def dtype_on(self, platform: str) -> str:

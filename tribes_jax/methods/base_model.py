@@ -30,6 +30,9 @@ from tribes_models.shape import Shape
 _ROOM_FOR_WEIGHTS = 0.65  # share of a device's memory, when only a few sequences are scored
 WIDE_BASE = 256  # from this hidden size on, the base's matrix products dominate the cost
 DEEPEST_UNROLLED, DEEPEST_UNROLLED_WRITER = 32, 64
+# Of an episode: tokens x layers x hidden size. XLA allocates the buffers of all unrolled layers' loops at
+# once: about 7 bytes for each of these, even with remat.
+MOST_UNROLLED_ACTIVATIONS = 2**30
 
 
 def pin_base(config: Config) -> tuple[Config, Base]:
@@ -64,6 +67,9 @@ def unrolls(config: Config, shape: Shape, platform: str | None = None) -> bool:
     on_cpu, generates = (platform or target_device().platform) == "cpu", config.agent.traits.generates
     if on_cpu and (generates or config.optim.remat):
         return False  # with remat, XLA would recompute all unrolled layers at once, which saves no memory
+    activations = config.agent.max_episode_tokens * len(shape.layer_types) * shape.hidden
+    if generates and activations > MOST_UNROLLED_ACTIVATIONS:
+        return False
     deepest = DEEPEST_UNROLLED_WRITER if generates else DEEPEST_UNROLLED
     return shape.hidden >= WIDE_BASE and len(shape.layer_types) <= deepest and not shape.experts
 

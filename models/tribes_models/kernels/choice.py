@@ -19,8 +19,6 @@ GPU_OPTIONS: dict[str, Any] = {
     "xla_gpu_enable_triton_gemm": False,
     # To merge matmuls that share an input, XLA would concatenate their weights at every call.
     "xla_gpu_dot_merger_threshold_mb": 0,
-    # This pass would zero the buffers of all unrolled layers' loops in one kernel, so that all exist at once.
-    "xla_disable_hlo_passes": "copy_fusion",
 }
 # XLA slices bfloat16 weights as float32. These passes would convert all layers' before the loop over them.
 CPU_BFLOAT16_OPTIONS: dict[str, Any] = {

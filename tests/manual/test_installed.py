@@ -60,6 +60,12 @@ def from_wheel(tmp_path_factory):
 
 @pytest.mark.parametrize("preset", SMALL_PRESETS)
 def test_a_wheel_serves_every_small_preset(from_wheel, preset, tmp_path):
+    if preset == "kuhn-smol":  # its game comes with an extra, which the error names
+        assert "[textarena]" in call(
+            from_wheel / "tribes", "train", "--config", preset, cwd=tmp_path, status=2
+        )
+        wheel = next(from_wheel.parents[1].glob("*.whl"))
+        call(from_wheel / "python", "-m", "pip", "install", f"{wheel}[textarena]", cwd=tmp_path)
     use(from_wheel, preset, tmp_path)
 
 

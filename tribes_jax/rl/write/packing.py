@@ -55,7 +55,7 @@ def tree_of(row: Sequence[Placed], length: int, chunk: int = 0) -> np.ndarray:
     used = 0
     for _, path in row:
         used = max(used, path[-1] + 1)
-        depths[path], ends[path], parents[path] = index[: len(path)], used, np.append(-1, path[:-1])
+        depths[path], ends[path], parents[path] = index[: len(path)], used, [-1, *path[:-1]]
     return np.stack([depths, ends, parents])
 
 

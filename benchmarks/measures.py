@@ -63,7 +63,7 @@ def jax_tokens(config: Config, batches: list[int]) -> dict[str, Any]:
     model, lora = base.load(config.model.dtype, unroll=unrolls(config, base.shape)), config.lora
     factors = jax.jit(lambda key: init_factors(key, base.shape, lora.targets, lora.rank))(jax.random.key(0))
 
-    @partial(jax.jit, compiler_options=compiler_options(None))
+    @partial(jax.jit, compiler_options=compiler_options(None, model))
     @jax.grad
     def gradient(factors, model, tokens):
         return model.hidden(tokens, lora=Lora(factors, lora.alpha / lora.rank))[0].astype("float32").sum()

@@ -24,7 +24,6 @@ from tribes_jax.outputs import check_writable
 from tribes_models.errors import ModelError
 
 PRESETS = ("tribes-0.8b", "tribes-0.8b-32x32", "babyai-9b", "diplomacy-9b")  # those sized for four H100s
-PEAK = 989e12  # FLOP/s in bfloat16, by the data sheet
 # By `named_scope`. A kernel belongs to the first that it lies in.
 PARTS = {
     "prefix": "shared prefix",
@@ -82,7 +81,7 @@ def estimate(config: Config, devices: int, player: str, hlo: Path | None = None)
     if "gradient" in programs:
         own = programs["gradient"]
         flops = update.facts["microbatch_model_flops"] * own["calls"]
-        update.facts["learning_share_of_peak"] = flops / own["seconds"] / PEAK
+        update.facts["learning_share_of_peak"] = flops / own["seconds"] / GPUS["h100"].flops
     return {
         "estimate": True,
         "jax": jax.__version__,

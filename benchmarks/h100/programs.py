@@ -24,7 +24,7 @@ from tribes_models.kernels.choice import suitable_kernels
 from tribes_models.moe import block_size
 from tribes_models.weights import abstract_model
 
-MEAN_FILL = 0.5  # of a slot, over an episode of full length
+MEAN_FILL = 0.5  # of a slot or a row of keys, over an episode of full length
 
 
 class Program(NamedTuple):
@@ -76,7 +76,8 @@ def _choosing(work: ChooseWorkload, model: LanguageModel, mesh: Any, player: str
 def _writing(work: WriteWorkload, model: LanguageModel, mesh: Any) -> Update:
     """Every episode is of full length, all passes are full, and no episode is filtered out."""
     config, agent, shards, kernels = work.config, work.agent, mesh.shape[DATA_AXIS], model.kernels
-    learner = WriteLearner(agent, model, mesh, config.loss, config.optim, config.rollout.worlds)
+    rollout = config.rollout
+    learner = WriteLearner(agent, model, mesh, config.loss, config.optim, rollout.worlds, rollout.group_size)
     sampler, length = Programs(agent, model, mesh, work.slots), learner.lengths[-1]
     bank = bank_shapes(model.shape, config.lora, head=False)
     own = jax.eval_shape(agent.adapter, bank), jax.eval_shape(agent.prefix, model, bank)
@@ -89,7 +90,7 @@ def _writing(work: WriteWorkload, model: LanguageModel, mesh: Any) -> Update:
 
     tokens = config.rollout.worlds * (config.agent.max_episode_tokens - work.prefix_length)
     written, row_tokens = tokens * WRITTEN_SHARE, learner.microbatch_tokens
-    keys = {"key_blocks": (1 + math.ceil(length / kernels.attention_block)) / 2}  # of a half-full slot or row
+    keys = {"key_blocks": MEAN_FILL * (1 + math.ceil(length / kernels.attention_block))}
     steps = keys | {"decoding_steps": 1} | _expert_trips(model, work.slots)
     logits = {"logit_blocks": math.ceil(row_tokens * WRITTEN_SHARE / kernels.logit_block)}
     prefills, decodes, gradients = work.pass_counts()

@@ -9,6 +9,8 @@ from typing import Any
 from benchmarks.compare import alone
 from benchmarks.writing import babyai, decoding, one_turn
 from benchmarks.writing.task import Job
+from tribes_jax.errors import InputError
+from tribes_jax.outputs import check_writable
 
 BENCHMARKS = ("trl", *babyai.WORKLOADS, "decoding", "growth")
 
@@ -44,15 +46,11 @@ def main() -> None:
     if options.updates < 2:
         parser.error("--updates must be 2 or more.")
     results: dict[str, Any] = {"format_version": 2}
-
-    def save() -> None:
-        if options.json:
-            options.json.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
-
     try:
-        save()
-    except OSError as error:
-        parser.error(f"--json cannot be written: {error}")
+        if options.json:
+            check_writable(options.json, "--json")
+    except InputError as error:
+        parser.error(str(error))
     for name in options.only:
         print(name, flush=True)
         results[name] = found = measure(name, options)
@@ -60,7 +58,8 @@ def main() -> None:
             print(f"  => {found['ratio']:.2f}× the fastest peer", flush=True)
         if name == "trl":
             results["ratio"] = found["ratio"]  # the headline
-        save()
+        if options.json:
+            options.json.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

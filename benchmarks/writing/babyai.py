@@ -101,34 +101,39 @@ def jax_run(config: Config, start: Path) -> dict[str, Any]:
     return _figures(updates) | {"device": device}
 
 
-def torch_run(config: Config, start: Path, microbatches: Sequence[int], compiled: bool) -> dict[str, Any]:
-    """The first update tries each of `microbatches`, and is charged only for the quickest."""
+def _peer_start(config: Config, start: Path) -> tuple[Any, Any, Any, list[int]]:
+    """The world, the agent, the PEFT model with `jax_run`'s initial weights, and that run's PRNG key."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # only the world runs in JAX
-    from benchmarks.writing.torch_writer import (
-        DEVICE,
-        TorchLearner,
-        TorchSampler,
-        compile_for_sampling,
-        load_policy,
-    )
+    from benchmarks.writing.torch_writer import load_policy
     from tribes_jax.agents.write.agent import build_agent
-    from tribes_jax.agents.write.sampler import DEFAULT_SLOTS
-    from tribes_jax.rl.write.episodes import TRAINING
-    from tribes_jax.rl.write.groups import AdvantageFilter, fill_batch
-    from tribes_jax.rl.write.schedule import phase_at
     from tribes_models.base import find_base
 
     base, world = find_base(config.model.base, config.model.revision), config.env.text_world()
     tensors = dict(np.load(start))
-    key, size = tensors.pop("key").tolist(), config.rollout.group_size
-    agent = build_agent(base, world.shared_prefix, config.agent, config.lora)
-    policy = load_policy(config, str(base.folder), tensors)
+    key, agent = (
+        tensors.pop("key").tolist(),
+        build_agent(base, world.shared_prefix, config.agent, config.lora),
+    )
+    return world, agent, load_policy(config, str(base.folder), tensors), key
+
+
+def torch_run(config: Config, start: Path, microbatches: Sequence[int], compiled: bool) -> dict[str, Any]:
+    """The first update tries each of `microbatches`, and is charged only for the quickest."""
+    from benchmarks.writing.torch_writer import DEVICE, TorchLearner, TorchSampler, compile_for_sampling
+    from tribes_jax.agents.write.sampler import DEFAULT_SLOTS
+    from tribes_jax.rl.write.episodes import TRAINING
+    from tribes_jax.rl.write.groups import AdvantageFilter, fill_batch
+    from tribes_jax.rl.write.schedule import phase_at
+
+    (world, agent, policy, key), size = _peer_start(config, start), config.rollout.group_size
     if compiled:
         compile_for_sampling(policy)
     sampler = TorchSampler(agent, policy, config.rollout.max_in_flight or DEFAULT_SLOTS)
     learner = TorchLearner(config, policy, compiled)
     phase = phase_at(1, config.loss, config.schedule, config.intrinsic)
-    advantage_filter = AdvantageFilter(phase, config.loss, config.filter, base.shape.vocabulary, False, list)
+    advantage_filter = AdvantageFilter(
+        phase, config.loss, config.filter, policy.config.vocab_size, False, list
+    )
     position, updates = 0, []
 
     def play(numbers: range) -> list[Any]:
@@ -159,25 +164,17 @@ def torch_run(config: Config, start: Path, microbatches: Sequence[int], compiled
 
 def trl_run(config: Config, start: Path, microbatch: int) -> dict[str, Any]:
     """`GRPOTrainer`, with the PyTorch baseline's sampler as its `rollout_func`. It has no ECHO or menu."""
-    os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TRL_EXPERIMENTAL_SILENCE": "1"}
+    os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     import trl
     from datasets import Dataset
 
-    from benchmarks.writing.torch_writer import DEVICE, TorchSampler, load_policy
+    from benchmarks.writing.torch_writer import DEVICE, TorchSampler
     from benchmarks.writing.trl_peer import Clock, arguments
-    from tribes_jax.agents.write.agent import build_agent
     from tribes_jax.rl.write.episodes import TRAINING
-    from tribes_models.base import find_base
 
-    base, world = find_base(config.model.base, config.model.revision), config.env.text_world()
-    tensors, clock, count, size = (
-        dict(np.load(start)),
-        Clock(),
-        config.rollout.worlds,
-        config.rollout.group_size,
-    )
-    key, policy = tensors.pop("key").tolist(), load_policy(config, str(base.folder), tensors)
-    sampler = TorchSampler(build_agent(base, world.shared_prefix, config.agent, config.lora), policy, count)
+    world, agent, policy, key = _peer_start(config, start)
+    count, size = config.rollout.worlds, config.rollout.group_size
+    sampler, clock = TorchSampler(agent, policy, count), Clock()
 
     def rollout(_: Any, trainer: Any) -> dict[str, Any]:
         members = [divmod(trainer.state.global_step * count + n, size) for n in range(count)]
@@ -222,8 +219,11 @@ def compare(config: Config) -> dict[str, Any]:
             }
             if not config.agent.menu:
                 peers["trl"] = alone(trl_run, config, start, eager["microbatch"])
+    digests = {own["episodes_digest"] for own in (ours, eager, peers["torch_compiled"])}
+    if len(digests) > 1:
+        print("  The sides played different episodes, as rounding can cause. Compare their token counts.")
     return beside(ours, **peers) | {
         "ratio": ours["rate"] / max(own["rate"] for own in peers.values()),
         "whole_run_ratio": ours["whole_run_rate"] / max(own["whole_run_rate"] for own in peers.values()),
-        "same_episodes": ours["episodes_digest"] == eager["episodes_digest"],
+        "same_episodes": len(digests) == 1,
     }

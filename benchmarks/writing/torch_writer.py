@@ -172,7 +172,8 @@ class TorchLearner:
         """Returns the loss."""
         self.optimizer.zero_grad()
         counts = [max(1, sum(int(own[part].sum()) for own in examples)) for part in (1, 2)]
-        ordered, total, first = equal_examples(examples), 0.0, examples[0].transcript
+        ordered = sorted(equal_examples(examples), key=lambda numbers: -examples[numbers[0]].length)
+        total, first = 0.0, examples[0].transcript
         prefix = torch.tensor(first.ids[None, : first.prefix_length], device=DEVICE).long()
         with pulled_back_once(self.hidden(prefix, keep=True)[1] if first.prefix_length else []) as pasts:
             for start in range(0, len(ordered), microbatch):

@@ -11,11 +11,7 @@ from flax import nnx
 from jax import Array
 
 from tribes_models.kernels import Kernels
-from tribes_models.kernels.blockwise import (
-    MASKED_SCORE,
-    Visibility,
-    blockwise_attention,
-)
+from tribes_models.kernels.blockwise import MASKED_SCORE, Visibility, blockwise_attention
 from tribes_models.kernels.paged import Pages, decode_attention, paged_attention, to_stored
 from tribes_models.kernels.products import per_row_product
 from tribes_models.layers import LayerLora, Linear, RmsNorm, project_each
@@ -206,9 +202,8 @@ def attend_in_slots(
     assert layout.packing is not None
     pages, (rows, length), heads = past.pages, past.offsets.shape, q.shape[2]
     _, count, _, kv_heads, size, dim = pages.keys.shape
-    slots = jnp.where(
-        layout.packing.valid, pages.slots[layout.packing.rows], count
-    )  # past the end is dropped
+    # Writes past the end are dropped.
+    slots = jnp.where(layout.packing.valid, pages.slots[layout.packing.rows], count)
     page, place = jnp.divmod(layout.pack(past.offsets).T, size)
     where = pages.repeat, slots[:, None], page, jnp.arange(kv_heads), place
     store = KeysValues(
@@ -225,7 +220,7 @@ def attend_in_slots(
     if length == 1:
         softmax = decode_attention(kernels, q.swapaxes(0, 1), pages, None if oldest is None else oldest[:, 0])
     else:
-        softmax = paged_attention(kernels, q.swapaxes(0, 1), pages, newest, oldest)
+        softmax = paged_attention(q.swapaxes(0, 1), pages, newest, oldest)
     softmax = jax.tree.map(lambda x: x.swapaxes(0, 1), softmax)
     if past.prefix is not None:
         keys, values = (x if len(x) == 1 else x[past.adapter_ids] for x in past.prefix)

@@ -84,15 +84,16 @@ def project_each(linears: Sequence[Linear], x: Array, lora: LayerLora) -> list[A
         joined = checkpoint_name(joined, products.COSTLY).reshape(-1, joined.shape[-1])
         ends = list(accumulate(map(len, a_by_path.values())))
         lows = dict(zip(a_by_path, jnp.split(joined, ends[:-1], axis=1), strict=True))
-    return [
-        checkpoint_name(linear.apply(x, lora, lows.get(linear.path)), products.COSTLY) for linear in linears
-    ]
+    outputs = [linear.apply(x, lora, lows.get(linear.path)) for linear in linears]
+    if linears[0].kernels.float32_results and x.dtype != linears[0].weight[...].dtype:
+        return list(map(products.saved_as_bfloat16, outputs))
+    return [checkpoint_name(output, products.COSTLY) for output in outputs]
 
 
 def unit_rms(x: Array, eps: float) -> Array:
     """`x` in float32, scaled to a root mean square of 1 along its last axis."""
-    x = x.astype(jnp.float32)
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+    rows = x.astype(jnp.float32).reshape(-1, x.shape[-1])  # a CPU sums [1, n, width] 13 times as slowly
+    return (rows * jax.lax.rsqrt(jnp.mean(rows * rows, axis=-1, keepdims=True) + eps)).reshape(x.shape)
 
 
 class RmsNorm(nnx.Module):

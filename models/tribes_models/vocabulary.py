@@ -127,9 +127,13 @@ def _fold_chunks(add: Callable[[Any, _Chunk], Any], total: Any, head: _Head, *op
         if kept is not None:
             sampled = token[:, None] == jnp.arange(len(matrices[0]))
             logits = truncate_to_count(logits, sampled, kept.at[index].get(mode="clip"))
-        logprobs = jax.nn.log_softmax(logits / temperature)
-        one_hot, probabilities = token[:, None] == jnp.arange(len(matrices[0])), jnp.exp(logprobs)
-        scores = Scores(jnp.where(one_hot, logprobs, 0).sum(axis=1), -(probabilities * logprobs).sum(axis=1))
+        # Not `log_softmax`: XLA on a CPU would fuse it with the matmul, and then run that twice.
+        one_hot, logits = token[:, None] == jnp.arange(len(matrices[0])), logits / temperature
+        peak = logits.max(axis=1, keepdims=True)
+        log_sum = jnp.log(jnp.exp(logits - peak).sum(axis=1, keepdims=True))
+        chosen = jnp.where(one_hot, logits, 0).sum(axis=1, keepdims=True) - peak - log_sum
+        probabilities = jnp.exp(logprobs := logits - peak - log_sum)
+        scores = Scores(chosen[:, 0], -(probabilities * logprobs).sum(axis=1))
         grads = [one_hot - probabilities]
         if entropy_gradient:
             grads.append(-probabilities * (logprobs + scores.entropy[:, None]))

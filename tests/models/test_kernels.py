@@ -143,6 +143,7 @@ def wrong_gradient(*qkv):
     ("kernel", "reason"),
     [
         (lambda q, k, v, ends: causal(q, k, v, None), "differ"),
+        (lambda q, k, v, ends: jax.nn.dot_product_attention(q, k, v), "differ"),  # not causal
         (wrong_gradient, "differ"),
         (lambda *qkv: causal(*qkv) * jnp.nan, "nan"),
         (cudnn.cudnn_attention, "."),  # it raises, with no GPU

@@ -86,7 +86,7 @@ class HeldOut:
 
     def compile(self, shared: Any, own: Any = None) -> None:
         if self._program is None:
-            options = compiler_options(self.mesh)
+            options = compiler_options(self.mesh, shared)
             program = jax.jit(self._play_chunk, out_shardings=replicated(self.mesh), compiler_options=options)
             self._program = program.lower(*self._arguments(shared, 0, own, 0)).compile()
 

@@ -133,11 +133,12 @@ class Workload(ABC):
 
     @property
     def weight_bytes(self) -> int:
-        """A CPU keeps a float32 copy of the bfloat16 weights that it indexes: all but unrolled layers."""
-        whole = tree_bytes(self.model)
-        if self._value_bytes == jnp.dtype(self.config.model.dtype).itemsize:
-            return whole
-        return whole + 2 * (whole - (self.layer_bytes if self.shape.repeats == 1 else 0))
+        """A CPU keeps a float32 copy of an unrolled model's bfloat16 weights, but for the layers'.
+
+        A scan converts a layer at a time: see `CPU_BFLOAT16_OPTIONS`.
+        """
+        whole, converts = tree_bytes(self.model), self._value_bytes != self.model.dtype.itemsize
+        return whole + 2 * (whole - self.layer_bytes) if converts and self.shape.repeats == 1 else whole
 
     @property
     def layer_bytes(self) -> int:
@@ -188,10 +189,12 @@ class Workload(ABC):
         """The activations that one layer saves for the backward pass, per token."""
         if self.config.optim.remat and not (self.platform == "cpu" and self.shape.unrolled):
             return self.shape.hidden
-        # A norm after the MLP needs the MLP's output too.
-        kept = (2 + self.shape.post_norms) * self.shape.hidden + self._projected(
-            kind
-        ) / self.config.mesh.model
+        # See `saved_as_bfloat16`.
+        share = self.model.dtype.itemsize / jnp.dtype(self.model.activation_dtype).itemsize
+        projected = share * self._projected(kind) / self.config.mesh.model
+        kept = (
+            2 + self.shape.post_norms
+        ) * self.shape.hidden + projected  # a norm after the MLP needs its output
         return kept * (_UNROLLED_COPIES[self.platform][kind] if self.shape.unrolled else 1)
 
     def _projected(self, kind: str) -> int:

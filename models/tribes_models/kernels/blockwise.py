@@ -117,7 +117,7 @@ def _forward(q: Array, k: Array, v: Array, visibility: Visibility) -> tuple[Arra
 def _backward(residuals: tuple, cotangent: Array) -> tuple[Any, ...]:
     q, k, v, visibility, output, logsumexp = residuals
     scale = q.shape[-1] ** -0.5
-    deltas = (cotangent.astype(jnp.float32) * output).sum(axis=-1, keepdims=True)
+    deltas = matmul_f32(cotangent[..., None, :], output[..., None])[..., 0]
 
     def backward_block(dkv: tuple, block: tuple) -> tuple[tuple, Array]:
         queries, d_output, delta, lse, own = block

@@ -4,9 +4,9 @@ from functools import cache
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from tribes_models.decoder import LanguageModel
 from tribes_models.kernels import CPU, XLA, FusedKernel, Kernels
 from tribes_models.kernels.comparison import error_against_xla
 from tribes_models.kernels.fused import fused_kernels, warn_of_fallback
@@ -43,12 +43,13 @@ def kernels_for(shape: Shape, dtype: str, mesh: Mesh | None = None) -> Kernels:
     return Kernels(fused=tuple(kernel for kernel in candidates if matches_xla(kernel, shape, device)))
 
 
-def compiler_options(mesh: Any, dtype: Any = None) -> dict[str, Any] | None:
-    """For a `jax.jit` that runs a model of this dtype on this mesh. Options that XLA lacks are left out."""
+def compiler_options(mesh: Any, arguments: Any = None) -> dict[str, Any] | None:
+    """For a `jax.jit` on this mesh, whose `arguments` hold a model. It has only options that XLA knows."""
+    options = GPU_OPTIONS
     if target_device(mesh).platform == "cpu":
-        options = CPU_BFLOAT16_OPTIONS if dtype == jnp.bfloat16 else {}
-    else:
-        options = GPU_OPTIONS
+        leaves = jax.tree.leaves(arguments, is_leaf=lambda node: isinstance(node, LanguageModel))
+        converts = any(isinstance(own, LanguageModel) and own.activation_dtype != own.dtype for own in leaves)
+        options = CPU_BFLOAT16_OPTIONS if converts else {}
     return {name: value for name, value in options.items() if _is_known(name, value)} or None
 
 

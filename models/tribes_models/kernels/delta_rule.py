@@ -47,14 +47,13 @@ def delta_rule(
 
     `state` is [heads, 1 or batch, key dim, value dim], in float32.
     """
-    batch, length, heads, key_dim = tokens.k.shape
+    batch, length, heads, _ = tokens.k.shape
     valid = None if lengths is None else jnp.arange(length) < lengths[:, None]
-    chunk: Any = _plain_chunk
+    chunk = _chunk_function(kernels, length)
     # Within one chunk all rows can share the initial state. A second chunk would need one for each row.
     shared = state is not None and state.shape[1] == 1 and not keep_state
     longest, size = LONGEST_SINGLE_CHUNK if shared else CHUNK, CHUNK
-    if (fused := kernels.fused_for("delta_rule")) and length >= SHORTEST_FUSED_ROW:
-        chunk = partial(_fused_chunk, fused)
+    if chunk is not _plain_chunk:
         longest = size = LONGEST_SINGLE_CHUNK
     if length <= longest or ends is not None:
         return chunk(tokens, valid, state, keep_state, ends)
@@ -69,10 +68,8 @@ def delta_rule(
     def advance(state: Array, inputs: tuple[DeltaInputs, Array]) -> tuple[Array, Array]:
         return chunk(*inputs, state, True, None)[::-1]
 
-    start = jnp.float32(0) if state is None else state
-    start = jnp.broadcast_to(start, (heads, batch, key_dim, tokens.v.shape[-1]))
     valid = jnp.ones((batch, length), bool) if valid is None else valid
-    last, outputs = jax.lax.scan(advance, start, jax.tree.map(cut, (tokens, valid)))
+    last, outputs = jax.lax.scan(advance, _for_each_row(state, tokens), jax.tree.map(cut, (tokens, valid)))
     outputs = jnp.moveaxis(outputs, 0, 1).reshape(batch, chunks * size, heads, -1)
     return outputs[:, :length], last if keep_state else None
 
@@ -85,20 +82,16 @@ def tree_chunk(kernels: Kernels, length: int) -> int:
 
 def delta_rule_by_chunks(kernels: Kernels, tokens: DeltaInputs, state: Array | None, tree: Tree) -> Array:
     """For a tree with a `chunk`. Each chunk continues the one before, the last fork, or `state`."""
-    (batch, _, heads, key_dim), size = tokens.k.shape, tree.chunk
-    fused = kernels.fused_for("delta_rule") if size >= SHORTEST_FUSED_ROW else None
-    chunk: Any = partial(_fused_chunk, fused) if fused else _plain_chunk
-    initial = jnp.float32(0) if state is None else state
-    initial = jnp.broadcast_to(initial, (heads, batch, key_dim, tokens.v.shape[-1]))
+    batch, size = len(tokens.k), tree.chunk
+    chunk, initial = _chunk_function(kernels, size), _for_each_row(state, tokens)
 
     depths, ends = tree.depths[:, ::size], tree.ends[:, ::size]  # [batch, chunks]
     follows = depths == jnp.roll(depths, 1, axis=1) + size
     has_sibling = follows & (ends < jnp.roll(ends, 1, axis=1))
     flags = [flag.T[..., None, None] for flag in (depths == 0, follows, has_sibling)]
 
-    @partial(
-        jax.checkpoint, prevent_cse=False
-    )  # running a chunk again costs less than stacking its residuals
+    # Running a chunk again costs less than stacking its residuals.
+    @partial(jax.checkpoint, prevent_cse=False)
     def advance(states: tuple[Array, Array], inputs: tuple) -> tuple[tuple[Array, Array], Array]:
         (previous, fork), (own, is_root, follows, has_sibling) = states, inputs
         start = jnp.where(is_root, initial, jnp.where(follows, previous, fork))
@@ -108,6 +101,17 @@ def delta_rule_by_chunks(kernels: Kernels, tokens: DeltaInputs, state: Array | N
     chunks = jax.tree.map(lambda x: jnp.moveaxis(x.reshape(batch, -1, size, *x.shape[2:]), 1, 0), tokens)
     _, outputs = jax.lax.scan(advance, (initial, initial), (chunks, *flags))
     return jnp.moveaxis(outputs, 0, 1).reshape(tokens.v.shape)
+
+
+def _chunk_function(kernels: Kernels, length: int) -> Any:
+    fused = kernels.fused_for("delta_rule") if length >= SHORTEST_FUSED_ROW else None
+    return partial(_fused_chunk, fused) if fused else _plain_chunk
+
+
+def _for_each_row(state: Array | None, tokens: DeltaInputs) -> Array:
+    batch, _, heads, key_dim = tokens.k.shape
+    shape = heads, batch, key_dim, tokens.v.shape[-1]
+    return jnp.zeros(shape, jnp.float32) if state is None else jnp.broadcast_to(state, shape)
 
 
 def _plain_chunk(

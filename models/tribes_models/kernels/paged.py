@@ -34,9 +34,7 @@ def from_stored(x: Array, dtype: Any) -> Array:
     return x.view(jnp.bfloat16).astype(dtype) if x.dtype == jnp.uint16 else x
 
 
-def paged_attention(
-    kernels: Kernels, q: Array, pages: Pages, newest: Array, oldest: Array | None
-) -> OnlineSoftmax:
+def paged_attention(q: Array, pages: Pages, newest: Array, oldest: Array | None) -> OnlineSoftmax:
     """`q` is [rows, kv heads, queries, dim]. Each sees the offsets `oldest` to `newest` [rows, queries]."""
     size, used = pages.keys.shape[4], pages.filled > 0
     fullest = pages.slots[pages.filled.argmax()]
@@ -68,7 +66,7 @@ def decode_attention(kernels: Kernels, q: Array, pages: Pages, oldest: Array | N
     fused = kernels.fused_for("decode_attention")
     if not fused:
         return paged_attention(
-            kernels, q, pages, pages.filled[:, None] - 1, None if oldest is None else oldest[:, None]
+            q, pages, pages.filled[:, None] - 1, None if oldest is None else oldest[:, None]
         )
     by_page = OnlineSoftmax(*fused(q, pages, jnp.zeros_like(pages.filled) if oldest is None else oldest))
     peak = by_page.peak.max(axis=2)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from tribes_models.kernels import Kernels
 
@@ -33,6 +34,16 @@ def project(kernels: Kernels, x: Array, weight: Array, dtype: Any = None) -> Arr
     return flat.reshape(*x.shape[:-1], -1)
 
 
+@jax.custom_jvp
+def saved_as_bfloat16(x: Array) -> Array:
+    """Rounds float32, and marks it as `COSTLY` in half the bytes. A CPU converts whole arrays of bfloat16
+    to write into them, so it is saved as bits."""
+    return checkpoint_name(x.astype(jnp.bfloat16).view(jnp.uint16), COSTLY).view(jnp.bfloat16).astype(x.dtype)
+
+
+saved_as_bfloat16.defjvp(lambda x, tangent: (saved_as_bfloat16.fun(*x), *tangent))
+
+
 def project_up(kernels: Kernels, low: Array, b: Array) -> Array:
     """LoRA's B projection: [tokens, rank] x [out, rank] -> [tokens, out]."""
     # With `b` stored rank first, its gradient is a matmul that a CPU does five times as fast.
@@ -50,13 +61,10 @@ def _through_float32(x: Array, weight: Array, dtype: Any) -> Array:
 
 def _backward(_: Any, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, ...]:
     x, weight = operands
-    cotangent, product = (
-        cotangent.astype(weight.dtype),
-        partial(jnp.matmul, preferred_element_type=jnp.float32),
-    )
-    return product(cotangent, weight).astype(x.dtype), product(cotangent.T, x.astype(weight.dtype)).astype(
-        weight.dtype
-    )
+    product = partial(jnp.matmul, preferred_element_type=jnp.float32)
+    cotangent = cotangent.astype(weight.dtype)
+    d_weight = product(cotangent.T, x.astype(weight.dtype))
+    return product(cotangent, weight).astype(x.dtype), d_weight.astype(weight.dtype)
 
 
 _through_float32.defvjp(lambda x, weight, dtype: (_through_float32(x, weight, dtype), (x, weight)), _backward)

@@ -30,7 +30,6 @@ class Rows(NamedTuple):
 
     tokens: np.ndarray  # int32
     sampled: np.ndarray  # bool: the completion mask
-    body: np.ndarray  # bool: the world's tokens, as in `Transcript`
     logprobs: np.ndarray  # float32, the sampler's
     allowed: np.ndarray  # [rows, length, choices] int32: constrained decoding's ids, padded with NO_TOKEN
     kept: np.ndarray | None = None  # int32, as in `Transcript`; None if the agent does not truncate
@@ -55,11 +54,11 @@ class WriteAgent:
 
     def rows(self, transcripts: Sequence[Transcript], count: int, length: int, choices: int) -> Rows:
         """`count` rows, the spare ones empty. `choices` is at least what `menu_width` gives."""
-        blanks = [np.zeros((count, length), kind) for kind in (np.int32, bool, bool, np.float32)]
+        blanks = [np.zeros((count, length), kind) for kind in (np.int32, bool, np.float32)]
         kept = np.zeros((count, length), np.int32) if self.settings.truncation else None
         rows = Rows._make([*blanks, np.full((count, length, choices), NO_TOKEN, np.int32), kept, None])
         for row, episode in enumerate(transcripts):
-            parts = episode.ids, episode.sampled, episode.body, episode.logprobs, episode.kept
+            parts = episode.ids, episode.sampled, episode.logprobs, episode.kept
             for padded, part in zip([*blanks, kept], parts, strict=True):
                 if padded is not None and part is not None:
                     padded[row, : len(part) - episode.prefix_length] = part[episode.prefix_length :]

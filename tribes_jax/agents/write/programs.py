@@ -68,7 +68,7 @@ class Programs:
         self._by_slot = slot_cache.cache_partition(shape, self._data_axis, 1)
         self.whole = NamedSharding(mesh, PartitionSpec())
         self.cache_sharding = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
-        self._options = compiler_options(mesh, model.dtype)
+        self._options = compiler_options(mesh, model)
         size = model.dtype, self.shards * slots, agent.settings.max_episode_tokens - len(ids)
         self.empty = jax.jit(
             partial(slot_cache.empty_cache, shape, *size, model.kernels), out_shardings=self.cache_sharding

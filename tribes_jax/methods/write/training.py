@@ -108,7 +108,9 @@ class WriteTraining(Training):
         most = most_trajectories(config, self.world)
         self._trainer = WriteTrainer(
             build_worker(config, self.world, self._agent, model, mesh, self._frozen, self._opponent_adapters),
-            WriteLearner(self._agent, model, mesh, config.loss, config.resolved_optim, most),
+            WriteLearner(
+                self._agent, model, mesh, config.loss, config.resolved_optim, most, config.rollout.group_size
+            ),
             config.rollout,
             config.filter,
             config.schedule,

@@ -20,7 +20,6 @@ from tribes_jax.methods.workload import (
     Work,
     Workload,
     bank_bytes,
-    tree_bytes,
 )
 from tribes_jax.methods.write.seating import most_trajectories
 from tribes_jax.rl.write.learner import WriteLearner
@@ -51,13 +50,13 @@ class WriteWorkload(Workload):
         """With no weights and no devices. Its programs can be lowered, but not run."""
         config = self.config
         agent = WriteAgent(self.agent.chat, config.agent, config.lora)
-        settings = (config.loss, config.optim, most_trajectories(config, self.world))
+        settings = (
+            config.loss,
+            config.optim,
+            most_trajectories(config, self.world),
+            config.rollout.group_size,
+        )
         return WriteLearner(agent, self.model, self.mesh, *settings)
-
-    @property
-    def weight_bytes(self) -> int:
-        """These programs convert a layer's weights at a time: see `CPU_BFLOAT16_OPTIONS`."""
-        return tree_bytes(self.model)
 
     @property
     def slots(self) -> int:

@@ -124,7 +124,7 @@ class Trainer:
         return self.learn(self.model, state, *self.collect(self.model, state))
 
     def _programs(self) -> tuple[Any, Any]:
-        jit = partial(jax.jit, compiler_options=compiler_options(self.mesh))
+        jit = partial(jax.jit, compiler_options=compiler_options(self.mesh, self.model))
         return jit(self._collect), jit(self._learn, out_shardings=replicated(self.mesh))
 
     def _init(self, seed: jax.Array) -> TrainState:

@@ -66,7 +66,7 @@ def padded_lengths(longest: int, per_doubling: int) -> list[int]:
 
 
 def equal_examples(examples: Sequence[Example]) -> list[list[int]]:
-    """The indices of identical examples, which count as one sequence. The longest come first."""
+    """The indices of identical examples, which count as one sequence."""
     equal: dict[tuple, list[int]] = {}
     for number, example in enumerate(examples):
         if example.length:
@@ -75,7 +75,7 @@ def equal_examples(examples: Sequence[Example]) -> list[list[int]]:
             contents = (array.tobytes() for array in arrays if array is not None)
             key = (*contents, tuple(episode.allowed.items()), np.asarray(example.advantage).tobytes())
             equal.setdefault(key, []).append(number)
-    return sorted(equal.values(), key=lambda numbers: -examples[numbers[0]].length)
+    return list(equal.values())
 
 
 def microbatches(

@@ -43,6 +43,12 @@ Totals = tuple[tuple[Bank, Cache | None], dict[str, jax.Array]]
 EPISODES_PER_ROW = 4
 
 
+def _default_tokens(model: LanguageModel, whole_group: int) -> int:
+    """A CPU has the memory for a longer row, if that lets it compute a group's prompt only once."""
+    tokens = default_tokens(model)
+    return whole_group if model.kernels.platform == "cpu" and tokens < whole_group <= 3 * tokens else tokens
+
+
 class WriteLearner:
     """Banks have no [teams] axis here. A row length is compiled when it is first needed."""
 
@@ -54,6 +60,7 @@ class WriteLearner:
         loss: LossSettings,
         optim: OptimSettings,
         episodes: int,
+        group_size: int = 1,
     ) -> None:
         """An update has at most `episodes`."""
         self.agent, self.model, self.mesh, self.loss, self.optim = agent, model, mesh, loss, optim
@@ -63,9 +70,11 @@ class WriteLearner:
         self.tokens = 0  # real tokens that have gone through the model, without the shared prefix
         self._room = room = agent.settings.max_episode_tokens - len(agent.chat.shared_prefix.ids)
         self._per_device = -(-episodes // ((optim.minibatches or 1) * mesh.shape[DATA_AXIS]))
-        asked = optim.microbatch * room if optim.microbatch else max(default_tokens(model), room)
+        whole_group = room + (group_size - 1) * agent.settings.max_reply_tokens  # if it has one turn
+        asked = (optim.microbatch or 0) * room or max(room, _default_tokens(model, whole_group))
         self._budget = min(asked, self._per_device * room)  # tokens in a device's microbatch
-        self.lengths = padded_lengths(min(self._budget, EPISODES_PER_ROW * room), agent.settings.row_lengths)
+        longest = min(self._budget, max(EPISODES_PER_ROW * room, whole_group))
+        self.lengths = padded_lengths(longest, agent.settings.row_lengths)
         self.largest = self._size(self.lengths[-1], agent.menu_width([]))
         self.microbatch_tokens = self.largest.rows * self.largest.length // mesh.shape[DATA_AXIS]
         self.microbatch = max(1, min(self._budget, self.microbatch_tokens) // room)  # in the longest episodes
@@ -73,7 +82,7 @@ class WriteLearner:
         whole, self._by_row = replicated(mesh), NamedSharding(mesh, BY_WORLD)
         by_row = (WHOLE, WHOLE, WHOLE, BY_WORLD, BY_WORLD)  # model, bank, prefix; rows, targets
         add = shard_over_data(self._add_shard, mesh, (*by_row, BY_WORLD, WHOLE), BY_WORLD)
-        jit = partial(jax.jit, compiler_options=compiler_options(mesh, model.dtype))
+        jit = partial(jax.jit, compiler_options=compiler_options(mesh, model))
         self._add = jit(add, out_shardings=self._by_row, donate_argnums=5)
         self._score = jit(shard_over_data(self._score_shard, mesh, by_row, BY_WORLD), out_shardings=whole)
         self._prefix = jit(shard_over_data(agent.prefix, mesh, WHOLE, WHOLE), out_shardings=whole)

@@ -22,11 +22,18 @@ class PassSize(NamedTuple):
     length: int  # tokens of one row
 
 
-CPU_SIZES = PassSize(256, 12, 32), PassSize(128, 4, 64), PassSize(64, 12, 8), PassSize(24, 16, 2)
+CPU_SIZES = (
+    PassSize(256, 12, 32),
+    PassSize(192, 16, 16),
+    PassSize(128, 4, 48),
+    PassSize(48, 2, 48),
+    PassSize(16, 8, 4),
+)
 ACCELERATOR_SIZES = PassSize(4096, 32, 256), PassSize(2048, 2, 2048), PassSize(512, 64, 32)
 NARROW_BASE = 128  # below this hidden size a pass costs so little that a second size is not worth compiling
 MIXING_COST = 0.2  # what a padding position costs in attention or the DeltaNet, in tokens
 DECODE_STEPS = 64  # the most in one call
+STEPS_BETWEEN_PREFILLS = 16  # the fewest, so that the messages after short replies share a pass
 
 
 def pass_sizes(model: LanguageModel, slots: int) -> list[PassSize]:
@@ -65,8 +72,9 @@ class Passes:
             held, free = [own for own in due if own.allowed], [own for own in due if not own.allowed]
             for group in filter(None, (held, free)):
                 self._pick(group)
-        if writing := [own for own in speakers if own.writing]:
-            self._decode(writing)
+        steps = 0
+        while steps < STEPS_BETWEEN_PREFILLS and (writing := [own for own in speakers if own.writing]):
+            steps += self._decode(writing, STEPS_BETWEEN_PREFILLS - steps if steps else DECODE_STEPS)
 
     def _catch_up(self, speakers: Sequence[Speaker]) -> None:
         """Prefill their new tokens. Of identical chats only one is computed, and its cache is copied."""
@@ -102,7 +110,7 @@ class Passes:
             return counts
 
         def worth(size: PassSize) -> float:
-            reading_weights = 24 if self.weights.model.kernels.platform == "cpu" else 256  # in tokens
+            reading_weights = 48 if self.weights.model.kernels.platform == "cpu" else 256  # in tokens
             return deal(size).sum() / (reading_weights + size.width + MIXING_COST * size.rows * size.length)
 
         size = max(pass_sizes(self.weights.model, self.slots), key=worth)
@@ -125,7 +133,8 @@ class Passes:
         for own in speakers:
             own.write(*drawn[own.slot])
 
-    def _decode(self, speakers: Sequence[Speaker]) -> None:
+    def _decode(self, speakers: Sequence[Speaker], most_steps: int) -> int:
+        """Returns how many steps it took."""
         by_shard = self._by_shard(speakers)
         busy = np.array([len(queue) for queue in by_shard], np.int32)
         size = min(n for n in decode_sizes(self.weights.model.shape, self.slots) if n >= busy.max())
@@ -137,7 +146,7 @@ class Passes:
         )
         places = [((n, row), own) for n, queue in enumerate(by_shard) for row, own in enumerate(queue)]
         for place, own in places:
-            job.room[place] = own.room
+            job.room[place] = min(own.room, most_steps)
             job.uniforms[place][: own.room] = own.uniforms(DECODE_STEPS)
         drawn, steps = self._run(self.programs.decode, job)
         for place, own in places:
@@ -146,6 +155,7 @@ class Passes:
                     own.fed += 1
                     own.write(token, *recorded)
         self._count(int((drawn.tokens != NO_TOKEN).sum()), int(steps.sum()) * size)
+        return int(steps.max())
 
     def _rows(self, by_shard: list[list[Speaker]], counts: np.ndarray, length: int) -> Feed:
         rows = blank_feed(*counts.shape, length)._replace(counts=counts)  # type: ignore[call-arg, arg-type]

@@ -19,7 +19,7 @@ from tribes_models.decoder import Cache, LanguageModel
 from tribes_models.deltanet import DeltaNetCache
 from tribes_models.kernels import XLA, Kernels
 from tribes_models.kernels.delta_step import SlotStates
-from tribes_models.kernels.paged import Pages, from_stored, stored_dtype, to_stored
+from tribes_models.kernels.paged import Pages, SharedPages, from_stored, stored_dtype, to_stored
 from tribes_models.layout import BatchLayout, OneTokenEach, Packing
 from tribes_models.loops import max_over_shards
 from tribes_models.lora import Lora
@@ -98,6 +98,7 @@ def feed(
     cache: SlotCache,
     rows: Feed,
     width: int | None,
+    shared_pages: SharedPages | None = None,
 ) -> SlotCache:
     """Prefill `rows`, of at most `width` tokens in all. `prefix` has one row for each adapter.
 
@@ -120,9 +121,8 @@ def feed(
                 factors = {path: {**factor, "rank_mask": rank_mask} for path, factor in factors.items()}
             experts = (model.experts[str(index)], repeat) if model.shape.is_sparse(index) else ()
             if isinstance(store, KeysValues):
-                past = SlotKeysValues(
-                    Pages(*store, repeat, rows.slots, filled), offsets, shared, rows.adapter_ids
-                )
+                pages = Pages(*store, repeat, rows.slots, filled, shared_pages)
+                past = SlotKeysValues(pages, offsets, shared, rows.adapter_ids)
                 x, store = layer(x, factors, past, replace(layout, sliding=sliding), experts)
             else:
                 states, histories = _deltanet_caches(store, repeat, shared, rows, x.dtype)

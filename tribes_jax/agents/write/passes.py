@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from tribes_jax.agents.write.agent import padded_choices
+from tribes_jax.agents.write.page_sharing import GROUP, shared_pages
 from tribes_jax.agents.write.programs import Decode, Drawn, Pick, Programs, SamplerParams
 from tribes_jax.agents.write.speaker import Speaker
 from tribes_models.decoder import LanguageModel
@@ -144,6 +145,12 @@ class Passes:
         job = blank_decode(self.shards, size)._replace(
             rows=rows, leave_at=leave_at, temperature=self.temperature
         )
+        if self._shares_pages(size):
+            cached = [
+                [(own.adapter_id, np.array(own.ids[self.prefix_length : own.fed])) for own in queue]
+                for queue in by_shard
+            ]
+            job = job._replace(shared_pages=shared_pages(cached, size, self.programs.page_size))
         places = [((n, row), own) for n, queue in enumerate(by_shard) for row, own in enumerate(queue)]
         for place, own in places:
             job.room[place] = min(own.room, most_steps)
@@ -156,6 +163,11 @@ class Passes:
                     own.write(token, *recorded)
         self._count(int((drawn.tokens != NO_TOKEN).sum()), int(steps.sum()) * size)
         return int(steps.max())
+
+    def _shares_pages(self, rows: int) -> bool:
+        """A GPU's pages are longer than most prompts."""
+        model = self.weights.model
+        return model.kernels.platform == "cpu" and model.shape.hidden >= NARROW_BASE and rows >= GROUP
 
     def _rows(self, by_shard: list[list[Speaker]], counts: np.ndarray, length: int) -> Feed:
         rows = blank_feed(*counts.shape, length)._replace(counts=counts)  # type: ignore[call-arg, arg-type]

@@ -14,6 +14,7 @@ from tribes_models import slot_cache
 from tribes_models.decoder import Cache, LanguageModel
 from tribes_models.deltanet import DeltaNetCache
 from tribes_models.kernels.choice import compiler_options
+from tribes_models.kernels.paged import SharedPages
 from tribes_models.loops import max_over_shards, shard_over_data
 from tribes_models.lora import Lora, join_adapters
 from tribes_models.parameters import MODEL_AXIS
@@ -47,6 +48,7 @@ class Decode(NamedTuple):
     uniforms: Any  # [rows, steps, 2]
     leave_at: Any  # the loop ends once no more rows than this are still generating
     temperature: Any
+    shared_pages: SharedPages | None = None
 
 
 class Drawn(NamedTuple):
@@ -70,6 +72,7 @@ class Programs:
         self.cache_sharding = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
         self._options = compiler_options(mesh, model)
         size = model.dtype, self.shards * slots, agent.settings.max_episode_tokens - len(ids)
+        self.page_size = slot_cache.page_size(size[-1], model.kernels)
         self.empty = jax.jit(
             partial(slot_cache.empty_cache, shape, *size, model.kernels), out_shardings=self.cache_sharding
         )
@@ -133,7 +136,7 @@ def _decode(
 
     def write_one(state: tuple) -> tuple:
         step, cache, rows, (tokens, logprobs, kept) = state
-        cache = slot_cache.feed(*weights, cache, rows, None)
+        cache = slot_cache.feed(*weights, cache, rows, None, job.shared_pages)
         pick = Pick(rows.adapter_ids, job.uniforms[:, step], None, job.temperature)
         token, logprob, own_kept = _sample(truncation, weights, cache.last[rows.slots], pick)
         live = rows.counts > 0

@@ -9,14 +9,19 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.compare import alone, beside
+import numpy as np
+
+from benchmarks.compare import ON_GPU, alone, beside
 from benchmarks.measures import _one_device
 from benchmarks.writing.task import Job, Variety, figures, rows
 
 ROOT = Path(__file__).parents[2]
 PROMPT_TOKENS = 256  # room for the longest
-# The fastest that we found on a CPU. docs/writing-agent.md lists what was tried.
-TRL_OPTIONS: dict[str, Any] = {"per_device_train_batch_size": 2, "cache_implementation": "static"}
+# The fastest that we found on a CPU: docs/writing-agent.md lists what was tried. A GPU's are not tuned.
+TRL_OPTIONS: dict[str, Any] = {
+    "per_device_train_batch_size": 8 if ON_GPU else 2,
+    "cache_implementation": "static",
+}
 # glibc otherwise returns each large tensor's pages to the system, which nearly halves PyTorch's speed here.
 KEEP_FREED_MEMORY = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(2**32))
 
@@ -28,7 +33,17 @@ def tribes_run(job: Job) -> dict[str, Any]:
         import jax
 
         import tribes_jax
+        from tribes_jax.rl.write.trainer import WriteTrainer
 
+        update, ends = WriteTrainer.update, []
+
+        def clocked(*arguments: Any) -> Any:
+            result = jax.block_until_ready(update(*arguments))
+            ends.append(time.perf_counter())
+            return result
+
+        # As for TRL, an update lasts from the end of the one before, so that writing records counts.
+        WriteTrainer.update = clocked  # type: ignore[method-assign, assignment]
         jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
         spans: list[tuple[float, float]] = []
         jax.monitoring.register_event_time_span_listener(
@@ -49,12 +64,13 @@ def tribes_run(job: Job) -> dict[str, Any]:
                 "temperature": job.temperature,
             },
             rollout={"worlds": job.episodes, "group_size": job.group_size},
+            filter={"zero_advantage": False},  # TRL learns from every episode
             optim={"lr": job.learning_rate},
             eval={"episodes": 0},
         )
         whole_run = time.perf_counter() - began
         metrics = list(map(json.loads, (run / "metrics.jsonl").read_text(encoding="utf-8").splitlines()))
-    return figures(job, [own["seconds"] for own in metrics], whole_run, reward) | {
+    return figures(job, [metrics[0]["seconds"], *np.diff(ends).tolist()], whole_run, reward) | {
         "sampling_seconds": [own["acting/model_seconds"] for own in metrics],
         "trained_episodes": sum(own["trained_episodes"] for own in metrics),
         "compile_seconds": _covered(spans),
@@ -78,9 +94,9 @@ def trl_run(job: Job, python: Path, options: dict[str, Any]) -> dict[str, Any]:
             json.dumps([job, TRL_OPTIONS | options]),
             file,
         ]
-        subprocess.run(
-            command, cwd=ROOT, env=KEEP_FREED_MEMORY | dict(os.environ), check=True, stdout=sys.stderr
-        )
+        first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # as many as we use
+        variables = KEEP_FREED_MEMORY | dict(os.environ) | {"CUDA_VISIBLE_DEVICES": first_gpu}
+        subprocess.run(command, cwd=ROOT, env=variables, check=True, stdout=sys.stderr)
         result = json.loads(file.read_text(encoding="utf-8"))
     print(f"  trl: {json.dumps(result)}", flush=True)
     return result

@@ -25,5 +25,4 @@ def test_both_sides_write_as_much_and_the_ratio_is_of_their_times(tmp_path):
     ours, theirs = found["ours"], found["trl"]
     assert found["ratio"] == pytest.approx(theirs["seconds"][1] / ours["seconds"][1])
     assert ours["reply_tokens"] == theirs["reply_tokens"] == 12
-    # The filter drops an episode whose reward is just its group's mean.
-    assert ours["trained_episodes"] >= 14 and 0 < ours["compile_seconds"] < ours["whole_run_seconds"]
+    assert ours["trained_episodes"] == 16 and 0 < ours["compile_seconds"] < ours["whole_run_seconds"]

@@ -60,8 +60,8 @@ def test_the_slots_are_counted_as_they_are_made_and_the_batch_adds_nothing():
 @pytest.mark.parametrize(
     ("changes", "cure"),
     [
-        ({"rollout__max_in_flight": 1024}, {"rollout.max_in_flight"}),
-        ({"optim__remat": False, "optim__microbatch": 2}, {"optim.microbatch", "optim.remat"}),
+        ({"rollout__max_in_flight": 1024, "optim__remat": True}, {"rollout.max_in_flight"}),
+        ({"optim__microbatch": 2}, {"optim.microbatch", "optim.remat"}),
     ],
 )
 def test_a_remedy_eases_the_stage_that_is_too_large(changes, cure):

@@ -41,7 +41,7 @@ def saved_as_bfloat16(x: Array) -> Array:
     return checkpoint_name(x.astype(jnp.bfloat16).view(jnp.uint16), COSTLY).view(jnp.bfloat16).astype(x.dtype)
 
 
-saved_as_bfloat16.defjvp(lambda x, tangent: (saved_as_bfloat16.fun(*x), *tangent))
+saved_as_bfloat16.defjvp(lambda x, tangents: (saved_as_bfloat16.fun(*x), tangents[0]))
 
 
 def project_up(kernels: Kernels, low: Array, b: Array) -> Array:

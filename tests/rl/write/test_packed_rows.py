@@ -125,3 +125,27 @@ def test_tokens_with_other_menus_are_not_shared():
     ]
     (row,) = pack([_token_keys(own) for own in menus], 16)
     assert [path.tolist() for _, path in row] == [[0, 1, 2, 3], [0, 1, 4, 5]]
+
+
+def sized_learner(**changes):
+    config = load_config("babyai-smol", {"agent.menu": False, "agent.max_episode_tokens": 2048} | changes)
+    base, mesh = find_base("tiny"), make_mesh(config.mesh, jax.devices()[:1])
+    agent = build_agent(base, [], config.agent, config.lora)
+    return WriteLearner(agent, base.load("float32", mesh), mesh, config.loss, config.resolved_optim, 256)
+
+
+@pytest.mark.parametrize("longest", [30, 400, 2000])
+def test_one_long_episode_does_not_lengthen_the_rows_of_the_others(longest):
+    generator, learner = np.random.default_rng(0), sized_learner(**{"optim.microbatch": 4})
+    replies = [generator.integers(500, size=size) for size in [longest, *generator.integers(2, 120, 255)]]
+    examples = [example([], generator.integers(500, size=8), reply, 1.0) for reply in replies]
+    batches = list(learner._microbatches(examples, "Learning"))
+    assert sorted(n for own in batches for members in own.members.values() for n in members) == [*range(256)]
+    assert sum(own.rows.tokens.size for own in batches) < 2.5 * sum(own.length for own in examples)
+
+
+@pytest.mark.parametrize("microbatch", range(1, 10))
+def test_no_microbatch_is_larger_than_the_one_that_is_planned(microbatch):
+    learner = sized_learner(**{"optim.microbatch": microbatch, "agent.row_lengths": 2})
+    sizes = [learner._size(length, 0) for length in learner.lengths]
+    assert max(size.rows * size.length for size in sizes) == learner.microbatch_tokens

@@ -23,6 +23,7 @@ from tribes_jax.methods.workload import (
 )
 from tribes_jax.methods.write.seating import most_trajectories
 from tribes_jax.rl.write.learner import WriteLearner
+from tribes_models.attention import LONGEST_FUSED_TREE
 from tribes_models.shape import ATTENTION
 from tribes_models.slot_cache import slot_length
 
@@ -191,7 +192,10 @@ class WriteWorkload(Workload):
             return rows * length * kept + max(copies * working, self._logits(self.model.kernels.logit_block))
 
         length = self.learner.largest.length
-        rows = gradient(self.learner.microbatch_tokens // length, length, self.prefix_length)
+        count = self.learner.microbatch_tokens // length
+        rows = gradient(count, length, self.prefix_length)
+        if self.platform != "cpu" and self.config.mesh.model == 1 and length <= LONGEST_FUSED_TREE:
+            rows += 2 * count * (self.prefix_length + length) ** 2  # cuDNN's mask, in bfloat16
         return max(rows, gradient(1, self.prefix_length, 0)) + self.sliced_bytes
 
     def _row_bytes(self, kind: str, rows: int, length: int, cached: int) -> float:

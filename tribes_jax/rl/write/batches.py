@@ -1,6 +1,6 @@
 """From episodes of any length to microbatches of a few shapes. All of it is NumPy, on the host."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -79,12 +79,21 @@ def equal_examples(examples: Sequence[Example]) -> list[list[int]]:
 
 
 def microbatches(
-    agent: WriteAgent, examples: Sequence[Example], size: MicrobatchSize
+    agent: WriteAgent, examples: Sequence[Example], size_for: Callable[[int], MicrobatchSize]
 ) -> Iterator[Microbatch]:
-    equal = equal_examples(examples)
-    rows = pack([_token_keys(examples[numbers[0]]) for numbers in equal], size.length, size.chunk)
-    while taken := list(islice(rows, size.rows)):
-        yield packed(agent, examples, equal, taken, size)
+    """`size_for` takes the longest example's length. Many far shorter ones get a size of their own."""
+    waiting = [(examples[numbers[0]].length, numbers) for numbers in equal_examples(examples)]
+    while waiting:
+        size = size_for(max(length for length, _ in waiting))
+        shortest = size.length // SEQUENCES_PER_ROW  # shorter ones cannot fill a row
+        short = [length for length, _ in waiting if length < shortest]
+        if len(short) <= size.rows * SEQUENCES_PER_ROW or size_for(max(short)) == size:
+            shortest = 0
+        equal = [numbers for length, numbers in waiting if length >= shortest]
+        waiting = [(length, numbers) for length, numbers in waiting if length < shortest]
+        rows = pack([_token_keys(examples[numbers[0]]) for numbers in equal], size.length, size.chunk)
+        while taken := list(islice(rows, size.rows)):
+            yield packed(agent, examples, equal, taken, size)
 
 
 def packed(

@@ -77,7 +77,8 @@ class WriteLearner:
         self.lengths = padded_lengths(longest, agent.settings.row_lengths)
         self.largest = self._size(self.lengths[-1], agent.menu_width([]))
         self.microbatch_tokens = self.largest.rows * self.largest.length // mesh.shape[DATA_AXIS]
-        self.microbatch = max(1, min(self._budget, self.microbatch_tokens) // room)  # in the longest episodes
+        self._budget = min(self._budget, self.microbatch_tokens)  # so that shorter rows take no more memory
+        self.microbatch = max(1, self._budget // room)  # in the longest episodes
 
         whole, self._by_row = replicated(mesh), NamedSharding(mesh, BY_WORLD)
         by_row = (WHOLE, WHOLE, WHOLE, BY_WORLD, BY_WORLD)  # model, bank, prefix; rows, targets
@@ -147,12 +148,14 @@ class WriteLearner:
         )
 
     def _microbatches(self, examples: Sequence[Example], title: str) -> Iterator[Microbatch]:
-        """All have one size, so that a run compiles few."""
-        wanted = min(EPISODES_PER_ROW, self._per_device) * max((own.length for own in examples), default=0)
-        length = next((length for length in self.lengths if length >= wanted), self.lengths[-1])
-        size = self._size(length, self.agent.menu_width([example.transcript for example in examples]))
+        choices = self.agent.menu_width([example.transcript for example in examples])
+
+        def size_for(longest: int) -> MicrobatchSize:
+            wanted = min(EPISODES_PER_ROW, self._per_device) * longest
+            return self._size(next((n for n in self.lengths if n >= wanted), self.lengths[-1]), choices)
+
         with progress(title, len(examples), "episodes") as task:
-            for batch in microbatches(self.agent, examples, size):
+            for batch in microbatches(self.agent, examples, size_for):
                 self.tokens += batch.tokens
                 yield batch
                 task.done += sum(map(len, batch.members.values()))

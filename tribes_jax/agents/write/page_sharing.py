@@ -15,8 +15,6 @@ Chat = tuple[int, np.ndarray]  # an adapter's id, and the tokens in a slot
 def shared_pages(by_shard: Sequence[Sequence[Chat]], rows: int, page_size: int) -> SharedPages:
     """For a batch of `rows` on each data device. All share as many pages, to keep their loops in step."""
     most, count = rows // ROWS_PER_GROUP, 0
-    groups = np.zeros((len(by_shard), most, GROUP), np.int32)
-    places = np.zeros((len(by_shard), rows), np.int32)
     labels, found = [[adapter for adapter, _ in chats] for chats in by_shard], []
     while count < min(len(ids) for chats in by_shard for _, ids in chats) // page_size:
         page = slice(count * page_size, (count + 1) * page_size)
@@ -28,6 +26,10 @@ def shared_pages(by_shard: Sequence[Sequence[Chat]], rows: int, page_size: int) 
         if max(map(len, finer)) > most:
             break
         found, count = finer, count + 1
+    # Spare groups cost as much as full ones, so a second size is worth compiling.
+    size = rows // GROUP if all(len(own) <= rows // GROUP for own in found) else most
+    groups = np.zeros((len(by_shard), size, GROUP), np.int32)
+    places = np.zeros((len(by_shard), rows), np.int32)
     for shard, own_groups in enumerate(found):
         for number, members in enumerate(own_groups):
             groups[shard, number, : len(members)] = members

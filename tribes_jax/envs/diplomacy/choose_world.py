@@ -49,7 +49,7 @@ class DiplomacyChoices(World):
     version = 1
 
     def __init__(self, settings: DiplomacySettings) -> None:
-        self.settings, self._powers = settings, np.array(settings.learners)
+        self.settings, self._powers = settings, np.array(settings.learners, np.int32)
         self.teams = tuple(settings.team_of_seat.values())
         self.team_of_seat, self.competitive = settings.team_of_seat, len(self.teams) > 1
         self.individual_weights = (1.0,) * len(self.teams)  # every unit gets its power's reward
@@ -89,7 +89,8 @@ class DiplomacyChoices(World):
         return after, self._timestep(after, reward * (playing & last), added * last)
 
     def random_action(self, key: jax.Array, game: GameState) -> jax.Array:
-        return self._answers(bots.random, key, game)
+        # Each level draws anew among the orders that are left, so every legal order is as likely.
+        return self._entries(game, jax.random.randint(key, game.size.shape, 0, game.size, jnp.int32))
 
     def scores(self, timestep: TimeStep) -> dict[str, jax.Array]:
         size = self.team_size
@@ -135,7 +136,7 @@ class DiplomacyChoices(World):
         return jax.vmap(lambda power: menus.places(state, power, self.team_size))(self._powers).ravel()
 
     def _bounds(self, game: GameState) -> jax.Array:
-        return entry_bounds(game.size, self.settings.menu_size, jnp.array(self._capacities)[game.level])
+        return entry_bounds(game.size, self.settings.menu_size, jnp.int32(self._capacities)[game.level])
 
     def _deciding(self, game: GameState) -> jax.Array:
         return game.size > jnp.minimum(game.level, 1)
@@ -175,7 +176,10 @@ class DiplomacyChoices(World):
         state, places = game.board, jnp.maximum(self._places(game.board), 0)
         action = bot(jax.random.wrap_key_data(game.bot_key) if self.ticks_per_action > 1 else key, state)
         number = menus.Menus(legal_mask(state)).number(state, places, action[places]) - game.first
-        number = jnp.clip(number, 0, jnp.maximum(game.size - 1, 0))
+        return self._entries(game, jnp.clip(number, 0, jnp.maximum(game.size - 1, 0)))
+
+    def _entries(self, game: GameState, number: jax.Array) -> jax.Array:
+        """[units, 1] the entry of each unit's menu that covers its order `number`, counted from `first`."""
         entry = (self._bounds(game)[:, 1:] <= number[:, None]).sum(axis=1)
         last = game.level == self.ticks_per_action - 1
         return jnp.minimum(jnp.where(last, number, entry), _LAST_ANSWER).astype(jnp.int32)[:, None]

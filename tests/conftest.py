@@ -50,6 +50,16 @@ def pytest_configure(config):
     pinned = f"jaxlib=={version('jaxlib')}" in (ROOT / "constraints.txt").read_text().split()
     if pinned and config.option.markexpr == "not slow":
         os.environ.setdefault("XLA_FLAGS", QUICK_TO_COMPILE)
+    # Tests shard the base, which needs more threads (see jobs/devices.py). Subprocesses choose their own.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PJRT_NPROC", "16")
+        jax.devices()
+
+
+@pytest.fixture(autouse=True)
+def no_threads_left_to_subprocesses():
+    yield
+    os.environ.pop("PJRT_NPROC", None)
 
 
 @pytest.hookimpl(trylast=True)

@@ -83,7 +83,7 @@ def load_policy(source: Source, *, config: Source | None = None, **sections: Sec
 
     name = _seat(Path(source))
     settings, overrides = _trained_config([name], config, sections, offline=True)
-    start_devices()
+    start_devices(mesh=settings.mesh)
     return method_of(settings).load_policy(name, settings, overrides)
 
 

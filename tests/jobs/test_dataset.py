@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import tribes_jax
-from tests.jobs.running import metrics, read, refusal, state, train
+from tests.jobs.running import REAL, finish, metrics, read, refusal, state, train
 from tests.models import reference
 from tribes_jax import trust
 from tribes_jax.cli.main import main
@@ -194,3 +194,18 @@ def test_each_family_trains_on_a_mesh_and_its_export_verifies(home, name):
     assert record["grad_norm"] > 0 and record["sampler_drift"] < 1e-4
     assert main(["export", name, "--out", f"{name}-export", "--format", "peft"]) == 0
     assert main(["verify", f"{name}-export"]) == 0
+
+
+@pytest.mark.slow
+def test_a_sharded_base_learns_without_deadlock(home, monkeypatch):
+    """With XLA's default pool of threads, one of these microbatches waits for ever in a collective."""
+    impatient = (
+        f"--xla_cpu_collective_call_{kind}_timeout_seconds=20" for kind in ("warn_stuck", "terminate")
+    )
+    monkeypatch.setenv("XLA_FLAGS", " ".join(impatient))
+    monkeypatch.setenv("PYTHONPATH", str(home))
+    model = reference.torch_base("llama3", vocab_size=find_base("tiny").shape.vocabulary)
+    flags = ("--model.base", reference.save_base(model, home / "sharded-base"), "--mesh.model", 2)
+    flags += ("--env.train", home / "train.jsonl", "--optim.epochs", 64, "--updates", 5, "--eval.episodes", 0)
+    finish(REAL, *FLAGS, *flags, "--out", home / "sharded", output=home / "sharded.txt")
+    assert metrics(home / "sharded")[0]["grad_norm"] > 0

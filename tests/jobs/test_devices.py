@@ -8,6 +8,7 @@ from tribes_jax.config.presets import load_config
 from tribes_jax.errors import InputError
 from tribes_jax.jobs import devices
 from tribes_jax.jobs.devices import start_devices
+from tribes_jax.rl.settings import MeshSettings
 
 
 @pytest.fixture
@@ -79,6 +80,13 @@ def test_a_platform_that_is_not_there_is_bad_input(monkeypatch, tmp_path):
 def test_only_the_embedded_base_gets_a_device_for_each_core(monkeypatch, cores, changes, expected):
     monkeypatch.setattr(devices, "usable_cores", lambda: cores)
     assert devices.quickest_cpu_devices(load_config(None, changes)) == expected
+
+
+def test_only_a_sharded_base_gets_more_threads():
+    start_devices(4, mesh=MeshSettings())
+    assert "PJRT_NPROC" not in os.environ
+    start_devices(4, mesh=MeshSettings(model=2))
+    assert int(os.environ["PJRT_NPROC"]) >= 32
 
 
 @pytest.mark.slow

@@ -134,7 +134,7 @@ def _in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _start_and_measure(config: Config, count: int | None, repeats: int, world_only: bool) -> Point:
-    devices = start_devices(count, cpu_default=quickest_cpu_devices(config))
+    devices = start_devices(count, cpu_default=quickest_cpu_devices(config), mesh=config.mesh)
     print(devices, flush=True)
     import jax
 

@@ -21,7 +21,7 @@ MOST_SNAPSHOTS = 8
 
 def cross_play(request: EvalRequest, out: Path | None, devices: int | None) -> dict[str, Any]:
     method, given = method_of(request.config), list(request.seats)
-    started = start_devices(devices)
+    started = start_devices(devices, mesh=request.config.mesh)
     if len(given) == 1:
         given = _snapshots(given[0]) + list(method.world(request.config).players)[:1]
     if len(given) < 2:

@@ -27,6 +27,9 @@ _PATIENT_CPU_FLAGS = (
     "--xla_cpu_collective_call_terminate_timeout_seconds=86400",
     "--xla_cpu_collective_timeout_seconds=86400",
 )
+# A collective blocks a thread of the pool that all simulated devices share. A sharded base has independent
+# ones, which take every thread of XLA's default pool and deadlock. Other jobs are faster with that default.
+THREADS_PER_SHARD = 8
 
 _GPU_ADVICE = (
     'Install CUDA JAX with `pip install "jax[cuda13]"` (`jax[cuda12]` for a driver older than 580), '
@@ -56,6 +59,7 @@ def start_devices(
     deterministic: bool = False,
     cluster: Cluster | None = None,
     cpu_default: int | None = None,
+    mesh: MeshSettings | None = None,
 ) -> Devices:
     """Start JAX on `count` devices in this process, or on all. Print the result: it is a job's first line.
 
@@ -67,6 +71,9 @@ def start_devices(
         _add_xla_flags(_PATIENT_CPU_FLAGS)
     import jax
 
+    if mesh is not None and mesh.model > 1 and (_cpu_was_chosen() or not _has_nvidia_gpu()):
+        shards = count or max(cpu_default or 1, _option("jax_num_cpu_devices"), MOST_CPU_DEVICES)
+        os.environ.setdefault("PJRT_NPROC", str(max(usable_cores(), THREADS_PER_SHARD * shards)))
     _enable_compilation_cache()
     has_flag = _CPU_COUNT_FLAG in os.environ.get("XLA_FLAGS", "")
     if count is not None:

@@ -16,7 +16,7 @@ from tribes_models.progress import progress
 def evaluate(request: EvalRequest, out: Path | None = None, devices: int | None = None) -> dict[str, Any]:
     config, method = request.config, method_of(request.config)
     check_evaluation_path(out)
-    print(start_devices(devices))
+    print(start_devices(devices, mesh=request.config.mesh))
     with progress("Evaluating"):
         result = method.evaluate(request)
     random_weights = any(seat.get("random_weights") for seat in result["seats"])
@@ -30,7 +30,7 @@ def evaluate(request: EvalRequest, out: Path | None = None, devices: int | None 
 
 
 def evaluate_snapshots(request: EvalRequest, out: Path | None, devices: int | None) -> dict[Any, Any]:
-    print(start_devices(devices))
+    print(start_devices(devices, mesh=request.config.mesh))
     return method_of(request.config).evaluate_snapshots(request, out)
 
 

@@ -33,7 +33,7 @@ def replay(
 ) -> dict[str, Any]:
     """Play held-out episode number `episode` of the seed, as `tribes eval` would, and write its record."""
     config, method = request.config, method_of(request.config)
-    started = start_devices(devices)
+    started = start_devices(devices, mesh=config.mesh)
     world, viewer = method.world(config), method.viewer(config)
     check_replay_path(out, viewer)
     method.check_replay(request, viewer)

@@ -103,6 +103,7 @@ class Setup:
             deterministic=options.deterministic or last.get("deterministic", False),
             cluster=options.cluster,
             cpu_default=None if options.cluster else self._cpu_devices(last),
+            mesh=self.config.mesh,
         )
         return self._devices
 

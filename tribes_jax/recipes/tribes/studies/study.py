@@ -26,7 +26,7 @@ class Study(StudyOutput):
         self.world: Any = request.config.env.world()
         names = [seat_name(player, self.world.players) for player in request.seats]
         super().__init__(kind, tables, request, out, names)
-        print(start_devices(devices), flush=True)
+        print(start_devices(devices, mesh=request.config.mesh), flush=True)
         self.mesh = evaluation_mesh(request.config, request.overrides)
         self.loader = PlayerLoader(request.config, request.overrides, self.world, self.mesh)
         self.players, self.records = self.loader.enter(self.names)

@@ -41,7 +41,7 @@ def play(table, lineup=None, world=None, count=5, adapters=None):
 
 def test_each_speaker_samples_from_its_own_adapter_and_all_decode_together(table, monkeypatch):
     batches, decode = [], Passes._decode
-    monkeypatch.setattr(Passes, "_decode", lambda self, own: batches.append(own) or decode(self, own))
+    monkeypatch.setattr(Passes, "_decode", lambda self, *own: batches.append(own[0]) or decode(self, *own))
     logits = jax.jit(lambda model, lora, ids: jax.nn.log_softmax(model.logits(ids[None], lora=lora)[0]))
     for episode in play(table):
         for own in episode:

@@ -16,6 +16,6 @@ def entry_bounds(count: jax.Array, size: int, capacity: jax.Array) -> jax.Array:
 
     wanted = jnp.maximum(submenus_of(capacity), jnp.minimum(submenus_of(size), max(1, size // 4)))
     submenus = jnp.where((count > size) & (capacity > 1), jnp.minimum(wanted, size), 0)[..., None]
-    direct, entries = jnp.minimum(count[..., None], size - submenus), jnp.arange(size + 1, dtype=count.dtype)
+    direct, entries = jnp.minimum(count[..., None], size - submenus), jnp.arange(size + 1, dtype=jnp.int32)
     behind = (count[..., None] - direct) * jnp.clip(entries - direct, 0, submenus)
     return jnp.minimum(entries, direct) + behind // jnp.maximum(submenus, 1)

@@ -209,6 +209,14 @@ def test_scores_against_other_opponents_are_never_reused_or_compared(run, tmp_pa
     assert "holds another evaluation" in capsys.readouterr().err
 
 
+def test_a_resume_notices_that_an_opponent_has_changed(run, tmp_path, capsys):
+    rival = shutil.copytree(run / "adapters/step_2", tmp_path / "rival")
+    own = train(tmp_path / "run", 1, teams={"seats": [f"second={rival}"]})
+    shutil.copytree(run / "adapters/step_4", rival, dirs_exist_ok=True)
+    run_command("train", "--resume", own, "--updates", 2)
+    assert f"changed: the contents of {rival}" in capsys.readouterr().out
+
+
 def test_an_export_opens_without_the_adapter_that_it_trained_against(run, tmp_path):
     rival = shutil.copytree(run / "adapters/step_2", tmp_path / "rival")
     own = train(tmp_path / "run", 1, teams={"seats": [f"first={rival}"]})

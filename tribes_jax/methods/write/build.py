@@ -63,9 +63,8 @@ class PlayerLoader:
         ]
 
     def digests(self) -> dict[str, str | None]:
-        """Of the first team's factors, for each source that has been read."""
-        firsts = {source: self._adapter(source, self._read(source).teams[0]) for source in self.records}
-        return {source: digest(lora.factors) for source, lora in firsts.items()}
+        """Of all teams' weights, for each source that has been read."""
+        return {source: digest(self._read(source).banks) for source in self.records}
 
     def record(self, player: Player) -> dict[str, Any]:
         found = self.records[player.source] if player.kind == "adapter" else {"player": label(player)}

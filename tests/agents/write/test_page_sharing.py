@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from tests.agents.write.alone import play_alone
 from tests.agents.write.test_sampler import assert_logprobs_are_those_of_a_full_pass, set_up
 from tribes_jax.agents.write import passes
 from tribes_jax.agents.write.page_sharing import shared_pages
@@ -49,6 +50,6 @@ def test_shared_pages_give_the_log_probabilities_of_a_full_pass(tmp_path, monkey
     monkeypatch.setattr(passes, "shared_pages", recorded)
     own = set_up(tmp_path, family, data=devices, slots=12)
     tasks = [own.world.training_task(0, n // 5) for n in range(15)]
-    episodes = own.sampler.play(own.world, tasks, [(3, n) for n in range(15)], own.bank)
+    episodes = play_alone(own.sampler, own.world, tasks, [(3, n) for n in range(15)], own.bank)
     assert max(counts) >= 2
     assert_logprobs_are_those_of_a_full_pass(own, episodes)

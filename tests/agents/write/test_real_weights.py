@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from tests.agents.write.alone import play_alone
 from tests.agents.write.bases import random_bank
 from tests.text_world import Guessing, GuessingEpisode
 from tribes_jax.agents.settings import LORA_TARGETS, AgentSettings, LoraSettings
@@ -53,7 +54,9 @@ def smol():
 
 def play(sampler, bank, **options):
     world = Interview()
-    return sampler.play(world, [world.training_task(0, n) for n in (0, 1)], [(0,), (1,)], bank, **options)
+    return play_alone(
+        sampler, world, [world.training_task(0, n) for n in (0, 1)], [(0,), (1,)], bank, **options
+    )
 
 
 def test_greedy_decoding_equals_that_of_transformers_over_three_turns(smol):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from tests.agents.write.alone import play_alone
 from tests.agents.write.bases import chat_base, random_bank
 from tests.compilations import compile_optimized, count_compilations
 from tests.text_world import WORDS, Guessing
@@ -47,7 +48,7 @@ def set_up(
 def play(own, numbers=range(10), menu=False, **options):
     own.sampler.agent = replace(own.agent, settings=replace(SETTINGS, menu=menu))
     tasks = [own.world.training_task(0, n // 2) for n in numbers]
-    return own.sampler.play(own.world, tasks, [(3, n) for n in numbers], own.bank, **options)
+    return play_alone(own.sampler, own.world, tasks, [(3, n) for n in numbers], own.bank, **options)
 
 
 def full_pass(own, ids, lora=None):

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from tests.agents.write.alone import play_alone
 from tests.agents.write.bases import TEMPLATE, chat_base
 from tests.text_world import WORDS, Guessing
 from tribes_jax.agents.settings import AgentSettings, LoraSettings
@@ -24,7 +25,7 @@ def play(base, world, episodes=1, player="in_order", **settings):
     agent = build_agent(base, world.shared_prefix, AgentSettings(kind="write", **settings), LoraSettings())
     sampler = Sampler(agent, None, make_mesh(MeshSettings(), jax.devices()[:1]), 3)
     tasks = [world.training_task(0, n) for n in range(episodes)]
-    return sampler.play(world, tasks, [(n,) for n in range(episodes)], player=player)
+    return play_alone(sampler, world, tasks, [(n,) for n in range(episodes)], player=player)
 
 
 def shown(base, ids):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.agents.write.alone import play_alone
 from tests.agents.write.bases import chat_base, random_bank
 from tests.models.warpers import kept_by_transformers
 from tests.runs.made_up import WRITER, make_run, quick_export
@@ -48,7 +49,7 @@ def set_up(folder, data=1, split=1):
 def play(own, agent, **options):
     own.sampler.agent, world = agent, Guessing()
     tasks = [world.training_task(0, n) for n in range(3)]
-    return own.sampler.play(world, tasks, [(3, n) for n in range(3)], own.bank, **options)
+    return play_alone(own.sampler, world, tasks, [(3, n) for n in range(3)], own.bank, **options)
 
 
 @pytest.fixture(scope="module")

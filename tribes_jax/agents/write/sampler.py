@@ -11,7 +11,6 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from tribes_jax.agents.banks import Bank
 from tribes_jax.agents.write.agent import WriteAgent
 from tribes_jax.agents.write.live_episode import LiveEpisode
 from tribes_jax.agents.write.passes import Passes
@@ -57,22 +56,6 @@ class Sampler:
         self._frozen_ids = [list(distinct).index(id(own)) for own in opponent_adapters]
         self._counts: Counter = Counter()
         self._cache: SlotCache | None = None
-
-    def play(
-        self,
-        world: TextWorld,
-        tasks: Sequence[Task],
-        keys: Sequence[Sequence[int]],
-        bank: Bank | None = None,
-        *,
-        temperature: float | None = None,
-        player: str | None = None,
-    ) -> list[Transcript]:
-        """`play_lineups` for a world with one speaker."""
-        (learner,) = world.lineup
-        adapters, lineups = {learner: self.agent.adapter(bank)}, [world.lineup] * len(tasks)
-        played = self.play_lineups(world, tasks, keys, lineups, adapters, temperature, player)
-        return [own for (own,) in played]
 
     def play_lineups(
         self,

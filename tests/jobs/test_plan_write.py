@@ -81,7 +81,7 @@ def test_episodes_that_are_too_long_are_told_to_shrink():
 @pytest.mark.slow
 def test_a_gradient_at_32000_tokens_is_near_what_xla_sets_aside():
     """The plan for a CPU, since no other compiler is at hand."""
-    changes = {"agent__max_episode_tokens": 32_000, "model__dtype": "float32"}
+    changes = {"agent__max_episode_tokens": 32_000, "model__dtype": "float32", "optim__remat": True}
     work = planned("babyai-9b", 1, this_cpu(), **changes).workload
     config, mesh = work.config, make_mesh(work.config.mesh, jax.devices()[:1])
     model = abstract_model(work.shape, "float32", mesh)

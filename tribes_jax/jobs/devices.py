@@ -67,11 +67,11 @@ def start_devices(
     """
     if deterministic:
         _add_xla_flags(_DETERMINISTIC_FLAGS)
-    if (count or cpu_default or 1) > 1 and (_cpu_was_chosen() or not _has_nvidia_gpu()):
+    if (count or cpu_default or 1) > 1 and _expects_cpu():
         _add_xla_flags(_PATIENT_CPU_FLAGS)
     import jax
 
-    if mesh is not None and mesh.model > 1 and (_cpu_was_chosen() or not _has_nvidia_gpu()):
+    if mesh is not None and mesh.model > 1 and _expects_cpu():
         shards = count or max(cpu_default or 1, _option("jax_num_cpu_devices"), MOST_CPU_DEVICES)
         os.environ.setdefault("PJRT_NPROC", str(max(usable_cores(), THREADS_PER_SHARD * shards)))
     _enable_compilation_cache()
@@ -93,7 +93,7 @@ def start_devices(
     if jax.process_index():
         mute()
     platform = local[0].platform
-    if platform == "cpu" and _has_nvidia_gpu() and not _cpu_was_chosen():
+    if platform == "cpu" and not _expects_cpu():
         raise InputError(f"This machine has an NVIDIA GPU that JAX cannot use. {_GPU_ADVICE}")
     if count is not None and len(local) != count:
         raise InputError(
@@ -186,5 +186,6 @@ def _has_nvidia_gpu() -> bool:
     return not hidden and any(Path(name).exists() for name in _NVIDIA_FILES)
 
 
-def _cpu_was_chosen() -> bool:
-    return (_option("jax_platforms") or "").strip().lower().startswith("cpu")
+def _expects_cpu() -> bool:
+    chosen = (_option("jax_platforms") or "").strip().lower().startswith("cpu")
+    return chosen or not _has_nvidia_gpu()

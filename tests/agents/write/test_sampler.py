@@ -94,7 +94,7 @@ def test_cached_turns_equal_one_full_pass_at_the_sizes_of_a_wide_base(roomy, mon
     decoded, blank = set(), passes.blank_decode
     monkeypatch.setattr(passes, "blank_decode", lambda shards, rows: decoded.add(rows) or blank(shards, rows))
     assert_logprobs_are_those_of_a_full_pass(roomy, play(roomy, range(16)))
-    assert decoded >= {8, 16}
+    assert decoded == {8, 16}
 
 
 def test_temperature_zero_takes_the_likeliest_token(hybrid):
